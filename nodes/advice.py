@@ -1,0 +1,84 @@
+"""One plain sentence on what limits a model's run and what would help."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from .page_map import size_text
+
+# Below this share of a step, waiting for weights is not worth a user's attention.
+_NOTICEABLE_STALL = 0.1
+# The median of three leaves out a run's first step, which also fills the pages.
+_STEPS_JUDGED = 3
+
+Entry = Mapping[str, Any]
+
+
+class Advice(TypedDict):
+    limit: Literal["disk", "link", "kernel", "nothing", "unknown"]
+    text: str
+
+
+def advise_run(models: Sequence[Entry]) -> Advice:
+    """The advice for the model that ran last."""
+    if not models:
+        return Advice(limit="unknown", text="No paged model is loaded.")
+    return advise(max(models, key=lambda model: model["steps"][-1]["time"] if model["steps"] else 0))
+
+
+def advise(model: Entry) -> Advice:
+    if model["owner"] == "comfy":
+        return Advice(
+            limit="unknown",
+            text="ComfyUI's own pager keeps no timings; use a PagedQuant loader to see what limits the run.",
+        )
+    if not model["steps"]:
+        return Advice(limit="unknown", text="No step has run yet; queue a prompt to see what limits it.")
+
+    recent = sorted(model["steps"][-_STEPS_JUDGED:], key=_stall_share)
+    step = recent[(len(recent) - 1) // 2]
+    copied = step["ram_bytes"] + step["disk_bytes"]
+    # Once every page is resident, whatever the last steps copied will not be copied again.
+    streams = copied > 0 and not all(model["pages"])
+    if streams and _stall_share(step) >= _NOTICEABLE_STALL:
+        return _advise_on_stall(model, step)
+    if model["fallback_layers"]:
+        count = model["fallback_layers"]
+        layers = "1 layer runs" if count == 1 else f"{count} layers run"
+        reason = str(model["fallback_reason"]).rstrip(".")
+        return Advice(
+            limit="kernel",
+            text=f"A fallback kernel limits this run: {layers} in plain torch ({reason}); "
+            "paged-quant doctor says what to install.",
+        )
+    detail = (
+        f"streaming {size_text(copied)} takes only {_stall_share(step):.0%} of a step"
+        if streams
+        else "no weight has to be streamed"
+    )
+    return Advice(limit="nothing", text=f"Nothing but compute limits this run: {detail}.")
+
+
+def _stall_share(step: Entry) -> float:
+    return min(step["stall_seconds"] / step["seconds"], 1.0) if step["seconds"] > 0 else 0.0
+
+
+def _advise_on_stall(model: Entry, step: Entry) -> Advice:
+    capped = model["cap_pages"] is not None and model["cap_pages"] <= model["watermark_pages"]
+    on_cpu = model["device"] == "cpu"
+    room = "a higher watermark_gb" if capped else f"more free {'RAM' if on_cpu else 'VRAM'}"
+    waits = f"{_stall_share(step):.0%} of a step waits for"
+    # The file is several times slower than the link, so it is the limit well before it has half the bytes.
+    if step["disk_bytes"] * 4 > step["ram_bytes"]:
+        others = "a faster disk" if on_cpu else "more free RAM, a faster disk"
+        return Advice(
+            limit="disk",
+            text=f"The disk limits this run: {waits} {size_text(step['disk_bytes'])} read from the file; "
+            f"{room}, {others} or a smaller format would help.",
+        )
+    return Advice(
+        limit="link",
+        text=f"{'Copying' if on_cpu else 'The link to the card'} limits this run: {waits} "
+        f"{size_text(step['ram_bytes'])} from RAM; {room} or a smaller format would help.",
+    )

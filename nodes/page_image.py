@@ -1,0 +1,104 @@
+"""Draws a snapshot's pages as a picture, in the panel's dark colours and with its shapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from PIL import Image, ImageDraw, ImageFont
+
+from .page_map import PAGE_STATES, page_states, size_text
+
+WIDTH = 768
+MARGIN = 24
+COLORS = {"resident": "#4c9aff", "pinned": "#c39bff", "streamed": "#f2a73b", "absent": "#5b6069"}
+_BACKGROUND, _TEXT, _MUTED = "#18191c", "#f1f2f4", "#a3a8b1"
+_LINE = 24
+_GAP = 2
+# Cells shrink until a model's grid is about this tall.
+_GRID_HEIGHT = 240
+
+
+def draw_pages(models: Sequence[Mapping[str, Any]]) -> Image.Image:
+    blocks = [_model_block(model) for model in models] or [_text_block("No paged model is loaded.")]
+    blocks.append(_legend_block())
+    image = Image.new("RGB", (WIDTH, MARGIN + sum(block.height + MARGIN for block in blocks)), _BACKGROUND)
+    top = MARGIN
+    for block in blocks:
+        image.paste(block, (0, top))
+        top += block.height + MARGIN
+    return image
+
+
+def _canvas(height: int) -> tuple[Image.Image, ImageDraw.ImageDraw]:
+    image = Image.new("RGB", (WIDTH, height), _BACKGROUND)
+    return image, ImageDraw.Draw(image)
+
+
+def _write(draw: ImageDraw.ImageDraw, x: int, y: int, text: str, color: str, size: int = 14) -> None:
+    draw.text((x, y), " ".join(text.split()), fill=color, font=ImageFont.load_default(size))
+
+
+def _text_block(text: str) -> Image.Image:
+    image, draw = _canvas(_LINE)
+    _write(draw, MARGIN, 0, text, _TEXT, 17)
+    return image
+
+
+def _model_block(model: Mapping[str, Any]) -> Image.Image:
+    states = page_states(model)
+    width = WIDTH - 2 * MARGIN
+    pitch = max(6, min(24, math.isqrt(width * _GRID_HEIGHT // max(len(states), 1))))
+    columns = width // pitch
+    top = 2 * _LINE + _GAP
+    image, draw = _canvas(top + math.ceil(len(states) / columns) * pitch + _GAP)
+    _write(draw, MARGIN, 0, model["name"], _TEXT, 17)
+    _write(draw, MARGIN, _LINE, _summary(model), _MUTED)
+
+    def corner(page: int) -> tuple[int, int]:
+        return MARGIN + page % columns * pitch, top + page // columns * pitch
+
+    for page, state in enumerate(states):
+        _cell(draw, *corner(page), pitch - _GAP, state)
+    for page in range(min(model["floor_pages"], len(states))):
+        x, y = corner(page)
+        draw.rectangle((x, y + pitch - _GAP - 2, x + pitch - _GAP - 1, y + pitch - _GAP - 1), fill=_TEXT)
+    if model["watermark_pages"] < len(states):
+        x, y = corner(model["watermark_pages"])
+        draw.rectangle((x - _GAP, y - _GAP, x - 1, y + pitch - 1), fill=_TEXT)
+    return image
+
+
+def _summary(model: Mapping[str, Any]) -> str:
+    resident = min(model["resident_bytes"], model["total_bytes"])
+    return (
+        f"{size_text(resident)} of {size_text(model['total_bytes'])} resident on {model['device']}, "
+        f"watermark at page {model['watermark_pages']} of {len(model['pages'])}"
+    )
+
+
+def _cell(draw: ImageDraw.ImageDraw, x: int, y: int, side: int, state: str) -> None:
+    """Each state has a shape of its own, so the picture reads without colour."""
+    right, bottom, color = x + side - 1, y + side - 1, COLORS[state]
+    if state in ("resident", "pinned"):
+        draw.rectangle((x, y, right, bottom), fill=color)
+    else:
+        draw.rectangle((x, y, right, bottom), outline=color)
+    if state == "pinned":
+        inset = max(1, side // 3)
+        draw.rectangle((x + inset, y + inset, right - inset, bottom - inset), fill=_BACKGROUND)
+    elif state == "streamed":
+        draw.polygon([(x, bottom), (right, y), (right, bottom)], fill=color)
+
+
+def _legend_block() -> Image.Image:
+    image, draw = _canvas(16)
+    lefts = range(MARGIN, WIDTH, 116)
+    for x, state in zip(lefts, PAGE_STATES, strict=False):
+        _cell(draw, x, 1, 14, state)
+    draw.rectangle((lefts[4] + 10, 0, lefts[4] + 11, 15), fill=_TEXT)
+    draw.rectangle((lefts[5], 13, lefts[5] + 13, 14), fill=_TEXT)
+    for x, label in zip(lefts, (*PAGE_STATES, "watermark", "floor"), strict=False):
+        _write(draw, x + 20, 0, label, _MUTED)
+    return image
