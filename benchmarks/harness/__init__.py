@@ -1,0 +1,22 @@
+"""Drives a real ComfyUI server with generated models. The benchmark and the host tests share it."""
+
+from .adapters import write_adapter
+from .checkpoints import FORMATS, ModelFolder
+from .client import Client, PromptError, Result, ServerGoneError
+from .graph import Graph, Link, Sampling
+from .launcher import Server, find_comfy
+
+__all__ = [
+    "FORMATS",
+    "Client",
+    "Graph",
+    "Link",
+    "ModelFolder",
+    "PromptError",
+    "Result",
+    "Sampling",
+    "Server",
+    "ServerGoneError",
+    "find_comfy",
+    "write_adapter",
+]

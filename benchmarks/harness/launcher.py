@@ -1,0 +1,117 @@
+"""Starts and stops a real ComfyUI server in a folder of its own."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from .client import Client, ServerGoneError
+
+PACK = Path(__file__).resolve().parents[2]
+PROBE_NODES = Path(__file__).resolve().parent / "probe_nodes"
+
+
+def find_comfy() -> Path | None:
+    """The ComfyUI named by COMFYUI_PATH, else the one that the pack is installed in, else ~/comfy/ComfyUI."""
+    named = os.environ.get("COMFYUI_PATH")
+    places = [Path(named)] if named else [PACK.parent.parent, Path.home() / "comfy" / "ComfyUI"]
+    return next((place for place in places if (place / "comfy" / "sd.py").is_file()), None)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+class Server(Client):
+    """A server on the loopback interface, with the host's defaults apart from `cpu` and `args`.
+
+    It keeps everything under `base`, and reads its models from `models`, which servers may share.
+    As a context manager it starts, waits until it answers, and stops.
+    """
+
+    def __init__(
+        self,
+        comfy: Path,
+        base: Path,
+        models: Path,
+        *,
+        cpu: bool,
+        args: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        with_pack: bool = True,
+    ) -> None:
+        self._port = _free_port()
+        super().__init__(f"http://127.0.0.1:{self._port}", base / "output")
+        self.base = base
+        self.log_path = base / "server.log"
+        self._process: subprocess.Popen[bytes] | None = None
+        self._env = {**os.environ, **(env or {})}
+        self._command = [sys.executable, str(comfy / "main.py"), *self._host_args(cpu), *args]
+
+        (base / "custom_nodes").mkdir(parents=True)
+        (base / "frontend").mkdir()
+        (base / "models").symlink_to(models, target_is_directory=True)
+        (base / "custom_nodes" / "probe_nodes").symlink_to(PROBE_NODES, target_is_directory=True)
+        if with_pack:
+            (base / "custom_nodes" / "paged_quant").symlink_to(PACK, target_is_directory=True)
+
+    def _host_args(self, cpu: bool) -> list[str]:
+        args = ["--listen", "127.0.0.1", "--port", str(self._port), "--disable-api-nodes"]
+        args += ["--base-directory", str(self.base), "--database-url", "sqlite:///:memory:"]
+        if importlib.util.find_spec("comfyui_frontend_package") is None:
+            args += ["--front-end-root", str(self.base / "frontend")]
+        return [*args, "--cpu"] if cpu else args
+
+    @property
+    def pid(self) -> int:
+        if self._process is None:
+            raise ServerGoneError("The server has not been started.")
+        return self._process.pid
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def log(self) -> str:
+        return self.log_path.read_text(errors="replace")
+
+    def start(self) -> None:
+        """Returns at once, so that servers can start side by side; `wait_ready` completes it."""
+        with self.log_path.open("ab") as log:
+            self._process = subprocess.Popen(
+                self._command, cwd=self.base, env=self._env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+
+    def wait_ready(self, timeout: float = 300) -> None:
+        deadline = time.monotonic() + timeout
+        while self.running and time.monotonic() < deadline:
+            try:
+                self.get("/queue")
+            except ServerGoneError:
+                time.sleep(0.1)
+            else:
+                return
+        self.stop()
+        raise ServerGoneError(f"ComfyUI did not start. Its log ends:\n{self.log()[-4000:]}")
+
+    def stop(self) -> None:
+        # It holds nothing worth saving, and a server stuck in a driver call ignores gentler signals.
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+
+    def __enter__(self) -> Server:
+        self.start()
+        self.wait_ready()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
