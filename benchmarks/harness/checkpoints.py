@@ -1,4 +1,4 @@
-"""Writes checkpoints with seeded random weights. comfy-kitchen quantizes them, so they owe the pack nothing."""
+"""Writes checkpoints of seeded random weights, quantized by comfy-kitchen and not by the code under test."""
 
 from __future__ import annotations
 

@@ -34,6 +34,7 @@ class Server(Client):
     """A server on the loopback interface, with the host's defaults apart from `cpu` and `args`.
 
     It keeps everything under `base`, and reads its models from `models`, which servers may share.
+    `pack` is installed under its folder's name; None leaves the host stock.
     As a context manager it starts, waits until it answers, and stops.
     """
 
@@ -46,7 +47,7 @@ class Server(Client):
         cpu: bool,
         args: Sequence[str] = (),
         env: Mapping[str, str] | None = None,
-        with_pack: bool = True,
+        pack: Path | None = PACK,
     ) -> None:
         self._port = _free_port()
         super().__init__(f"http://127.0.0.1:{self._port}", base / "output")
@@ -60,8 +61,8 @@ class Server(Client):
         (base / "frontend").mkdir()
         (base / "models").symlink_to(models, target_is_directory=True)
         (base / "custom_nodes" / "probe_nodes").symlink_to(PROBE_NODES, target_is_directory=True)
-        if with_pack:
-            (base / "custom_nodes" / "paged_quant").symlink_to(PACK, target_is_directory=True)
+        if pack is not None:
+            (base / "custom_nodes" / pack.name).symlink_to(pack, target_is_directory=True)
 
     def _host_args(self, cpu: bool) -> list[str]:
         args = ["--listen", "127.0.0.1", "--port", str(self._port), "--disable-api-nodes"]
