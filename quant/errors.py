@@ -1,0 +1,39 @@
+"""What is raised for a file, or a layer in it, that cannot be read with certainty."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+CONVERT_AGAIN = "Download the file again, or convert it again from the unquantized model."
+
+
+class LayoutError(ValueError):
+    """One layer's tensors do not form a weight. The reader adds the file and the layer."""
+
+    def __init__(self, problem: str, fix: str = CONVERT_AGAIN) -> None:
+        super().__init__(problem, fix)
+        self.problem, self.fix = problem, fix
+
+    def __str__(self) -> str:
+        return self.problem
+
+
+class CheckpointError(ValueError):
+    """Names the file, the layer if there is one, what is wrong and the likely fix."""
+
+    def __init__(
+        self, file: str | os.PathLike[str], problem: str, fix: str, layer: str | None = None
+    ) -> None:
+        super().__init__(os.fspath(file), problem, fix, layer)
+        self.file, self.problem, self.fix, self.layer = os.fspath(file), problem, fix, layer
+
+    def __str__(self) -> str:
+        layer = f", layer {excerpt(self.layer, 200)}" if self.layer else ""
+        return f"{Path(self.file).name}{layer}: {self.problem.rstrip('.')}. {self.fix}"
+
+
+def excerpt(value: object, limit: int = 80) -> str:
+    """Text from a file, made safe for a one-line message."""
+    text = value if isinstance(value, str) and value.isprintable() else ascii(value)
+    return text if len(text) <= limit else text[:limit] + "..."

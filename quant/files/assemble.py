@@ -1,0 +1,159 @@
+"""From one layer's tensors and declaration to its weight."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..errors import LayoutError, excerpt
+from ..formats.checks import (
+    BYTE_DTYPES,
+    FP8_DTYPES,
+    count,
+    describe,
+    finite_floats,
+    flag,
+    reshaped,
+    tensor_scale,
+)
+from ..formats.fp8 import Fp8Layout
+from ..layout import Layout, PlainLayout, dtype_name, resolve_format
+from ..packed import PackedWeight
+from .declarations import FULL_PRECISION, StoredLayer
+from .layers import INPUT_SUFFIXES, check_unscaled
+from .safetensors import is_shape
+
+# Marker flags that change what the bytes mean. One that a format does not take up must not be ignored.
+_TRANSFORMS = ("convrot", "quarot", "transposed")
+
+
+def identify(layer: StoredLayer) -> type[Layout]:
+    """The layer's layout, from its declaration or else from its tensors. Adds the options that its name implies."""
+    weight = layer.tensors["weight"]
+    if weight.is_floating_point() and weight.element_size() > 1 and _has_no_scale(layer):
+        return PlainLayout  # Converters also declare layers that they then skip.
+    layout, implied = resolve_format(layer.options.get("format") or _infer_format(layer))
+    if any(key in layer.options and flag(layer.options, key) != value for key, value in implied.items()):
+        raise LayoutError(f"the format {excerpt(layer.options['format'])} contradicts its own options")
+    layer.options.update(implied)
+    return layout
+
+
+def assemble(layer: StoredLayer, layout: type[Layout], notes: list[str]) -> Tensor | PackedWeight:
+    tensors, options = layer.tensors, layer.options
+    if layout is PlainLayout:
+        return _plain(layer, notes)
+    for suffix in layout.required:
+        if suffix not in tensors:
+            raise LayoutError(f"{suffix} is missing, which {layout.name} needs")
+    for suffix in tensors.keys() - {*layout.required, *layout.optional, *INPUT_SUFFIXES}:
+        raise LayoutError(
+            f"{suffix} is there, but {layout.name} has no such tensor, so the format is in doubt"
+        )
+    if not tensors["weight"].ndim or not tensors["weight"].numel():
+        raise LayoutError(f"the weight is {describe(tensors['weight'])}")
+    if issubclass(layout, Fp8Layout) and tensors["weight"].element_size() > 1:
+        tensors["weight"] = _narrowed(tensors["weight"], layout.dtype)
+    shape = options.pop("orig_shape", None)
+    if shape is not None:
+        if not (shape and is_shape(shape) and all(shape)):
+            raise LayoutError(f"orig_shape is {excerpt(shape)}, which is not a shape")
+        options["orig_shape"] = tuple(shape)
+    weight = layout.read(tensors, options)
+    _refuse_ignored_transforms(layer, weight)
+    weight = _with_input_scales(layer, weight.fit(shape) if shape else weight)
+    return replace(weight, options={**weight.options, **_common_options(layer, weight)})
+
+
+def _has_no_scale(layer: StoredLayer) -> bool:
+    if layer.tensors.keys() - {"weight", "weight_scale", *INPUT_SUFFIXES}:
+        return False
+    return "weight_scale" not in layer.tensors or bool(
+        (finite_floats(layer.tensors, "weight_scale") == 1).all()
+    )
+
+
+def _infer_format(layer: StoredLayer) -> str:
+    """The format of an undeclared layer, where its tensors allow only one."""
+    weight, scale = layer.tensors["weight"], layer.tensors.get("weight_scale")
+    if "weight_s_rel" in layer.tensors or (
+        weight.dtype == torch.int8 and scale is not None and scale.numel() > 1
+    ):
+        if weight.dtype == torch.int8 and "convrot" in layer.options and "weight_s_rel" not in layer.tensors:
+            return "int8_tensorwise"
+        raise LayoutError(
+            "the marker is missing, and without it nothing tells whether or how the integers are rotated (ConvRot)",
+            "A tool that copied this file dropped its markers or its header. Use the original file.",
+        )
+    if "weight_scale_2" in layer.tensors:
+        return "nvfp4"
+    if scale is None:
+        raise LayoutError(f"the weight is {describe(weight)}, and its weight_scale is missing")
+    if weight.dtype in FP8_DTYPES:
+        exponents = scale.dtype in BYTE_DTYPES or dtype_name(scale) == "float8_e8m0fnu"
+        return "mxfp8" if exponents else dtype_name(weight)
+    if weight.dtype == torch.int8:
+        return "int8_tensorwise"  # Rotated weights always have a scale for each row.
+    raise LayoutError(
+        f"the weight is {describe(weight)} with a weight_scale, but no marker says what it holds"
+    )
+
+
+def _narrowed(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """fp8 codes that a tool widened. Any other floats may already have been scaled."""
+    if weight.is_floating_point():
+        for candidate in (dtype, *FP8_DTYPES):
+            codes = weight.to(candidate)
+            if torch.equal(codes.to(weight.dtype), weight):
+                return codes
+    raise LayoutError(
+        f"the weight is {describe(weight)} and not fp8 codes, so its weight_scale may or may not be applied already"
+    )
+
+
+def _plain(layer: StoredLayer, notes: list[str]) -> Tensor:
+    weight = layer.tensors["weight"]
+    if not weight.is_floating_point() or not _has_no_scale(layer):
+        raise LayoutError(f"the weight is declared as plain, but is {describe(weight)} or has a scale")
+    _refuse_ignored_transforms(layer, PackedWeight.plain(weight))
+    if "weight_scale" not in layer.tensors:
+        check_unscaled(layer.name, weight)
+    if "input_scale" in layer.tensors:
+        notes.append(f"{excerpt(layer.name)} is not quantized, so its input_scale is not used.")
+    if "pre_quant_scale" not in layer.tensors:
+        return weight
+    smoothed = _with_input_scales(layer, PackedWeight.plain(weight))
+    return (weight.float() * smoothed.tensors["pre_quant_scale"]).to(weight.dtype)
+
+
+def _refuse_ignored_transforms(layer: StoredLayer, weight: PackedWeight) -> None:
+    for key in _TRANSFORMS:
+        if flag(layer.options, key) and not (key == "convrot" and "convrot_groupsize" in weight.options):
+            raise LayoutError(f"the option {key} is not supported for {weight.label}")
+
+
+def _with_input_scales(layer: StoredLayer, weight: PackedWeight) -> PackedWeight:
+    scales = {}
+    if "input_scale" in layer.tensors:
+        scales["input_scale"] = tensor_scale(layer.tensors, "input_scale", weight.tensors["weight"])
+        if not (scales["input_scale"] > 0).all():
+            raise LayoutError("input_scale is not positive")
+    if "pre_quant_scale" in layer.tensors:
+        if len(weight.shape) not in (2, 3):
+            raise LayoutError("pre_quant_scale is only supported on linear layers")
+        factors = finite_floats(layer.tensors, "pre_quant_scale")
+        # It has a value for each real input, so it also tells how much of a row is padding.
+        weight = weight.fit((*weight.shape[:-1], factors.numel())) if weight.layout.padding > 1 else weight
+        scales["pre_quant_scale"] = reshaped(factors, "pre_quant_scale", weight.shape[-1:])
+    return weight.with_tensors({**weight.tensors, **scales})
+
+
+def _common_options(layer: StoredLayer, weight: PackedWeight) -> dict[str, int]:
+    options: dict[str, int] = {FULL_PRECISION: True} if flag(layer.options, FULL_PRECISION) else {}
+    if experts := count(layer.options, "num_experts", 0):
+        if len(weight.shape) != 3 or weight.shape[0] != experts:
+            raise LayoutError(f"num_experts is {experts}, but the weight has shape {list(weight.shape)}")
+        options["num_experts"] = experts
+    return options

@@ -1,0 +1,22 @@
+"""What a file is, from its keys, for the message when it is given to the wrong loader."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+# The first that matches any key wins, so kinds that contain others come first.
+_SIGNS = {
+    "LoRA": r"[._]lora[._](up|down|[AB])\b|\.lora_linear_layer\.|\.(hada_w1_a|lokr_w1|lokr_w1_a|oft_blocks)$",
+    "ControlNet": r"^(control_model\.|controlnet_|input_hint_block\.|zero_convs\.)",
+    "all-in-one checkpoint": r"^(first_stage_model|vae|cond_stage_model|conditioner|text_encoders)\.",
+    "text encoder": r"^(encoder\.block\.0\.layer\.|text_model\.encoder\.|model\.embed_tokens\.|enc\.blk\.)",
+    "vision encoder": r"^vision_model\.encoder\.",
+    "VAE": r"^decoder\.(conv_in|conv1|up|up_blocks|upsamples|middle|mid_block)\.",
+}
+
+
+def guess_kind(keys: Iterable[str]) -> str | None:
+    """A phrase such as "LoRA", "VAE" or "text encoder"; None for a diffusion model or anything unknown."""
+    names = list(keys)
+    return next((kind for kind, sign in _SIGNS.items() if any(map(re.compile(sign).search, names))), None)

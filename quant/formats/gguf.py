@@ -1,0 +1,79 @@
+"""GGUF's quantized types: self-contained blocks of 32 or 256 values, scales included."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ..layout import Layout, Options, Shape, Tensors
+from ..packed import PackedWeight
+from . import gguf_blocks
+from .checks import as_bytes, wrong_tensor
+
+
+class GgufLayout(Layout):
+    """weight: uint8, the blocks in order. Its shape is (*shape[:-1], bytes in a row) where rows are
+    whole blocks, and flat where a block runs on into the next row.
+    """
+
+    block_values: ClassVar[int]
+    block_bytes: ClassVar[int]
+    decode_blocks: ClassVar[Callable[[Tensor], Tensor]]
+    required = ("weight",)
+
+    @classmethod
+    def read(cls, tensors: Tensors, options: Options) -> PackedWeight:
+        blocks = as_bytes(tensors, "weight", torch.uint8)
+        if blocks.shape[-1] % cls.block_bytes:
+            raise wrong_tensor("weight", blocks, f"whole blocks of {cls.block_bytes} bytes")
+        shape = options.get("orig_shape") or cls._value_shape(blocks)
+        if math.prod(shape) != math.prod(cls._value_shape(blocks)):
+            raise wrong_tensor("weight", blocks, f"the blocks of shape {list(shape)}")
+        rows = () if shape[-1] % cls.block_values else shape[:-1]
+        return PackedWeight(cls, shape, {"weight": blocks.reshape(*rows, -1)})
+
+    @classmethod
+    def decode(cls, weight: PackedWeight) -> Tensor:
+        return cls.decode_blocks(weight.tensors["weight"].reshape(-1, cls.block_bytes))
+
+    @classmethod
+    def stored_shape(cls, weight: PackedWeight) -> Shape:
+        return cls._value_shape(weight.tensors["weight"])
+
+    @classmethod
+    def row_granule(cls, weight: PackedWeight) -> int | None:
+        return 1 if weight.tensors["weight"].ndim > 1 else None
+
+    @classmethod
+    def _value_shape(cls, blocks: Tensor) -> Shape:
+        return (*blocks.shape[:-1], blocks.shape[-1] // cls.block_bytes * cls.block_values)
+
+
+def _layout(decode: Callable[[Tensor], Tensor], block_values: int, block_bytes: int) -> type[GgufLayout]:
+    members = {
+        "name": f"gguf_{decode.__name__}",
+        "block_values": block_values,
+        "block_bytes": block_bytes,
+        "decode_blocks": staticmethod(decode),
+    }
+    return type(f"Gguf{decode.__name__.upper()}Layout", (GgufLayout,), members)
+
+
+GGUF_LAYOUTS = (
+    _layout(gguf_blocks.q8_0, 32, 34),
+    _layout(gguf_blocks.q5_1, 32, 24),
+    _layout(gguf_blocks.q5_0, 32, 22),
+    _layout(gguf_blocks.q4_1, 32, 20),
+    _layout(gguf_blocks.q4_0, 32, 18),
+    _layout(gguf_blocks.iq4_nl, 32, 18),
+    _layout(gguf_blocks.q6_k, 256, 210),
+    _layout(gguf_blocks.q5_k, 256, 176),
+    _layout(gguf_blocks.q4_k, 256, 144),
+    _layout(gguf_blocks.iq4_xs, 256, 136),
+    _layout(gguf_blocks.q3_k, 256, 110),
+    _layout(gguf_blocks.q2_k, 256, 84),
+)

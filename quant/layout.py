@@ -1,0 +1,130 @@
+"""What a format must say about itself, and the registry of formats."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torch import Tensor
+
+from .errors import LayoutError, excerpt
+
+if TYPE_CHECKING:
+    from .packed import PackedWeight
+    from .rounding import Scale
+
+Shape = tuple[int, ...]
+Tensors = Mapping[str, Tensor]
+Options = Mapping[str, Any]
+
+
+class Layout:
+    """One storage format. It holds no state: a `PackedWeight` pairs it with tensors.
+
+    A weight of shape (N, ...) is stored as a matrix of N rows. A bank of experts (E, N, K) is stored
+    as E such matrices, with a leading dimension on each tensor that differs between experts.
+    """
+
+    name: ClassVar[str]
+    #: Other names that files use, each with the options that it implies.
+    aliases: ClassVar[Mapping[str, Options]] = {}
+    #: The tensors that a layer must have, and those that it may have, by key suffix.
+    required: ClassVar[tuple[str, ...]] = ("weight", "weight_scale")
+    optional: ClassVar[tuple[str, ...]] = ()
+    #: Rows and columns are padded to a multiple of this.
+    padding: ClassVar[int] = 1
+
+    @classmethod
+    def read(cls, tensors: Tensors, options: Options) -> PackedWeight:
+        """Checks a layer as a file holds it and puts it in canonical form. Raises `LayoutError`."""
+        raise NotImplementedError
+
+    @classmethod
+    def decode(cls, weight: PackedWeight) -> Tensor:
+        """The unrotated f32 values of one matrix, padding included. Never syncs or copies from the host."""
+        raise NotImplementedError
+
+    @classmethod
+    def quantize(cls, matrix: Tensor, options: Options, scale: Scale, seed: int | None) -> PackedWeight:
+        """Packs a float matrix on its own device. Formats that are only read leave this out."""
+        raise NotImplementedError
+
+    @classmethod
+    def stored_shape(cls, weight: PackedWeight) -> Shape:
+        """The shape of the values that the tensors hold, padding included."""
+        return tuple(weight.tensors["weight"].shape)
+
+    @classmethod
+    def row_granule(cls, weight: PackedWeight) -> int | None:
+        """The tensors can be cut at multiples of this many rows; None if nowhere."""
+        return 1
+
+    @classmethod
+    def label(cls, weight: PackedWeight) -> str:
+        """The format as people call it."""
+        return cls.name
+
+    @classmethod
+    def stock_reads(cls, weight: PackedWeight) -> bool:
+        """Whether ComfyUI 0.33's own Linear gives these tensors their right values."""
+        return False
+
+
+class PlainLayout(Layout):
+    """Floats with no scale, fp8 included."""
+
+    name = "plain"
+    required = ("weight",)
+
+    @classmethod
+    def decode(cls, weight: PackedWeight) -> Tensor:
+        return weight.tensors["weight"].float()
+
+    @classmethod
+    def label(cls, weight: PackedWeight) -> str:
+        return dtype_label(weight.tensors["weight"])
+
+    @classmethod
+    def stock_reads(cls, weight: PackedWeight) -> bool:
+        return True
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def dtype_label(tensor: Tensor) -> str:
+    """Tells a bare fp8 tensor from the scaled format of the same name."""
+    name = dtype_name(tensor)
+    return f"{name} (unscaled)" if name.startswith("float8") else name
+
+
+def as_matrix(shape: Shape) -> tuple[int, int]:
+    return shape[0], math.prod(shape[1:])
+
+
+QUANT_ALGOS: dict[str, type[Layout]] = {PlainLayout.name: PlainLayout}
+
+
+def register_layout_class(name: str, layout: type[Layout]) -> None:
+    """Makes files that declare the format `name` readable."""
+    if QUANT_ALGOS.setdefault(name, layout) is not layout:
+        raise ValueError(f"The format {name} is already registered.")
+
+
+def resolve_format(name: str) -> tuple[type[Layout], Options]:
+    """The layout behind any spelling of a format's name, and the options that the name implies."""
+    spelling = name.strip().lower().replace("-", "_").removeprefix("torch.")
+    for registered, layout in QUANT_ALGOS.items():
+        if spelling == registered.lower() or spelling in layout.aliases:
+            return layout, layout.aliases.get(spelling, {})
+    known = ", ".join(key for key in QUANT_ALGOS if key != PlainLayout.name and not key.startswith("gguf_"))
+    raise LayoutError(
+        f"the format '{excerpt(name)}' is unknown",
+        f"Update PagedQuant, or use a file in GGUF or one of: {known}.",
+    )
+
+
+def get_layout_class(name: str) -> type[Layout]:
+    return resolve_format(name)[0]

@@ -1,0 +1,176 @@
+"""One weight as a file stores it."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from .errors import LayoutError
+from .layout import Layout, Options, PlainLayout, Shape, Tensors, as_matrix
+from .swizzle import round_up
+
+if TYPE_CHECKING:
+    from .files.mapped import MappedFile
+
+MARKER = "comfy_quant"
+
+# The twin decodes this many values at a time, which bounds its f32 temporaries whatever the layer's size.
+DECODE_CHUNK = 1 << 22
+
+# Besides scalars, these serve every row and every expert alike.
+_SHARED = ("pre_quant_scale", "weight_codebook")
+
+
+@dataclass(frozen=True, eq=False)
+class PackedWeight:
+    """Tensors in a layout's canonical form, keyed by ComfyUI's suffixes, and the shape that they stand for.
+
+    Bulk tensors are views of `source` wherever the file's dialect allows. Small ones are copies.
+    """
+
+    layout: type[Layout]
+    shape: Shape
+    tensors: Tensors = field(repr=False)
+    options: Options = field(default_factory=dict)
+    source: MappedFile | None = None
+
+    @classmethod
+    def plain(cls, tensor: Tensor, source: MappedFile | None = None) -> PackedWeight:
+        return cls(PlainLayout, tuple(tensor.shape), {"weight": tensor.detach().contiguous()}, {}, source)
+
+    @property
+    def format(self) -> str:
+        return self.layout.name
+
+    @property
+    def label(self) -> str:
+        """The format for people: "bfloat16" where `format` is "plain", "int8_convrot" when rotated."""
+        return self.layout.label(self)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.layout is PlainLayout
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
+    def stock_readable(self) -> bool:
+        """Whether stock ComfyUI 0.33 would read `state_dict()` right."""
+        if "pre_quant_scale" in self.tensors and self.format != "nvfp4":
+            return False  # Stock loads it for nvfp4 only.
+        linear = len(self.shape) == 2 or "num_experts" in self.options
+        return (linear or self.is_plain) and self.layout.stock_reads(self)
+
+    def with_tensors(self, tensors: Tensors) -> PackedWeight:
+        """The same weight with its bytes elsewhere. Nothing is checked."""
+        return PackedWeight(self.layout, self.shape, tensors, self.options, self.source)
+
+    def fit(self, shape: Sequence[int]) -> PackedWeight:
+        """Adopts the model's shape: files pad, and flatten convolutions."""
+        wanted = tuple(shape)
+        if wanted == self.shape:
+            return self
+        stored = self.layout.stored_shape(self)
+        if not any(self._padded(candidate) == stored for candidate in _storable_as(wanted)):
+            raise LayoutError(
+                f"the {self.label} weight has shape {list(stored)}, but the model needs {list(wanted)}",
+                "Check that the file is for this model, and that it was converted whole.",
+            )
+        smoothing = self.tensors.get("pre_quant_scale")
+        if smoothing is not None and len(smoothing) != wanted[-1]:
+            raise LayoutError(f"pre_quant_scale has {len(smoothing)} values for {wanted[-1]} inputs")
+        return replace(self, shape=wanted)
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        """The reference value, on the tensors' device: products in f32, then one rounding."""
+        packed = self.tensors["weight"]
+        if self.is_plain:
+            return packed.to(dtype).reshape(self.shape)
+        result = torch.empty(self.shape, dtype=dtype, device=packed.device)
+        if len(self.shape) == 3 == packed.ndim and self.layout.row_granule(self) != 1:
+            for index in range(self.shape[0]):
+                result[index] = self.expert(index).dequantize(dtype)
+            return result
+        rows, columns = as_matrix(self.shape)
+        granule = self.layout.row_granule(self)
+        step = rows if granule is None else round_up(max(DECODE_CHUNK // max(columns, 1), 1), granule)
+        for start in range(0, rows, max(step, 1)):
+            stop = min(start + step, rows)
+            result[start:stop] = (self if step >= rows else self._row_range(start, stop, step))._decode()
+        return result
+
+    def take_rows(self, index: Tensor) -> PackedWeight | None:
+        """The rows `index.flatten()` of an embedding; None if the layout cannot be cut by rows."""
+        if self.layout.row_granule(self) != 1:
+            return None
+        rows = index.flatten()
+
+        def gather(tensor: Tensor, dim: int) -> Tensor:
+            # Not every backend can index fp8, but all can index its bytes.
+            movable = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+            return movable.index_select(dim, rows).view(tensor.dtype)
+
+        return self._cut((len(rows), *self.shape[1:]), gather)
+
+    def expert(self, index: int) -> PackedWeight:
+        """One matrix of a bank, as views."""
+        if not len(self.shape) == 3 == self.tensors["weight"].ndim:
+            raise ValueError(f"A {self.label} weight of shape {list(self.shape)} is not a bank of experts.")
+
+        def select(tensor: Tensor, dim: int) -> Tensor:
+            own = tensor.select(dim, index)
+            return own.reshape(()) if own.shape == (1, 1) and self.shape[1] != 1 else own
+
+        options = {key: value for key, value in self.options.items() if key != "num_experts"}
+        return replace(self._cut(self.shape[1:], select), options=options)
+
+    def state_dict(self, prefix: str) -> dict[str, Tensor]:
+        """The layer's entries in a ComfyUI file, marker included. `prefix` ends with a dot."""
+        entries = {prefix + suffix: tensor for suffix, tensor in self.tensors.items()}
+        if self.is_plain:
+            return entries
+        marker = {"format": self.format, **self.options}
+        if self.shape != self.layout.stored_shape(self):
+            marker["orig_shape"] = self.shape
+        entries[prefix + MARKER] = torch.frombuffer(bytearray(json.dumps(marker), "utf-8"), dtype=torch.uint8)
+        return entries
+
+    def _padded(self, shape: Shape) -> Shape:
+        return (*shape[:-2], *(round_up(size, self.layout.padding) for size in shape[-2:]))
+
+    def _decode(self) -> Tensor:
+        values = self.layout.decode(self)
+        if self.layout.padding > 1:
+            rows, columns = as_matrix(self.shape)
+            values = values[:rows, :columns]
+        values = values.reshape(self.shape)
+        smoothing = self.tensors.get("pre_quant_scale")
+        return values if smoothing is None else values * smoothing
+
+    def _row_range(self, start: int, stop: int, step: int) -> PackedWeight:
+        # The last range keeps the padding rows that follow `stop`.
+        return self._cut(
+            (stop - start, *self.shape[1:]),
+            lambda tensor, dim: tensor.narrow(dim, start, min(step, tensor.shape[dim] - start)),
+        )
+
+    def _cut(self, shape: Shape, cut: Callable[[Tensor, int], Tensor]) -> PackedWeight:
+        """Applies `cut` to each tensor along the dimension that follows `self.shape[0]`."""
+        tensors = dict(self.tensors)
+        for suffix, tensor in self.tensors.items():
+            if tensor.ndim and suffix not in _SHARED:
+                # A correction is stored [groups, N], the other way round.
+                tensors[suffix] = cut(tensor, int(suffix == "weight_correction" and tensor.ndim == 2))
+        return PackedWeight(self.layout, shape, tensors, self.options, self.source)
+
+
+def _storable_as(shape: Shape) -> tuple[Shape, ...]:
+    return (shape, (shape[0], math.prod(shape[1:]))) if len(shape) > 2 else (shape,)

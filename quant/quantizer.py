@@ -1,0 +1,78 @@
+"""Float tensors to packed weights, by the layouts' twins."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .layout import Layout, Options, resolve_format
+from .packed import PackedWeight
+from .rounding import Scale
+
+WRITABLE_FORMATS = ("float8_e4m3fn", "float8_e5m2", "nvfp4", "mxfp8", "int8_convrot")
+
+
+def quantize(
+    tensor: Tensor, format: str, *, scale: Scale = "recalculate", seed: int | None = None
+) -> PackedWeight:
+    """Packs a matrix, a convolution's weight or a bank (E, N, K) on its own device.
+
+    `scale` is the tensor's scale (int8: one, or one for each row). `seed` turns on stochastic rounding.
+    """
+    layout, options = resolve_format(format)
+    if not _can_write(layout):
+        raise ValueError(f"{format} can only be read. Choose one of: {', '.join(WRITABLE_FORMATS)}.")
+    if tensor.ndim < 2 or not tensor.numel() or not tensor.is_floating_point():
+        raise ValueError(f"Only float matrices can be quantized, not {tensor.dtype} {list(tensor.shape)}.")
+    if not _is_scale(scale):
+        raise ValueError(f'scale must be "recalculate", or positive and finite, not {scale!r}.')
+    return _pack(tensor, layout, options, scale, seed)
+
+
+def requantize(like: PackedWeight, tensor: Tensor) -> PackedWeight:
+    """`tensor` in the format and with the options of `like`, or plain if that format is only read."""
+    if not _can_write(like.layout) or tuple(tensor.shape) != like.shape:
+        return PackedWeight.plain(tensor)
+    inputs = {
+        suffix: like.tensors[suffix].to(tensor.device)
+        for suffix in ("input_scale", "pre_quant_scale")
+        if suffix in like.tensors
+    }
+    if "pre_quant_scale" in inputs:
+        tensor = tensor.float() / inputs["pre_quant_scale"]  # `dequantize` had folded it in.
+    packed = _pack(tensor, like.layout, like.options, "recalculate", None)
+    return replace(packed, tensors={**packed.tensors, **inputs}, options={**like.options, **packed.options})
+
+
+def _can_write(layout: type[Layout]) -> bool:
+    return any("quantize" in vars(base) for base in layout.__mro__ if base is not Layout)
+
+
+def _is_scale(scale: Scale) -> bool:
+    if isinstance(scale, str):
+        return scale == "recalculate"
+    values = torch.as_tensor(scale, dtype=torch.float32)
+    return bool((values.isfinite() & (values > 0)).all())
+
+
+def _pack(
+    tensor: Tensor, layout: type[Layout], options: Options, scale: Scale, seed: int | None
+) -> PackedWeight:
+    tensor = tensor.detach().contiguous()
+    if tensor.element_size() == 1:
+        tensor = tensor.to(torch.bfloat16)  # Exact for fp8, on which torch has no arithmetic.
+    shape = tuple(tensor.shape)
+    if tensor.ndim != 3:
+        return layout.quantize(tensor.flatten(1), options, scale, seed).fit(shape)
+    experts = [
+        layout.quantize(matrix, options, scale, None if seed is None else seed + index)
+        for index, matrix in enumerate(tensor)
+    ]
+    stacked = {
+        suffix: torch.stack([expert.tensors[suffix].cpu() for expert in experts])
+        for suffix in experts[0].tensors
+    }
+    bank = layout.read(stacked, experts[0].options).fit(shape)
+    return bank.with_tensors({suffix: part.to(tensor.device) for suffix, part in bank.tensors.items()})

@@ -1,0 +1,45 @@
+"""Which layers are worth quantizing, judged by name and shape alone."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from .layout import resolve_format
+from .rotation import rotation_group
+
+# Below this a layer saves next to nothing, and is more often a gate or a router than a matmul that counts.
+_SMALLEST_SIDE = 64
+
+_LOOKUP_TABLE = re.compile(
+    r"embed|(?:^|[._])(?:emb|shared|wte|wpe)(?:$|[._])|relative_attention_bias|lm_head"
+)
+_REPEATED_BLOCK = re.compile(r"(?:blocks?|layers?|refiner|net|attentions)\.\d+\.|(?:^|\.)middle_block\.")
+_SENSITIVE = re.compile(
+    r"(?:^|\.)(?:vae|first_stage_model|audio_vae|vocoder|final_layer|router|gate|norm\d*\.weight)(?:$|\.)"
+    r"|time_|t_block"
+)
+# ComfyUI detects a UNet from the width of this one, which 4-bit packing would halve.
+_MEASURED_BY_THE_HOST = re.compile(r"\.0\.attn2\.to_k\.weight$")
+
+
+def is_lookup_table(name: str) -> bool:
+    return bool(_LOOKUP_TABLE.search(name))
+
+
+def should_quantize(name: str, shape: Sequence[int], format: str) -> bool:
+    """True for the linear layers inside a model's repeated blocks, which hold nearly all its bytes.
+
+    Embeddings, the layers before and after the blocks, convolutions and a bundled VAE stay as they are:
+    they are small, their error reaches every token, and stock ComfyUI cannot read all of them quantized.
+    """
+    if len(shape) != 2 or not name.endswith(".weight") or min(shape) < _SMALLEST_SIDE:
+        return False
+    if not _REPEATED_BLOCK.search(name) or is_lookup_table(name) or _SENSITIVE.search(name):
+        return False
+    layout, options = resolve_format(format)
+    if layout.name == "nvfp4" and _MEASURED_BY_THE_HOST.search(name):
+        return False
+    # Tensor cores take multiples of 16, and a padded layer would misstate the model's size.
+    aligned = all(size % max(layout.padding, 16) == 0 for size in shape)
+    return aligned and (not options.get("convrot") or rotation_group(shape[1]) is not None)
