@@ -1,0 +1,58 @@
+"""Snapshots written by hand, for the code that only reads them."""
+
+MIB = 1 << 20
+GIB = 1 << 30
+PAGE = 32 * MIB
+NOW = 1_000_000.0
+
+
+def step(index=0, seconds=0.2, stall=0.0, ram=0, disk=0, time=NOW):
+    return {
+        "index": index,
+        "time": time,
+        "seconds": seconds,
+        "stall_seconds": stall,
+        "ram_bytes": ram,
+        "disk_bytes": disk,
+    }
+
+
+def model(pages=40, resident=24, **changes):
+    return {
+        "id": 1,
+        "name": "flux-fp8.safetensors",
+        "owner": "paged_quant",
+        "device": "cuda:0",
+        "page_bytes": PAGE,
+        "pages": [1] * resident + [0] * (pages - resident),
+        "watermark_pages": resident,
+        "floor_pages": 0,
+        "cap_pages": None,
+        "priority": "normal",
+        "loaded": True,
+        "layout": 1,
+        "total_bytes": pages * PAGE,
+        "resident_bytes": resident * PAGE,
+        "evictions": 0,
+        "fallback_layers": 0,
+        "fallback_reason": None,
+        "steps": [],
+        "recent_evictions": [],
+        **changes,
+    }
+
+
+def layer(name, first_page, pages):
+    where = {"offset": int(first_page * PAGE), "bytes": int(pages * PAGE)}
+    return {"name": name, "format": "nvfp4", "kernel": "native decode", "reason": "", **where}
+
+
+CARD = {
+    "device": "cuda:0",
+    "total_bytes": 8 * GIB,
+    "paged_bytes": 4 * GIB,
+    "host_bytes": GIB // 2,
+    "activation_bytes": 2 * GIB,
+    "other_bytes": GIB,
+    "free_bytes": GIB // 2,
+}

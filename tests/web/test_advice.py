@@ -1,0 +1,37 @@
+import pytest
+
+from paged_quant.nodes.advice import advise, advise_run
+from paged_quant.tests.web.samples import GIB, NOW, model, step
+
+FILL = step(seconds=4, stall=3.8, disk=8 * GIB)
+HIDDEN = step(stall=0.004, ram=4 * GIB)
+WAITING = step(stall=0.08, ram=4 * GIB)
+FALLBACK = {"fallback_layers": 12, "fallback_reason": "NVRTC is missing."}
+
+
+@pytest.mark.parametrize(
+    ("entry", "limit", "words"),
+    [
+        (model(), "unknown", "queue a prompt"),
+        (model(owner="comfy"), "unknown", "keeps no timings"),
+        (model(steps=[WAITING]), "link", "40% of a step waits for 4.0 GiB from RAM; more free VRAM"),
+        (model(steps=[WAITING], cap_pages=24), "link", "a higher watermark_gb"),
+        (model(steps=[WAITING], cap_pages=30), "link", "more free VRAM"),
+        (model(steps=[step(stall=0.1, ram=2 * GIB, disk=GIB)]), "disk", "1.0 GiB read from the file"),
+        (model(steps=[FILL, HIDDEN]), "nothing", "4.0 GiB takes only 2%"),
+        (model(steps=[FILL], resident=40), "nothing", "no weight has to be streamed"),
+        (model(steps=[step(seconds=0)]), "nothing", "Nothing"),
+        (model(steps=[HIDDEN], **FALLBACK), "kernel", "12 layers run in plain torch (NVRTC is missing)"),
+        (model(steps=[WAITING], **FALLBACK), "link", "link"),
+    ],
+)
+def test_names_the_limit_and_the_remedy(entry, limit, words):
+    advice = advise(entry)
+    assert advice["limit"] == limit
+    assert words in advice["text"]
+
+
+def test_the_run_is_judged_by_the_model_that_ran_last():
+    earlier, later = model(steps=[{**FILL, "time": NOW - 9}]), model(steps=[WAITING])
+    assert advise_run([later, earlier, model(owner="comfy")])["limit"] == "link"
+    assert advise_run([])["limit"] == "unknown"

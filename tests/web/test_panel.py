@@ -1,0 +1,247 @@
+"""The panel's rendering, in a real browser with no ComfyUI: the test answers its requests."""
+
+import io
+import itertools
+from pathlib import Path
+from urllib.parse import urlparse
+
+import pytest
+
+from paged_quant.nodes.advice import advise, advise_run
+from paged_quant.tests.web.samples import CARD, GIB, MIB, NOW, layer, model, step
+
+expect = pytest.importorskip("playwright.sync_api").expect
+Image = pytest.importorskip("PIL.Image")
+
+HERE = Path(__file__).parent
+WEB = HERE.parents[1] / "web"
+ORIGIN = "http://127.0.0.1"  # every request is intercepted, so nothing connects to it
+
+
+class Bench:
+    """A page that holds the panel, and the answers that it gets."""
+
+    def __init__(self, page):
+        self.page = page
+        self.requests, self.errors = [], []
+        self.models, self.layers, self.changes = [], [], {}
+        self.online = True
+        self.command_answer = (200, {"status": "done"})
+        page.on("pageerror", self.errors.append)
+        page.route("**/*", self._answer)
+
+    def open(self, *models):
+        self.models = list(models)
+        self.page.goto(f"{ORIGIN}/")
+        expect(self.page.locator(".pq-status")).not_to_have_text("Connecting")
+        return self.page
+
+    def count(self, path):
+        return sum(url.endswith(path) for _, url in self.requests)
+
+    def polls(self, count):
+        for _ in range(count):
+            self.page.wait_for_event("requestfinished", lambda request: request.url.endswith("/stats"))
+
+    def _answer(self, route):
+        self.requests.append((route.request.method, route.request.url))
+        path = urlparse(route.request.url).path
+        if not path.startswith("/paged_quant/"):
+            route.fulfill(path=HERE / "panel.html" if path == "/" else WEB / path[1:])
+        elif not self.online:
+            route.abort()
+        elif path.endswith("/stats"):
+            route.fulfill(json=self._snapshot())
+        elif "/layers/" in path:
+            route.fulfill(json={"layers": self.layers})
+        else:
+            route.fulfill(status=self.command_answer[0], json=self.command_answer[1])
+
+    def _snapshot(self):
+        return {
+            "schema": 1,
+            "time": NOW,
+            "advice": advise_run(self.models),
+            "devices": [CARD],
+            "models": [{**entry, "advice": advise(entry)} for entry in self.models],
+            "unpaged_models": [],
+            **self.changes,
+        }
+
+
+@pytest.fixture
+def bench(browser):
+    page = browser.new_page(viewport={"width": 380, "height": 900})
+    bench = Bench(page)
+    yield bench
+    page.unroute_all(behavior="ignoreErrors")
+    page.close()
+    assert bench.errors == []
+    assert [url for _, url in bench.requests if not url.startswith(f"{ORIGIN}/")] == []
+
+
+def cells(page):
+    return page.locator(".pq-grid > i")
+
+
+def mixed_model(**changes):
+    return {**model(pages=6, resident=4, floor_pages=1), "pages": [1, 3, 1, 0, 0, 0], **changes}
+
+
+def test_grid_shows_each_state_the_watermark_and_the_floor(bench):
+    page = bench.open(mixed_model())
+    states = ["resident pq-floor", "pinned", "resident", "absent", "streamed pq-watermark", "streamed"]
+    expect(cells(page)).to_have_class([f"pq-page pq-{state}" for state in states])
+    expect(page.locator(".pq-marks li")).to_have_text(["Watermark128 MiB (automatic)", "Floor32.0 MiB"])
+
+    bench.models = [mixed_model(pages=[0] * 6, loaded=False)]
+    expect(page.locator(".pq-grid .pq-absent")).to_have_count(6)
+
+
+def test_card_bar_is_split_in_proportion(bench):
+    page = bench.open(model())
+    expect(page.locator(".pq-parts .pq-number")).to_have_text(
+        ["4.0 GiB", "512 MiB", "2.0 GiB", "1.0 GiB", "512 MiB"]
+    )
+    bench.polls(2)
+    widths = [part.bounding_box()["width"] for part in page.locator(".pq-bar > i").all()]
+    assert [8 * width / sum(widths) for width in widths] == pytest.approx([4, 0.5, 2, 1, 0.5], abs=0.06)
+
+
+def test_history_lists_steps_and_evictions_under_the_advice(bench):
+    steps = [step(index, seconds=0.5, stall=0.25, ram=3 * GIB) for index in range(50)]
+    eviction = {"time": NOW - 130, "bytes": 64 * MIB, "cause": "another program"}
+    page = bench.open(model(steps=steps, evictions=2, recent_evictions=[eviction]))
+    expect(page.locator(".pq-callout strong")).to_have_text("The link to the card limits this run:")
+    expect(page.locator(".pq-chart > div")).to_have_count(32)
+    expect(page.locator("tbody tr").first.locator("td")).to_have_text(
+        ["49", "500 ms", "250 ms", "3.0 GiB", "0"]
+    )
+    expect(page.locator(".pq-evictions li span")).to_have_text(["64.0 MiB", "another program", "2 min ago"])
+
+
+def test_pointer_and_keys_name_the_layers_of_a_page(bench):
+    bench.layers = [layer("first", 0, 2), layer("second", 2, 0.5), layer("third", 2.5, 1)]
+    page = bench.open(model())
+    names = page.locator(".pq-tip .pq-layer")
+    assert bench.count("/layers/1") == 0
+
+    cells(page).nth(2).hover()
+    expect(names).to_have_text(["second", "third"])
+    expect(page.locator(".pq-tip")).to_contain_text("nvfp4 · native decode · 16.0 MiB")
+    page.mouse.move(0, 0)
+    expect(page.locator(".pq-tip")).to_be_hidden()
+    page.locator(".pq-grid").focus()
+    page.keyboard.press("ArrowRight")
+    expect(names).to_have_text(["first"])
+    assert bench.count("/layers/1") == 1
+
+    bench.layers, bench.models = [layer("moved", 0, 2)], [model(layout=2)]
+    expect(names).to_have_text(["moved"])
+
+
+def test_names_stay_text(bench):
+    name = '<b class="markup">bold</b> & "quoted"'
+    bench.layers = [layer(name, 0, 1)]
+    bench.changes = {"unpaged_models": [{"name": name, "device": "cpu", "loaded_bytes": MIB}]}
+    eviction = {"time": NOW, "bytes": MIB, "cause": name}
+    slow = {"steps": [step()], "fallback_layers": 1, "fallback_reason": name}
+    page = bench.open(model(name=name, recent_evictions=[eviction], **slow))
+    cells(page).first.hover()
+    for place in (".pq-model h3", ".pq-layer", ".pq-evictions", ".pq-callout", ".pq-unpaged"):
+        expect(page.locator(place)).to_contain_text(name)
+    assert page.locator(".markup").count() == 0
+
+
+@pytest.mark.parametrize(
+    ("button", "answer", "notice"),
+    [
+        ("Release", (200, {"status": "done"}), "Released."),
+        ("Prioritize", (202, {"status": "queued"}), "Queued"),
+        ("Release", (404, {"error": "No loaded model has id 7."}), "No loaded model has id 7."),
+    ],
+)
+def test_buttons_post_and_report_the_answer(bench, button, answer, notice):
+    bench.command_answer = answer
+    page = bench.open(model(id=7))
+    page.get_by_role("button", name=button).click()
+    expect(page.locator(".pq-notice")).to_contain_text(notice)
+    posts = [url for method, url in bench.requests if method == "POST"]
+    assert posts == [f"{ORIGIN}/paged_quant/{button.lower()}/7"]
+
+
+def test_empty_and_disconnected_states_say_what_to_do_and_recover(bench):
+    page = bench.open()
+    expect(page.locator(".pq-empty")).to_contain_text("Load Quantized Model")
+
+    bench.online = False
+    expect(page.locator(".pq-status")).to_have_text("Disconnected")
+    expect(page.locator(".pq-callout")).to_contain_text("Is it still running?")
+
+    bench.online, bench.models = True, [model()]
+    expect(cells(page)).to_have_count(40)
+    expect(page.locator(".pq-status")).to_have_text("Live")
+    expect(page.locator(".pq-empty")).to_be_hidden()
+
+    bench.changes = {"schema": 2}
+    expect(page.locator(".pq-callout")).to_contain_text("Reload this page.")
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        "hidden => { document.body.hidden = hidden; }",
+        """value => {
+            Object.defineProperty(document, 'hidden', { value, configurable: true });
+            document.dispatchEvent(new Event('visibilitychange'));
+        }""",
+    ],
+    ids=["tab closed", "window in the background"],
+)
+def test_asks_for_nothing_while_hidden(bench, hide):
+    page = bench.open(model())
+    page.evaluate(hide, True)
+    page.wait_for_timeout(700)
+    before = len(bench.requests)
+    page.wait_for_timeout(1600)
+    assert len(bench.requests) == before
+
+    bench.models = [model(pages=50)]
+    page.evaluate(hide, False)
+    expect(cells(page)).to_have_count(50)
+
+
+def test_with_3000_pages_a_poll_touches_only_the_cells_that_changed(bench):
+    page = bench.open(model(pages=3000, resident=1000, watermark_pages=3000))
+    expect(cells(page)).to_have_count(3000)
+    grid = page.locator(".pq-grid")
+    assert grid.bounding_box()["height"] < 400
+    grid.evaluate("""grid => {
+        window.changes = 0;
+        new MutationObserver((records) => (window.changes += records.length))
+            .observe(grid, { subtree: true, childList: true, attributeFilter: ["class", "style"] });
+    }""")
+    bench.models = [model(pages=3000, resident=1007, watermark_pages=3000)]
+    expect(grid.locator(".pq-resident")).to_have_count(1007)
+    bench.polls(2)
+    assert page.evaluate("window.changes") == 7
+
+
+@pytest.mark.parametrize("dark", [False, True], ids=["light", "dark"])
+def test_follows_the_theme_and_states_differ_without_colour(bench, dark):
+    page = bench.open(mixed_model(floor_pages=0, watermark_pages=4))
+    page.evaluate("dark => document.body.classList.toggle('dark-theme', dark)", dark)
+
+    def grey(locator):
+        return Image.open(io.BytesIO(locator.screenshot())).convert("L")
+
+    background = grey(page.locator(".pq-panel")).getpixel((2, 2))
+    assert (background < 128) == dark
+
+    def shape(index):
+        """Where a cell has ink, whatever its colour."""
+        pixels = grey(cells(page).nth(index)).resize((16, 16)).tobytes()
+        return [abs(pixel - background) > 50 for pixel in pixels]
+
+    for one, other in itertools.combinations([shape(index) for index in (2, 1, 5, 3)], 2):
+        assert sum(a != b for a, b in zip(one, other, strict=True)) >= 25

@@ -1,0 +1,42 @@
+import { Callout } from "./callout.js";
+import { h, setText, ViewList } from "./dom.js";
+import { PageGrid } from "./page_grid.js";
+import { largestFirst, modelKey, pageLegend, residentText } from "./pages.js";
+
+const GRID_AREA = 20_000;
+
+/** The compact map on a VBARStats node: the snapshot that the node took, not a live one. */
+export class NodeMap {
+  #callout = new Callout();
+  #models;
+
+  constructor(client) {
+    this.#models = new ViewList(modelKey, () => new CompactModel(client));
+    const content = h("div", { class: "pq-scroll" }, this.#models.element, this.#callout.element);
+    this.element = h("div", { class: "pq pq-node" }, content, pageLegend());
+    this.#callout.show("neutral", "Run the workflow to see each model's pages here.");
+  }
+
+  update(snapshot) {
+    this.#models.update(largestFirst(snapshot.models));
+    this.#callout.showAdvice(snapshot.advice);
+  }
+}
+
+class CompactModel {
+  #name = h("h3");
+  #resident = h("span", { class: "pq-muted pq-number" });
+  #grid;
+
+  constructor(client) {
+    this.#grid = new PageGrid(client, GRID_AREA);
+    const heading = h("div", { class: "pq-row" }, this.#name, this.#resident);
+    this.element = h("section", { class: "pq-compact" }, heading, this.#grid.element);
+  }
+
+  update(model) {
+    setText(this.#name, model.name);
+    setText(this.#resident, residentText(model));
+    this.#grid.update(model);
+  }
+}

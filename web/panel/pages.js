@@ -1,0 +1,45 @@
+import { h } from "./dom.js";
+import { sizeOf } from "./format.js";
+
+const RESIDENT = 1;
+const PINNED = 2;
+
+const MEANINGS = {
+  resident: "In memory, ready to use",
+  pinned: "In memory and in use, so it cannot be evicted",
+  streamed: "Above the watermark: copied in again for every step",
+  absent: "Not in memory; it loads when the model next runs",
+};
+
+export function pageState(model, page) {
+  const flags = model.pages[page];
+  if (flags & RESIDENT) return flags & PINNED ? "pinned" : "resident";
+  return model.loaded && page >= model.watermark_pages ? "streamed" : "absent";
+}
+
+/** The first and last page that hold some of a layer. */
+export function pageSpan(layer, pageBytes) {
+  return [Math.floor(layer.offset / pageBytes), Math.floor((layer.offset + layer.bytes - 1) / pageBytes)];
+}
+
+export function residentText(model) {
+  // The last page is counted whole, though the model ends inside it.
+  return sizeOf(Math.min(model.resident_bytes, model.total_bytes), model.total_bytes);
+}
+
+/** The big model is the one that people come to look at. */
+export function largestFirst(models) {
+  return [...models].sort((a, b) => b.total_bytes - a.total_bytes || a.id - b.id);
+}
+
+/** Ids start again when the server does, so the name is part of a model's identity. */
+export function modelKey(model) {
+  return `${model.id}:${model.name}`;
+}
+
+export function pageLegend() {
+  const entries = Object.entries(MEANINGS).map(([state, title]) =>
+    h("li", { title }, h("i", { class: `pq-page pq-${state}` }), state),
+  );
+  return h("ul", { class: "pq-legend", "aria-label": "Page states" }, ...entries);
+}
