@@ -14,10 +14,13 @@ WIDTH = 768
 MARGIN = 24
 COLORS = {"resident": "#4c9aff", "pinned": "#c39bff", "streamed": "#f2a73b", "absent": "#5b6069"}
 _BACKGROUND, _TEXT, _MUTED = "#18191c", "#f1f2f4", "#a3a8b1"
+_STREAMED_TINT = "#4c3b23"
 _LINE = 24
 _GAP = 2
 # Cells shrink until a model's grid is about this tall.
 _GRID_HEIGHT = 240
+# Each divides the grid's width.
+_PITCHES = (20, 16, 12, 10, 8, 6)
 
 
 def draw_pages(models: Sequence[Mapping[str, Any]]) -> Image.Image:
@@ -49,7 +52,9 @@ def _text_block(text: str) -> Image.Image:
 def _model_block(model: Mapping[str, Any]) -> Image.Image:
     states = page_states(model)
     width = WIDTH - 2 * MARGIN
-    pitch = max(6, min(24, math.isqrt(width * _GRID_HEIGHT // max(len(states), 1))))
+    pitch = next(
+        (side for side in _PITCHES if side * side * len(states) <= width * _GRID_HEIGHT), _PITCHES[-1]
+    )
     columns = width // pitch
     top = 2 * _LINE + _GAP
     image, draw = _canvas(top + math.ceil(len(states) / columns) * pitch + _GAP)
@@ -81,15 +86,16 @@ def _summary(model: Mapping[str, Any]) -> str:
 def _cell(draw: ImageDraw.ImageDraw, x: int, y: int, side: int, state: str) -> None:
     """Each state has a shape of its own, so the picture reads without colour."""
     right, bottom, color = x + side - 1, y + side - 1, COLORS[state]
-    if state in ("resident", "pinned"):
-        draw.rectangle((x, y, right, bottom), fill=color)
-    else:
+    if state == "absent":
         draw.rectangle((x, y, right, bottom), outline=color)
-    if state == "pinned":
-        inset = max(1, side // 3)
-        draw.rectangle((x + inset, y + inset, right - inset, bottom - inset), fill=_BACKGROUND)
     elif state == "streamed":
-        draw.polygon([(x, bottom), (right, y), (right, bottom)], fill=color)
+        draw.rectangle((x, y, right, bottom), fill=_STREAMED_TINT)
+        draw.line((x + 1, bottom - 1, right - 1, y + 1), fill=color, width=max(1, side // 6))
+    else:
+        draw.rectangle((x, y, right, bottom), fill=color)
+    if state == "pinned":
+        inset = side // 3
+        draw.rectangle((x + inset, y + inset, right - inset, bottom - inset), fill=_BACKGROUND)
 
 
 def _legend_block() -> Image.Image:

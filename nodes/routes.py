@@ -11,6 +11,7 @@ from aiohttp import web
 
 from .. import runtime
 from .host import safe_point, stock_pager
+from .host.web_server import route_table
 from .stats import snapshot
 
 # How long a request waits for a safe point. An idle server reaches one at once, a busy one at its next step.
@@ -19,9 +20,7 @@ _COMMAND_WAIT_SECONDS = 2.0
 
 
 def add_routes() -> None:
-    from server import PromptServer
-
-    routes = PromptServer.instance.routes
+    routes = route_table()
     routes.get("/paged_quant/stats")(_stats)
     routes.get("/paged_quant/layers/{id}")(_layers)
     routes.post("/paged_quant/prioritize/{id}")(_prioritize)

@@ -1,3 +1,4 @@
+import importlib
 import os
 import shutil
 
@@ -26,3 +27,30 @@ def browser():
         chromium = driver.chromium.launch(executable_path=executable, args=QUIET)
         yield chromium
         chromium.close()
+
+
+@pytest.fixture(scope="session")
+def harness():
+    pytest.importorskip("aiohttp")
+    return importlib.import_module("paged_quant.benchmarks.harness")
+
+
+@pytest.fixture(scope="session")
+def models(harness, comfy_path, tmp_path_factory):
+    return harness.ModelFolder(comfy_path, tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def cpu_server(harness, comfy_path, models, tmp_path_factory):
+    base = tmp_path_factory.mktemp("server")
+    # Small pages, so that a 10 MB model has a grid to look at.
+    env = {"PAGED_QUANT_PAGE_SIZE": "65536"}
+    with harness.Server(comfy_path, base, models.root, cpu=True, env=env) as server:
+        yield server
+
+
+@pytest.fixture
+def server(cpu_server):
+    """A real ComfyUI on the CPU with nothing loaded."""
+    cpu_server.free()
+    return cpu_server

@@ -92,7 +92,7 @@ def test_grid_shows_each_state_the_watermark_and_the_floor(bench):
     page = bench.open(mixed_model())
     states = ["resident pq-floor", "pinned", "resident", "absent", "streamed pq-watermark", "streamed"]
     expect(cells(page)).to_have_class([f"pq-page pq-{state}" for state in states])
-    expect(page.locator(".pq-marks li")).to_have_text(["Watermark128 MiB (automatic)", "Floor32.0 MiB"])
+    expect(page.locator(".pq-marks li")).to_have_text(["Watermark128 MiB (automatic)", "Floor32 MiB"])
 
     bench.models = [mixed_model(pages=[0] * 6, loaded=False)]
     expect(page.locator(".pq-grid .pq-absent")).to_have_count(6)
@@ -101,7 +101,7 @@ def test_grid_shows_each_state_the_watermark_and_the_floor(bench):
 def test_card_bar_is_split_in_proportion(bench):
     page = bench.open(model())
     expect(page.locator(".pq-parts .pq-number")).to_have_text(
-        ["4.0 GiB", "512 MiB", "2.0 GiB", "1.0 GiB", "512 MiB"]
+        ["4 GiB", "512 MiB", "2 GiB", "1 GiB", "512 MiB"]
     )
     bench.polls(2)
     widths = [part.bounding_box()["width"] for part in page.locator(".pq-bar > i").all()]
@@ -115,9 +115,9 @@ def test_history_lists_steps_and_evictions_under_the_advice(bench):
     expect(page.locator(".pq-callout strong")).to_have_text("The link to the card limits this run:")
     expect(page.locator(".pq-chart > div")).to_have_count(32)
     expect(page.locator("tbody tr").first.locator("td")).to_have_text(
-        ["49", "500 ms", "250 ms", "3.0 GiB", "0"]
+        ["49", "500 ms", "250 ms", "3 GiB", "0"]
     )
-    expect(page.locator(".pq-evictions li span")).to_have_text(["64.0 MiB", "another program", "2 min ago"])
+    expect(page.locator(".pq-evictions li span")).to_have_text(["64 MiB", "another program", "2 min ago"])
 
 
 def test_pointer_and_keys_name_the_layers_of_a_page(bench):
@@ -128,7 +128,7 @@ def test_pointer_and_keys_name_the_layers_of_a_page(bench):
 
     cells(page).nth(2).hover()
     expect(names).to_have_text(["second", "third"])
-    expect(page.locator(".pq-tip")).to_contain_text("nvfp4 · native decode · 16.0 MiB")
+    expect(page.locator(".pq-tip")).to_contain_text("nvfp4 · native decode · 16 MiB")
     page.mouse.move(0, 0)
     expect(page.locator(".pq-tip")).to_be_hidden()
     page.locator(".pq-grid").focus()

@@ -9,7 +9,8 @@ function unitFor(bytes) {
 }
 
 function scaled(bytes, scale) {
-  return (bytes / scale).toFixed(scale === 1 || bytes >= 100 * scale ? 0 : 1);
+  const value = bytes / scale;
+  return value.toFixed(Number.isInteger(value) || value >= 100 ? 0 : 1);
 }
 
 export function size(bytes) {

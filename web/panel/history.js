@@ -58,7 +58,7 @@ function stepRow(step) {
 function bars(steps) {
   const times = steps.map((step) => step.seconds).sort((a, b) => a - b);
   // A first step that loads the model would flatten the rest, so such a bar is cut off and marked.
-  const top = Math.min(times.at(-1), 2.5 * times[times.length >> 1]) || 1;
+  const top = Math.min(times.at(-1), 2 * times[times.length >> 1]) || 1;
   return steps.map((step) => {
     const stall = h("i", { class: "pq-stall" });
     stall.style.height = `${Math.min(100, (100 * step.stall_seconds) / (step.seconds || 1))}%`;

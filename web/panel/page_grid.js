@@ -3,7 +3,7 @@ import { size } from "./format.js";
 import { pageSpan, pageState } from "./pages.js";
 
 const LAYERS_NAMED = 5;
-const [MIN_CELL_PX, MAX_CELL_PX] = [5, 16];
+const [MIN_CELL_PX, MAX_CELL_PX] = [5, 12];
 
 /** A model's pages, one cell each. Pointing at a cell, or walking to it by key, names its layers. */
 export class PageGrid {
