@@ -2,7 +2,7 @@
 
 from .adapters import write_adapter
 from .checkpoints import FORMATS, ModelFolder
-from .client import Client, PromptError, Result, ServerGoneError
+from .client import Client, PromptError, Result, ServerGoneError, newest_entry
 from .graph import Graph, Link, Sampling
 from .launcher import Server, find_comfy
 
@@ -18,5 +18,6 @@ __all__ = [
     "Server",
     "ServerGoneError",
     "find_comfy",
+    "newest_entry",
     "write_adapter",
 ]

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import asyncio
 import json
+import threading
 import time
 import urllib.error
 import urllib.request
 import uuid
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import safetensors.torch
 import torch
 
-from .graph import Graph
+from .graph import Graph, Link
 
 Json = dict[str, Any]
+Cue = tuple[Link, Callable[[], object]]  # what to do, once, when a node first reports progress
+
+PANEL_PERIOD = 0.5  # seconds between the panel's requests
 
 # The server is on this machine: a proxy named in the environment must not see the requests.
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -68,9 +73,7 @@ class Client:
     def __init__(self, url: str, output_folder: Path) -> None:
         self.url = url
         self.output_folder = output_folder
-        # Some hosts leave cached outputs out of the history of a prompt that has no client id.
-        self._client_id = uuid.uuid4().hex
-        self._queued_at: dict[str, float] = {}
+        self._queued: dict[str, tuple[str, float]] = {}  # each prompt's client id and time
 
     def get(self, route: str) -> Any:
         return self._request(route, None)
@@ -91,38 +94,52 @@ class Client:
     def queue(self, graph: Graph | Json) -> str:
         """Queues a graph, or a workflow in API form, and returns the prompt's id."""
         prompt = graph.nodes if isinstance(graph, Graph) else graph
-        now = time.time()
+        # One id for each prompt: the server forgets an id when any socket that used it closes.
+        client_id, now = uuid.uuid4().hex, time.time()
         try:
-            answer = self.post("/prompt", {"prompt": prompt, "client_id": self._client_id})
+            answer = self.post("/prompt", {"prompt": prompt, "client_id": client_id})
         except urllib.error.HTTPError as error:
             raise PromptError(error.read().decode()) from None
         if answer["node_errors"]:  # the server runs the outputs that are valid and drops the others
             raise PromptError(json.dumps(answer["node_errors"]))
-        self._queued_at[answer["prompt_id"]] = now
+        self._queued[answer["prompt_id"]] = client_id, now
         return str(answer["prompt_id"])
 
-    def wait(self, prompt_id: str, timeout: float = 300) -> Result:
+    def wait(self, prompt_id: str, timeout: float = 300, *, during: Cue | None = None) -> Result:
+        import aiohttp  # ComfyUI brings it, and tests are also collected where there is none
+
+        client_id, queued_at = self._queued.pop(prompt_id)
+
+        async def listen() -> Json:
+            async with (
+                aiohttp.ClientSession() as session,
+                session.ws_connect(f"{self.url}/ws?clientId={client_id}") as socket,
+            ):
+                events = (message.json() async for message in socket if isinstance(message.data, str))
+                return await self._history(prompt_id, events, during)
+
         # On a thread of its own, since the caller may already be inside an event loop.
         with ThreadPoolExecutor(1) as pool:
             try:
-                entry = pool.submit(asyncio.run, asyncio.wait_for(self._history(prompt_id), timeout)).result()
-            except (asyncio.TimeoutError, TimeoutError, aiohttp.ClientError) as error:
+                entry = pool.submit(asyncio.run, asyncio.wait_for(listen(), timeout)).result()
+            except (asyncio.TimeoutError, aiohttp.ClientError) as error:
                 raise ServerGoneError(f"The prompt did not end within {timeout} s: {error!r}") from error
-        queued_at = self._queued_at.pop(prompt_id)
         seconds = time.time() - queued_at
         _raise_if_failed(entry["status"])
         outputs = dict(sorted(entry["outputs"].items(), key=lambda item: (len(item[0]), item[0])))
         files = [name for output in outputs.values() for name in output.get("recorded", [])]
         return Result(outputs, queued_at, seconds, [self._take(name) for name in files])
 
-    async def _history(self, prompt_id: str) -> Json:
+    async def _history(self, prompt_id: str, events: AsyncIterator[Json], cue: Cue | None) -> Json:
         # Listens as the frontend does. Polling would take the server's interpreter lock during timed steps.
-        async with aiohttp.ClientSession() as session, session.ws_connect(f"{self.url}/ws") as events:
-            async for event in events:
-                if event.type is aiohttp.WSMsgType.TEXT and event.json()["type"] == "status":
-                    history = self.get(f"/history/{prompt_id}")
-                    if prompt_id in history:
-                        return dict(history[prompt_id])
+        async for event in events:
+            if cue and event["type"] == "progress" and event["data"]["node"] == cue[0].node:
+                cue[1]()
+                cue = None
+            elif event["type"] == "status":
+                history = self.get(f"/history/{prompt_id}")
+                if prompt_id in history:
+                    return dict(history[prompt_id])
         raise ServerGoneError("The server closed its connection during a prompt.")
 
     def _take(self, name: str) -> torch.Tensor:
@@ -131,8 +148,8 @@ class Client:
         path.unlink()
         return tensor
 
-    def run(self, graph: Graph | Json, timeout: float = 300) -> Result:
-        return self.wait(self.queue(graph), timeout)
+    def run(self, graph: Graph | Json, timeout: float = 300, *, during: Cue | None = None) -> Result:
+        return self.wait(self.queue(graph), timeout, during=during)
 
     def interrupt(self) -> None:
         self.post("/interrupt", {})
@@ -148,6 +165,34 @@ class Client:
 
     def stats(self) -> Json:
         return dict(self.get("/paged_quant/stats"))
+
+    @contextmanager
+    def polled(self, clients: int = 1, period: float = PANEL_PERIOD) -> Iterator[list[int]]:
+        """Asks for statistics in the background, as open panels do. Yields each client's count of answers."""
+        closed = threading.Event()
+        answers = [0] * clients
+
+        def poll(client: int) -> None:
+            while not closed.wait(period):
+                self.stats()
+                answers[client] += 1
+
+        with ThreadPoolExecutor(clients) as pool:
+            polls = [pool.submit(poll, client) for client in range(clients)]
+            try:
+                yield answers
+            finally:
+                closed.set()
+        for finished in polls:
+            finished.result()
+
+
+def newest_entry(snapshot: Json, name: str) -> Json:
+    """A file's entry in a statistics snapshot. The host's cache may keep older loads of it alive."""
+    entries = [entry for entry in snapshot["models"] if name in entry["name"]]
+    if not entries:
+        raise LookupError(f"The statistics list no {name}, only {[e['name'] for e in snapshot['models']]}.")
+    return dict(max(entries, key=lambda entry: entry["id"]))
 
 
 def _raise_if_failed(status: Json) -> None:

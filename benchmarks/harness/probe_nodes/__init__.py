@@ -89,4 +89,26 @@ class ProbeTiming(_Probe):
         return {"ui": {"timing": [dict(_last_report)]}}
 
 
+class ProbeWeightWrapper(_Probe):
+    """No stock node outside training adds a weight wrapper."""
+
+    INPUTS = {"model": ("MODEL", {}), "key": ("STRING", {})}
+    RETURN_TYPES = ("MODEL",)
+
+    def run(self, model: Any, key: str) -> tuple[Any]:
+        clone = model.clone()
+        clone.add_weight_wrapper(key, torch.neg)
+        return (clone,)
+
+
+class ProbeCompilations(_Probe):
+    INPUTS = {"after": ANY}
+    OUTPUT_NODE = True
+
+    def run(self, after: Any) -> dict[str, Any]:
+        from torch._dynamo.utils import counters
+
+        return {"ui": {"compiled_frames": [counters["frames"]["total"]]}}
+
+
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _Probe.__subclasses__()}

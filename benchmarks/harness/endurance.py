@@ -1,0 +1,144 @@
+"""Many random prompts in one server, which must repeat its results and not grow."""
+
+from __future__ import annotations
+
+import itertools
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from .adapters import write_adapter
+from .card import private_ram
+from .checkpoints import ModelFolder
+from .client import PromptError
+from .graph import Graph, Link, Sampling
+from .launcher import Server
+
+MIB = 2**20
+# What allocators and caches may keep between two readings. A leak of a model or a file passes it quickly.
+ALLOWED_GROWTH = {
+    "private_ram": 128 * MIB,
+    "vram": 64 * MIB,
+    "threads": 2,
+    "open_files": 2,
+    "mapped_models": 0,
+}
+ADAPTERS = ((None, 0.0), ("lora", 1.0), ("lora", 0.5), ("lokr", 1.0), ("loha", 1.0))
+SIDES = (32, 64, 96)
+
+
+class Job(NamedTuple):
+    """Everything that may change a latent. The watermark may not."""
+
+    architecture: str
+    format: str
+    adapter: str | None
+    strength: float
+    side: int
+
+
+@dataclass
+class Report:
+    prompts: int = 0
+    repeated: int = 0  # latents that were compared with an earlier one
+    polls: int = 0
+    interrupt_seconds: list[float] = field(default_factory=list)
+    readings: list[dict[str, int]] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+class Endurance:
+    def __init__(self, server: Server, models: ModelFolder, flux: str, seed: int = 0) -> None:
+        self._server, self._models = server, models
+        self._random = random.Random(seed)
+        self._files = [(flux, "fp8"), (flux, "int8_convrot"), (flux, "nvfp4+mxfp8+bf16"), ("wan_tiny", "fp8")]
+        self._first: dict[Job, torch.Tensor] = {}
+        self._report = Report()
+
+    def run(self, prompts: int) -> Report:
+        """Takes its first reading once each file has met each adapter, and then after every fifth part."""
+        for job in self._tour():
+            self._prompt(job)
+        self._read()
+        for _ in range(5):
+            with self._server.polled(clients=3, period=0.1) as answers:
+                for _ in range(-(-prompts // 5)):
+                    self._random_prompt()
+            self._report.polls += sum(answers)
+            self._read()
+        first, last = self._report.readings[0], self._report.readings[-1]
+        for name, allowed in ALLOWED_GROWTH.items():
+            if last[name] - first[name] > allowed:
+                self._report.problems.append(f"{name} grew from {first[name]} to {last[name]}")
+        return self._report
+
+    def _tour(self) -> Iterator[Job]:
+        pairs = itertools.product(self._files, ADAPTERS)
+        return (Job(*file, *adapter, side) for (file, adapter), side in zip(pairs, itertools.cycle(SIDES)))
+
+    def _random_prompt(self) -> None:
+        choose = self._random.choice
+        fresh = Job(*choose(self._files), *choose(ADAPTERS), choose(SIDES))
+        job = choose([fresh, choose(list(self._first) or [fresh])])
+        luck = self._random.random()
+        if luck < 0.05:
+            self._server.free(forget=choose([False, True]))
+        self._prompt(job, interrupt=luck > 0.85)
+
+    def _prompt(self, job: Job, *, interrupt: bool = False) -> None:
+        graph = Graph()
+        # An interrupted prompt has far more steps than can run before the interrupt arrives.
+        latent = self._sample(graph, job, steps=500 if interrupt else 2)
+        graph.record(latent)
+        sent_at: list[float] = []
+
+        def send_interrupt() -> None:
+            sent_at.append(time.monotonic())
+            self._server.interrupt()
+
+        self._report.prompts += 1
+        try:
+            result = self._server.run(graph, during=(latent, send_interrupt) if interrupt else None)
+        except PromptError as error:
+            if error.interrupted and sent_at:
+                self._report.interrupt_seconds.append(time.monotonic() - sent_at[0])
+            else:
+                self._report.problems.append(f"{job}: {error}")
+            return
+        self._report.repeated += job in self._first
+        if not torch.equal(self._first.setdefault(job, result.tensor), result.tensor):
+            self._report.problems.append(f"{job}: prompt {self._report.prompts} differs from its first run")
+
+    def _sample(self, graph: Graph, job: Job, steps: int) -> Link:
+        model = graph.model(self._models.model(job.architecture, job.format))
+        if job.adapter:
+            model = graph.lora(
+                model, write_adapter(self._models, job.architecture, job.adapter), job.strength
+            )
+        file_gib = self._models.path(job.architecture, job.format).stat().st_size / 2**30
+        model = graph.watermark(model, self._random.choice([-1, 0, self._random.uniform(0, file_gib)]))
+        size = Sampling(job.side, job.side, steps=steps)
+        if job.architecture == "wan_tiny":
+            size = replace(size, frames=5, context_dim=4096)
+        return graph.sample(model, size)
+
+    def _read(self) -> None:
+        """Reads an emptied server, so that whatever is left is not a cache."""
+        self._server.free()
+        self._server.post("/history", {"clear": True})
+        process = psutil.Process(self._server.pid)
+        on_card = self._models.device.type == "cuda"
+        free, total = torch.cuda.mem_get_info() if on_card else (0, 0)
+        reading = {
+            "private_ram": private_ram(process.pid),
+            "vram": total - free - (torch.cuda.memory_reserved() if on_card else 0),
+            "threads": process.num_threads(),
+            "open_files": len(process.open_files()) + len(process.net_connections()),
+            "mapped_models": sum(".safetensors" in m.path for m in process.memory_maps(grouped=False)),
+        }
+        self._report.readings.append(reading)

@@ -1,0 +1,106 @@
+"""Times the stock loader and ours through real ComfyUI servers. docs/benchmarks.md has the method."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import sys
+import time
+from fnmatch import fnmatch
+from pathlib import Path
+
+import torch
+from harness.testbed import Testbed, temporary_testbed
+from suite.cases import Case, in_running_order
+from suite.figures import FIGURES, PROFILED, QUICK, Results
+from suite.plot import plot_card_sizes
+from suite.report import duration, markdown
+from suite.runner import Runner
+from suite.tasks import Measurement
+from suite.workloads import FULL, TINY
+
+
+def parse_arguments() -> argparse.Namespace:
+    keys = ", ".join(figure.key for figure in FIGURES)
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Figures: {keys}")
+    add = parser.add_argument
+    add("--only", nargs="+", default=[], metavar="FIGURE", help="figures to measure; * matches anything")
+    add("--quick", action="store_true", help="the main fp8 and int8 figures, with --no-fast and --repeats 1")
+    add("--no-fast", action="store_true", help="leave out stock with --fast")
+    add("--repeats", type=int, default=3, help="samples of each time to the first step (default: 3)")
+    add("--profile", action="store_true", help="add kernel and Python profiles of our steps")
+    add("--tiny", action="store_true", help="miniature models, to try the benchmark itself; needs no GPU")
+    add("--deadline", type=float, default=math.inf, metavar="SECONDS", help="start no case after this time")
+    add("--out", type=Path, default=Path("build/benchmark"), help="for results (default: %(default)s)")
+    add("--scratch", type=Path, help="for the generated models, up to 45 GB (default: the temporary folder)")
+    add("--report", action="store_true", help="measure nothing; redo the tables and the plot in --out")
+    args = parser.parse_args()
+    if args.quick:
+        args.only, args.no_fast, args.repeats = [*args.only, *QUICK], True, 1
+    for pattern in args.only:
+        if not any(fnmatch(figure.key, pattern) for figure in FIGURES):
+            parser.error(f"no figure matches {pattern!r}; choose from {keys}")
+    if args.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    return args
+
+
+def chosen_cases(args: argparse.Namespace) -> list[Case]:
+    figures = [f for f in FIGURES if any(fnmatch(f.key, pattern) for pattern in args.only or ["*"])]
+    cases = [case for f in figures for case in f.cases if not (args.no_fast and case.side == "fast")]
+    if args.profile:
+        cases += [case for case in PROFILED if any(case.model == other.model for other in cases)]
+    return in_running_order(cases)
+
+
+def measure(args: argparse.Namespace, testbed: Testbed) -> None:
+    """Saves after every case, so that a run that is cut short keeps what it has."""
+    start = time.monotonic()
+    runner = Runner(testbed, TINY if args.tiny else FULL)
+    runner.machine["models"] = "miniature" if args.tiny else "full-size"
+    cases: dict[str, Measurement] = {}
+    profiles = ""
+    try:
+        for case, measurement in runner.run(chosen_cases(args), args.repeats, start + args.deadline):
+            outcome = measurement.get("error") or duration(measurement.get("seconds"))
+            print(f"[{time.monotonic() - start:4.0f} s] {case.key}: {outcome}", flush=True)
+            if "profile" in measurement:
+                profiles += f"==== {case.key}\n{measurement['profile']}\n"
+                (args.out / "profile.txt").write_text(profiles)
+            else:
+                cases[case.key] = measurement
+            (args.out / "results.json").write_text(json.dumps({"machine": runner.machine, "cases": cases}))
+            save_logs(runner, args.out)
+    finally:
+        runner.stop()
+        save_logs(runner, args.out)
+
+
+def save_logs(runner: Runner, out: Path) -> None:
+    logs = (f"==== {side}\n{server.log()}" for side, server in runner.servers.items())
+    (out / "servers.log").write_text("\n".join(logs), encoding="utf-8")
+
+
+def main() -> int:
+    args = parse_arguments()
+    saved = args.out / "results.json"
+    if not args.report:
+        if not (args.tiny or torch.cuda.is_available()):
+            sys.exit("Found no CUDA device. Add --tiny to try the benchmark on the CPU.")
+        with temporary_testbed(args.scratch) as testbed:
+            args.out.mkdir(parents=True, exist_ok=True)
+            saved.unlink(missing_ok=True)
+            measure(args, testbed)
+    if not saved.exists():
+        sys.exit(f"There are no results in {args.out}.")
+    results = Results(**json.loads(saved.read_text()))
+    tables = markdown(results)
+    (args.out / "results.md").write_text(tables)
+    print(f"\n{tables}")
+    plot_card_sizes(results, args.out / "card_sizes.png")
+    return 1 if any("error" in measurement for measurement in results.cases.values()) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
