@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-from .page_map import size_text
+from ..runtime import size_text
 
 # Below this share of a step, waiting for weights is not worth a user's attention.
 _NOTICEABLE_STALL = 0.1
@@ -74,8 +74,8 @@ def _advise_on_stall(model: Entry, step: Entry) -> Advice:
         others = "a faster disk" if on_cpu else "more free RAM, a faster disk"
         return Advice(
             limit="disk",
-            text=f"The disk limits this run: {waits} {size_text(step['disk_bytes'])} read from the file; "
-            f"{room}, {others} or a smaller format would help.",
+            text=f"Reading the file limits this run: {waits} {size_text(step['disk_bytes'])} from disk "
+            f"or its cache; {room}, {others} or a smaller format would help.",
         )
     return Advice(
         limit="link",

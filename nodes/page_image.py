@@ -8,13 +8,14 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-from .page_map import PAGE_STATES, page_states, size_text
+from ..runtime import size_text
 
 WIDTH = 768
 MARGIN = 24
 COLORS = {"resident": "#4c9aff", "pinned": "#c39bff", "streamed": "#f2a73b", "absent": "#5b6069"}
 _BACKGROUND, _TEXT, _MUTED = "#18191c", "#f1f2f4", "#a3a8b1"
 _STREAMED_TINT = "#4c3b23"
+_RESIDENT, _PINNED = 1, 2
 _LINE = 24
 _GAP = 2
 # Cells shrink until a model's grid is about this tall.
@@ -50,7 +51,7 @@ def _text_block(text: str) -> Image.Image:
 
 
 def _model_block(model: Mapping[str, Any]) -> Image.Image:
-    states = page_states(model)
+    states = [_state(model, page) for page in range(len(model["pages"]))]
     width = WIDTH - 2 * MARGIN
     pitch = next(
         (side for side in _PITCHES if side * side * len(states) <= width * _GRID_HEIGHT), _PITCHES[-1]
@@ -73,6 +74,13 @@ def _model_block(model: Mapping[str, Any]) -> Image.Image:
         x, y = corner(model["watermark_pages"])
         draw.rectangle((x - _GAP, y - _GAP, x - 1, y + pitch - 1), fill=_TEXT)
     return image
+
+
+def _state(model: Mapping[str, Any], page: int) -> str:
+    flags = model["pages"][page]
+    if flags & _RESIDENT:
+        return "pinned" if flags & _PINNED else "resident"
+    return "streamed" if model["loaded"] and page >= model["watermark_pages"] else "absent"
 
 
 def _summary(model: Mapping[str, Any]) -> str:
@@ -101,10 +109,10 @@ def _cell(draw: ImageDraw.ImageDraw, x: int, y: int, side: int, state: str) -> N
 def _legend_block() -> Image.Image:
     image, draw = _canvas(16)
     lefts = range(MARGIN, WIDTH, 116)
-    for x, state in zip(lefts, PAGE_STATES, strict=False):
+    for x, state in zip(lefts, COLORS, strict=False):
         _cell(draw, x, 1, 14, state)
     draw.rectangle((lefts[4] + 10, 0, lefts[4] + 11, 15), fill=_TEXT)
     draw.rectangle((lefts[5], 13, lefts[5] + 13, 14), fill=_TEXT)
-    for x, label in zip(lefts, (*PAGE_STATES, "watermark", "floor"), strict=False):
+    for x, label in zip(lefts, (*COLORS, "watermark", "floor"), strict=False):
         _write(draw, x + 20, 0, label, _MUTED)
     return image

@@ -12,6 +12,7 @@ import torch
 from comfy_api.latest import io
 
 from .. import aimdo, runtime
+from ..runtime.budget import torch_memory
 from .advice import advise, advise_run
 from .host import stock_pager
 from .page_image import draw_pages
@@ -21,44 +22,42 @@ SCHEMA = 1
 
 def snapshot() -> dict[str, Any]:
     """Everything the panel shows. Any thread: it takes no lock of the pager's and never syncs a device."""
-    census = stock_pager.census()
-    entries = [model.stats() for model in runtime.live_models()] + census.models
+    ours, census = runtime.live_models(), stock_pager.census()
+    entries = [model.stats() for model in ours] + census.models
     models = [{**entry, "advice": advise(entry)} for entry in entries]
     devices = {stock_pager.main_device(), *(model["device"] for model in models)}
     return {
         "schema": SCHEMA,
         "time": time.time(),
         "advice": advise_run(models),
-        "devices": [_device_entry(name, models, census.torch_weight_bytes[name]) for name in sorted(devices)],
+        "devices": [_device_entry(name, ours, census) for name in sorted(devices)],
         "models": models,
         "unpaged_models": census.unpaged,
     }
 
 
-def _device_entry(name: str, models: list[dict[str, Any]], torch_weight_bytes: int) -> dict[str, Any]:
-    def total_of(owner: str, *fields: str) -> int:
-        here = (model for model in models if model["device"] == name and model["owner"] == owner)
-        return sum(model[field] for model in here for field in fields)
-
+def _device_entry(name: str, models: list[runtime.PagedModel], census: stock_pager.Census) -> dict[str, Any]:
     device = torch.device(name)
-    free, total = aimdo.device_memory(device)
-    paged = total_of("paged_quant", "resident_bytes", "staging_bytes", "adapter_bytes")
+    ours = [model for model in models if model.device == device]
+    paged = sum(model.held_bytes for model in ours)
+    hosts_pages = sum(model["resident_bytes"] for model in census.models if model["device"] == name)
+    hosts_tensors = census.torch_weight_bytes[name]
     if device.type == "cuda":
-        statistics = torch.cuda.memory_stats_as_nested_dict(device)
-        allocated = statistics["reserved_bytes"]["all"]["current"] if statistics else 0
-        weights_among_them = torch_weight_bytes + total_of("paged_quant", "adapter_bytes")
+        # Through torch, which also answers for cards that we cannot page.
+        free, total = torch.cuda.mem_get_info(device)
+        working = torch_memory(device)[1] - sum(model.adapter_bytes + model.constant_bytes for model in ours)
     else:
-        memory = psutil.Process().memory_info()
-        allocated = memory.rss - getattr(memory, "shared", 0)
-        weights_among_them = torch_weight_bytes + paged
+        free, total = aimdo.device_memory(device)
+        process = psutil.Process().memory_info()
+        working = process.rss - getattr(process, "shared", 0) - paged
 
     # The parts are read at slightly different moments; each is clipped so that they add up to the total.
     entry = {"device": name, "total_bytes": total, "free_bytes": free}
     rest = total - free
     for part, size in (
         ("paged_bytes", paged),
-        ("host_bytes", torch_weight_bytes + total_of("comfy", "resident_bytes")),
-        ("activation_bytes", allocated - weights_among_them),
+        ("host_bytes", hosts_pages + hosts_tensors),
+        ("activation_bytes", working - hosts_tensors),
     ):
         entry[part] = max(0, min(size, rest))
         rest -= entry[part]

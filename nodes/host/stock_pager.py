@@ -71,8 +71,9 @@ def with_limits(patcher: Any, limits: Limits) -> Any:
 
 
 def main_device() -> str:
-    """The device on which the host runs models."""
-    return str(comfy.model_management.get_torch_device())
+    """The card on which the host runs models, or "cpu" where that is no CUDA device."""
+    device = comfy.model_management.get_torch_device()
+    return str(device) if device.type == "cuda" else "cpu"
 
 
 def census() -> Census:

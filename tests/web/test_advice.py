@@ -17,7 +17,7 @@ FALLBACK = {"fallback_layers": 12, "fallback_reason": "NVRTC is missing."}
         (model(steps=[WAITING]), "link", "40% of a step waits for 4.0 GiB from RAM; more free VRAM"),
         (model(steps=[WAITING], cap_pages=24), "link", "a higher watermark_gb"),
         (model(steps=[WAITING], cap_pages=30), "link", "more free VRAM"),
-        (model(steps=[step(stall=0.1, ram=2 * GIB, disk=GIB)]), "disk", "1.0 GiB read from the file"),
+        (model(steps=[step(stall=0.1, ram=2 * GIB, disk=GIB)]), "disk", "1.0 GiB from disk"),
         (model(steps=[FILL, HIDDEN]), "nothing", "4.0 GiB takes only 2%"),
         (model(steps=[FILL], resident=40), "nothing", "no weight has to be streamed"),
         (model(steps=[step(seconds=0)]), "nothing", "Nothing"),
