@@ -1,0 +1,49 @@
+"""Pages bytes through device memory. Knows no weight format and no ComfyUI."""
+
+from .arena import set_device_budget
+from .backends import Backend, device_memory, get_backend, resolve_device
+from .errors import AimdoError, CorruptPage, DriverError, OutOfDeviceMemory, UnsupportedDevice
+from .pager import Pager
+from .ram import DEFAULT_LOCK_BUDGET, LockBudget
+from .sources import Block, Extent
+from .tensors import HostBuffer, aimdo_to_tensor, get_tensor_from_raw_ptr, hostbuf_to_tensor
+from .vbar import (
+    ALIGNMENT,
+    PAGE_SIZE,
+    ModelVBAR,
+    vbar_fault,
+    vbar_signature_compare,
+    vbar_unpin,
+    vbars_analyze,
+    vbars_reset_watermark_limits,
+)
+
+__all__ = [
+    "ALIGNMENT",
+    "DEFAULT_LOCK_BUDGET",
+    "PAGE_SIZE",
+    "AimdoError",
+    "Backend",
+    "Block",
+    "CorruptPage",
+    "DriverError",
+    "Extent",
+    "HostBuffer",
+    "LockBudget",
+    "ModelVBAR",
+    "OutOfDeviceMemory",
+    "Pager",
+    "UnsupportedDevice",
+    "aimdo_to_tensor",
+    "device_memory",
+    "get_backend",
+    "get_tensor_from_raw_ptr",
+    "hostbuf_to_tensor",
+    "resolve_device",
+    "set_device_budget",
+    "vbar_fault",
+    "vbar_signature_compare",
+    "vbar_unpin",
+    "vbars_analyze",
+    "vbars_reset_watermark_limits",
+]

@@ -1,0 +1,284 @@
+"""One model's blocks: the low addresses stay in pages, and the rest streams through a ring."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import zlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from .backends import DeviceLike, get_backend
+from .errors import AimdoError, CorruptPage, OutOfDeviceMemory
+from .locking import Locker
+from .meter import Meter
+from .policy import placement
+from .policy.pages import round_up
+from .prefetch import Prefetcher
+from .ram import DEFAULT_LOCK_BUDGET, LockBudget
+from .sources import Block, Extent
+from .vbar import PAGE_SIZE, ModelVBAR, Signature
+
+log = logging.getLogger("paged_quant")
+
+
+class Pager:
+    """Used by one thread at a time:
+
+    pager.begin(resident_bytes)
+    address = pager.acquire(index); ...queue the work...; pager.release()   # one block at a time
+    pager.end()
+
+    The kept pages are pinned from `begin` to `end`. In between steps, other VBARs may take them.
+    """
+
+    def __init__(
+        self,
+        blocks: Sequence[Block],
+        device: DeviceLike,
+        page_size: int = PAGE_SIZE,
+        lock_budget: LockBudget = DEFAULT_LOCK_BUDGET,
+    ) -> None:
+        self.backend = get_backend(device)
+        self.blocks = list(blocks)
+        self._sizes = [block.size for block in blocks]
+        self.total_bytes = sum(self._sizes)
+        try:
+            self.vbar = ModelVBAR(self.total_bytes, device, page_size)
+        except AimdoError as error:
+            log.warning("PagedQuant streams every layer on every step: %s.", error)
+            self.vbar = ModelVBAR(0, device, page_size)
+        self.vbar.alloc(self.vbar.max_size)
+        self.meter = Meter(self.backend)
+        self.locker = Locker(self.backend, lock_budget)
+        self._prefetcher = Prefetcher(self.backend, self.blocks, self.meter, lock_budget)
+        self._ready = self._prefetcher.ready
+        self.offsets = placement.place(self._sizes, self._prefetcher.order.blocks, self._sizes)
+        self.full_ring_bytes = placement.ring_size(block.size for block in blocks if block.streamable)
+        #: Changes when blocks move to other offsets.
+        self.layout_version = 0
+        #: Changes when any block's address, in the pages or in the ring, may have.
+        self.address_version = 0
+        self._placed_by_work = not self.backend.asynchronous
+        self._signature: Signature | None = None
+        self._pinned_bytes = 0
+        self._trace: list[int] = []
+        self._taken = False
+
+    @property
+    def ring_bytes(self) -> int:
+        return self._prefetcher.ring_bytes
+
+    @property
+    def page_bytes(self) -> int:
+        """What the pages take when all are resident."""
+        return self.vbar.get_nr_pages() * self.vbar.page_size
+
+    def needs_ring(self, resident_bytes: int) -> bool:
+        return resident_bytes < self.total_bytes and any(
+            block.streamable and offset + block.size > resident_bytes
+            for block, offset in zip(self.blocks, self.offsets, strict=True)
+        )
+
+    def lock_sources(self) -> None:
+        """Starts locking the RAM that copies come from. Worth calling well ahead of the first step."""
+        streamed: list[Extent] = []
+        others: list[Extent] = []
+        for block, home in zip(self.blocks, self._prefetcher.homes, strict=True):
+            if block.streamable:
+                known = self._signature is not None
+                (streamed if known and not home else others).extend(extent for _, extent in block.parts)
+        self.locker.keep(streamed, others)
+
+    def unlock_sources(self) -> None:
+        """Between steps: gives the locked RAM back."""
+        self.address_version += 1
+        self.locker.release()
+
+    def begin(
+        self, resident_bytes: int, cause: str = "watermark", prefetch: bool = True, timed: bool = True
+    ) -> None:
+        """Starts a step with at most `resident_bytes` in pages. `end` follows even if this raises."""
+        self._trace, self._taken = [], False
+        if timed:
+            self.meter.begin_step()
+        self.resize(resident_bytes, cause)
+        if prefetch:
+            self._prefetcher.start_step()
+
+    def resize(self, resident_bytes: int, cause: str) -> None:
+        """Changes the kept pages in mid-step, while no block is acquired."""
+        try:
+            self._unpin()
+            signature = self._pin(resident_bytes, cause)
+            self._improve_placement()
+            if signature != self._signature:
+                self._rehome(signature)
+        except BaseException:
+            self._signature = None
+            self._prefetcher.forget()
+            raise
+
+    def acquire(self, block: int) -> int:
+        """The block's address, for work queued on the current stream. 0 if it is absent and not streamable."""
+        self._trace.append(block)
+        address = self._ready[block]
+        if address:
+            return address
+        if not self._prefetcher.homes[block] and not self.blocks[block].streamable:
+            return 0
+        self._taken = True
+        return self._prefetcher.take(block)
+
+    def release(self) -> None:
+        """Follows an `acquire`, once the work on the block is queued."""
+        if self._taken:
+            self._taken = False
+            self._prefetcher.advance()
+
+    def end(self, learn: bool = True) -> None:
+        try:
+            if learn and self._prefetcher.order.learn(self._trace):
+                self._restart()
+            self.meter.end_step()
+        finally:
+            self._unpin()
+
+    def repeat_step(self) -> None:
+        """The step starts over, after an attempt that failed midway."""
+        self._trace, self._taken = [], False
+        self._prefetcher.drain()
+
+    def can_capture(self) -> bool:
+        """Whether a step would now queue nothing but copies from locked RAM into the ring."""
+        prefetcher = self._prefetcher
+        return prefetcher.order.learned and all(
+            self._ready[block] or (not prefetcher.homes[block] and prefetcher.is_locked(block))
+            for block in prefetcher.order.blocks
+        )
+
+    @contextlib.contextmanager
+    def replayed(self) -> Iterator[None]:
+        """Lends the ring to a captured graph, which queues its own copies."""
+        prefetcher = self._prefetcher
+        prefetcher.drain()
+        try:
+            yield
+        finally:
+            self._trace = []  # a graph teaches nothing about the order
+        streamed = (self.blocks[block] for block in prefetcher.order.blocks if not prefetcher.homes[block])
+        size = sum(extent.size for block in streamed for _, extent in block.parts)
+        self.meter.count(size, into_page=False, locked=True)
+
+    @contextlib.contextmanager
+    def captured(self) -> Iterator[None]:
+        """Inside a CUDA graph capture, itself inside `replayed`: makes the copies part of the graph."""
+        prefetcher, backend = self._prefetcher, self.backend
+        prefetcher.wraps = False
+        try:
+            with self.meter.paused():
+                prefetcher.follow(backend.copy_stream, backend.current_stream())
+                try:
+                    prefetcher.start_step()
+                    yield
+                finally:
+                    prefetcher.drain()  # a capture cannot end while the side stream is forked off
+        finally:
+            prefetcher.wraps = True
+
+    def verify(self) -> None:
+        """In a step: checks every resident block against its source. A bad one is filled again on its next use."""
+        backend, stream = self.backend, self.backend.current_stream()
+        for index, address in enumerate(self._ready):
+            for offset, extent in self.blocks[index].parts if address else ():
+                scratch = np.empty(extent.size, dtype=np.uint8)
+                backend.copy_to_host(scratch.ctypes.data, address + offset, extent.size, stream)
+                backend.fence([stream])
+                resident = zlib.crc32(scratch.data)
+                extent.read(scratch.ctypes.data, 0, extent.size)
+                if resident != zlib.crc32(scratch.data):
+                    self._ready[index] = 0
+                    page = (self.offsets[index] + offset) // self.vbar.page_size
+                    raise CorruptPage(
+                        f"the resident bytes of {self.blocks[index].name} (page {page}) were altered"
+                    )
+
+    def drop_staging(self) -> None:
+        """Between steps: frees the ring and the other means of copying. The next step makes them again."""
+        self._prefetcher.close()
+        self.meter.close()
+        self.address_version += 1
+
+    def close(self) -> None:
+        self.drop_staging()
+        self.locker.release()
+        self.vbar.close()
+
+    def _unpin(self) -> None:
+        size, self._pinned_bytes = self._pinned_bytes, 0
+        self.vbar.unpin(self.vbar.base_addr, size)
+
+    def _pin(self, resident_bytes: int, cause: str) -> Signature:
+        """Settles for fewer pages where memory is shorter than the caller thought."""
+        page = self.vbar.page_size
+        size = min(resident_bytes // page * page, self.page_bytes)
+        while True:
+            self.vbar.set_watermark(size, cause)
+            try:
+                self._set_ring(size)
+            except OutOfDeviceMemory:
+                if not size:
+                    raise
+            else:
+                if (signature := self.vbar.fault(self.vbar.base_addr, size)) is not None:
+                    self._pinned_bytes = size
+                    return signature
+            size -= round_up(size // 16 + 1, page)
+            cause = "out of memory"
+
+    def _restart(self) -> None:
+        self.address_version += 1
+        self._prefetcher.restart()
+
+    def _set_ring(self, resident_bytes: int) -> None:
+        size = self.full_ring_bytes if self.needs_ring(resident_bytes) else 0
+        if size != self.ring_bytes:
+            self._prefetcher.set_ring(size)
+            self._restart()
+
+    def _improve_placement(self) -> None:
+        """Moves the blocks, once, if what the steps have taught is worth filling the pages again."""
+        order, resident_bytes = self._prefetcher.order, self._pinned_bytes
+        if self._placed_by_work or not order.learned or not resident_bytes or not self.ring_bytes:
+            return
+        self._placed_by_work = True
+        work = [block.work for block in self.blocks]
+        better = placement.place(self._sizes, [b for b in order.blocks if self.blocks[b].streamable], work)
+
+        def cost(offsets: list[int]) -> int:
+            streamed = sum(
+                self._sizes[b] for b in order.blocks if offsets[b] + self._sizes[b] > resident_bytes
+            )
+            return streamed + placement.burstiness(self._sizes, order.blocks, work, offsets, resident_bytes)
+
+        if cost(self.offsets) - cost(better) > self.ring_bytes // 4:
+            self.offsets, self._signature = better, None
+            self.layout_version += 1
+
+    def _rehome(self, signature: Signature) -> None:
+        """Forgets the blocks whose pages were lost, and gives a home to those that now have pages."""
+        prefetcher, page = self._prefetcher, self.vbar.page_size
+        prefetcher.drain()
+        old = self._signature or ()
+        intact = next((i for i, (a, b) in enumerate(zip(old, signature, strict=False)) if a != b), len(old))
+        for index, (offset, size) in enumerate(zip(self.offsets, self._sizes, strict=True)):
+            kept = offset + size <= len(signature) * page
+            prefetcher.homes[index] = self.vbar.base_addr + offset if kept else 0
+            if not kept or offset + size > intact * page:
+                self._ready[index] = 0
+        # Queued kernels may still read what lay in these pages before the move.
+        prefetcher.follow(self.backend.copy_stream, self.backend.current_stream())
+        self._restart()
+        self._signature = signature
+        self.lock_sources()

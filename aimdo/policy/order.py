@@ -1,0 +1,38 @@
+"""The order in which a model uses its blocks, learned from the steps that it has run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+# A text generator loops over its layers thousands of times in one step; a few rounds predict the rest.
+_MAX_ROUNDS = 32
+
+
+class ExecutionOrder:
+    def __init__(self, guess: Sequence[int]) -> None:
+        self.blocks = list(guess)
+        self.learned = False
+        self._previous: list[int] = []
+
+    def learn(self, trace: list[int]) -> bool:
+        """Takes in one step's uses, and says whether the prediction changed."""
+        trace = trace[: _MAX_ROUNDS * len(set(trace))]
+        repeated, self._previous = trace == self._previous, trace
+        if not trace:
+            return False
+        # Caches that skip blocks alternate long and short steps. The long ones are worth predicting.
+        if self.learned and len(trace) < len(self.blocks) and not repeated:
+            return False
+        changed = trace != self.blocks
+        self.blocks, self.learned = trace, True
+        return changed
+
+    def next_use(self, block: int, start: int) -> int | None:
+        """The first position at or after `start` that uses `block`. Positions count on through later steps."""
+        here = start % max(len(self.blocks), 1)
+        try:
+            return start - here + self.blocks.index(block, here)
+        except ValueError:
+            return (
+                start - here + len(self.blocks) + self.blocks.index(block) if block in self.blocks else None
+            )

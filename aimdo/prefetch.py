@@ -1,0 +1,210 @@
+"""Copies blocks ahead of their use on the side stream: into their own pages, or through the ring."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .backends import Backend
+from .bounce import Bounce
+from .errors import AimdoError
+from .meter import Meter
+from .policy.order import ExecutionOrder
+from .policy.placement import ring_offsets
+from .ram import LockBudget
+from .sources import Block
+
+# Reading unlocked bytes holds up the thread that queues the compute, so it runs only a little ahead.
+_BLOCKING_AHEAD = 2
+_MOST_AHEAD = 64
+# A use this close to its predicted place is a local reordering: what was copied for its neighbours is kept.
+_SLACK = 12
+
+
+class _Transfer(NamedTuple):
+    position: int
+    block: int
+    address: int
+    end: int
+    arrived: int
+
+
+class Prefetcher:
+    """A wrong guess of the order costs a copy and a stall. It never hands out bytes that have not arrived."""
+
+    def __init__(self, backend: Backend, blocks: Sequence[Block], meter: Meter, budget: LockBudget) -> None:
+        self._backend = backend
+        self._blocks = blocks
+        self._meter = meter
+        self._bounce = Bounce(backend, budget)
+        self.order = ExecutionOrder([index for index, block in enumerate(blocks) if block.streamable])
+        #: Each block's address in its pages, or 0 if it is streamed.
+        self.homes = [0] * len(blocks)
+        #: The same, once the bytes are there and compute has waited for them.
+        self.ready = [0] * len(blocks)
+        #: Whether to run on into the next step's first blocks.
+        self.wraps = True
+        self.ring = 0
+        self.ring_bytes = 0
+        self._ring_offsets: list[int] = []
+        self._queue: list[_Transfer] = []
+        # Positions in the order, counted on through later steps: the next to be used, the next to copy.
+        self._used = 0
+        self._cursor = 0
+        self._served_early: set[int] = set()
+        self._handover = 0
+
+    def set_ring(self, size: int) -> None:
+        """Call `restart` afterwards."""
+        if size == self.ring_bytes:
+            return
+        self.drain()
+        if self.ring:
+            self._backend.fence([self._backend.current_stream()])
+            self._backend.free(self.ring)
+            self.ring = self.ring_bytes = 0
+        if size:
+            self.ring = self._backend.allocate(size)
+            self.ring_bytes = size
+
+    def restart(self) -> None:
+        """Plans the ring again, after the order, the homes or the ring changed."""
+        self.drain()
+        sizes = [self._ring_need(block) for block in self.order.blocks]
+        self._ring_offsets = ring_offsets(sizes, self.ring_bytes)
+
+    def drain(self) -> None:
+        """Gives up what was copied ahead into the ring. Compute follows whatever is still under way."""
+        self._drop(list(self._queue))
+        self._rewind()
+        self.follow(self._backend.current_stream(), self._backend.copy_stream)
+
+    def follow(self, stream: int, leader: int) -> None:
+        """Holds `stream` back until the work queued so far on `leader` is done."""
+        self._handover = self._handover or self._backend.create_event()
+        self._backend.record(self._handover, leader)
+        self._backend.wait(stream, self._handover)
+
+    def start_step(self) -> None:
+        if not self._queue:
+            self._rewind()
+        self.advance()
+
+    def forget(self) -> None:
+        """After a failure: trusts no address any more, and calls no driver."""
+        self._meter.recycle(*(transfer.arrived for transfer in self._queue))
+        self._queue.clear()
+        self.ready[:] = self.homes[:] = [0] * len(self.homes)
+
+    def take(self, block: int) -> int:
+        """The block's address. The current stream waits until its bytes are there."""
+        queue = self._queue
+        transfer = queue[0] if queue and queue[0].block == block else self._find(block)
+        stream = self._backend.current_stream()
+        since = self._meter.stamp(stream) if self._meter.timing else 0
+        self._backend.wait(stream, transfer.arrived)
+        queue.remove(transfer)
+        if since:
+            self._meter.stall(since, transfer.arrived)
+        else:
+            self._meter.recycle(transfer.arrived)
+        self._used = max(self._used, transfer.position + 1)
+        self.ready[block] = self.homes[block]
+        return transfer.address
+
+    def advance(self) -> None:
+        """Queues copies for as long as the ring has room. No block that `take` gave may be in use."""
+        order, backend, queue = self.order.blocks, self._backend, self._queue
+        stop = self._used + len(order) if self.wraps else len(order)
+        followed = False
+        while self._cursor < stop:
+            block = order[self._cursor % len(order)]
+            if self._cursor in self._served_early:
+                self._served_early.remove(self._cursor)
+            elif not self.ready[block] and (self.homes[block] or self._blocks[block].streamable):
+                address = self._address(block, self._cursor)
+                if len(queue) >= _MOST_AHEAD or self._in_the_way(block, address):
+                    return
+                if len(queue) >= _BLOCKING_AHEAD and not self.is_locked(block):
+                    return
+                if not followed and not self.homes[block]:
+                    # The ring's last tenant must be done before it is overwritten.
+                    self.follow(backend.copy_stream, backend.current_stream())
+                    followed = True
+                self._send(block, self._cursor, address)
+            self._cursor += 1
+
+    def is_locked(self, block: int) -> bool:
+        return all(extent.locked_address for _, extent in self._blocks[block].parts)
+
+    def close(self) -> None:
+        self.set_ring(0)
+        self.drain()
+        self._bounce.close()
+        self._backend.destroy_event(self._handover)
+        self._handover = 0
+
+    def _ring_need(self, block: int) -> int:
+        return self._blocks[block].size if self._blocks[block].streamable and not self.homes[block] else 0
+
+    def _rewind(self) -> None:
+        self._used = self._cursor = 0
+        self._served_early.clear()
+
+    def _address(self, block: int, position: int) -> int:
+        return self.homes[block] or self.ring + self._ring_offsets[position % len(self._ring_offsets)]
+
+    def _in_the_way(self, block: int, address: int) -> list[_Transfer]:
+        end = address + self._blocks[block].size
+        return [queued for queued in self._queue if address < queued.end and queued.address < end]
+
+    def _find(self, block: int) -> _Transfer:
+        """After a wrong guess: the block's copy from further down the queue, or a new one."""
+        transfer = next((queued for queued in self._queue if queued.block == block), None) or self._demand(
+            block
+        )
+        self._drop([queued for queued in self._queue if queued.position < transfer.position - _SLACK])
+        return transfer
+
+    def _demand(self, block: int) -> _Transfer:
+        if not self.homes[block] and not self.ring:
+            raise AimdoError(f"{self._blocks[block].name} has neither pages nor a ring: the step has failed")
+        position = self.order.next_use(block, max(0, self._used - _SLACK))
+        if position is None:
+            position, address = self._used - 1, self.homes[block] or self.ring
+        else:
+            address = self._address(block, position)
+        if position >= self._cursor + _SLACK:  # the model jumped
+            self._drop(list(self._queue))
+            self._served_early.clear()
+            self._cursor = position + 1
+        elif position >= self._cursor:
+            self._served_early.add(position)
+        self._drop(self._in_the_way(block, address))
+        self.follow(self._backend.copy_stream, self._backend.current_stream())
+        self._send(block, position, address)
+        return self._queue[-1]
+
+    def _drop(self, transfers: list[_Transfer]) -> None:
+        for transfer in transfers:
+            if self.homes[transfer.block] == transfer.address:  # a filled page is worth keeping
+                self._backend.wait(self._backend.current_stream(), transfer.arrived)
+                self.ready[transfer.block] = transfer.address
+            self._queue.remove(transfer)
+            self._meter.recycle(transfer.arrived)
+
+    def _send(self, block: int, position: int, address: int) -> None:
+        backend, meter = self._backend, self._meter
+        for offset, extent in self._blocks[block].parts:
+            source = extent.locked_address
+            blocking = meter.timing and not (source and backend.asynchronous)
+            since = meter.stamp(backend.current_stream()) if blocking else 0
+            if source:
+                backend.copy_to_device(address + offset, source, extent.size, backend.copy_stream)
+            else:
+                self._bounce.copy(address + offset, extent)
+            if blocking:
+                meter.stall(since, meter.stamp(backend.current_stream()))
+            meter.count(extent.size, into_page=bool(self.homes[block]), locked=bool(source))
+        end = address + self._blocks[block].size
+        self._queue.append(_Transfer(position, block, address, end, meter.stamp(backend.copy_stream)))

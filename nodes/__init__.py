@@ -1,0 +1,1 @@
+"""The nodes and routes. Importing this package alone needs no ComfyUI."""

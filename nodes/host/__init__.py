@@ -1,0 +1,1 @@
+"""Every ComfyUI internal that the pack touches."""

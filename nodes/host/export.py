@@ -1,0 +1,125 @@
+"""A model's weights with its patches in them, for saving and merging. Serves stock loaders' models too."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import comfy.lora
+import comfy.utils
+import torch
+from torch import Tensor
+
+from ... import quant
+from ...runtime import LazyWeight
+
+_DIFFUSION = "diffusion_model."
+_CPU = torch.device("cpu")
+
+
+def _split(root: torch.nn.Module, key: str) -> tuple[Any, str]:
+    path, _, leaf = key.rpartition(".")
+    return (comfy.utils.get_attr(root, path) if path else root), leaf
+
+
+def _is_paged(module: Any) -> bool:
+    return hasattr(module, "base_weight")
+
+
+def weight_keys(root: torch.nn.Module) -> list[str]:
+    """The state dict's keys, less the scales and markers of quantized layers."""
+    keys = list(root.state_dict())
+    quantized = {key.rpartition(".")[0] for key in keys if key.endswith(".comfy_quant")}
+    return [
+        key for key in keys if key.rpartition(".")[0] not in quantized or key.endswith((".weight", ".bias"))
+    ]
+
+
+def base_tensor(patcher: Any, key: str) -> Tensor:
+    """The unpatched value, whichever clone is loaded."""
+    module, leaf = _split(patcher.model, key)
+    if _is_paged(module):
+        base: Tensor = module.base_weight() if leaf == "weight" else module.base_bias()
+        return base
+    if key in patcher.backup:
+        base = patcher.backup[key].weight
+    else:
+        base = patcher.hook_backup[key][0] if key in patcher.hook_backup else getattr(module, leaf)
+    if leaf != "weight" or getattr(module, "layout_type", None) is None:
+        return base
+
+    def decode(device: torch.device, dtype: torch.dtype) -> Tensor:
+        weight = base.to(device).to(torch.float32).dequantize()
+        smoothing = getattr(module, "pre_quant_scale", None)
+        return (weight if smoothing is None else weight * smoothing.to(weight)).to(dtype)
+
+    return LazyWeight(base.shape, base.dtype, _CPU, decode)
+
+
+def patched_tensor(patcher: Any, key: str) -> Tensor:
+    """Computed when it is read, so that a whole model never has to fit in RAM."""
+    base, patches = base_tensor(patcher, key), patcher.patches.get(key, [])
+    wrappers = patcher.weight_wrapper_patches.get(key, [])
+    if not patches and not wrappers and not isinstance(base, LazyWeight):
+        return base
+
+    def load(device: torch.device, dtype: torch.dtype) -> Tensor:
+        weight: Tensor = comfy.lora.calculate_weight(patches, base.to(device, torch.float32, copy=True), key)
+        for wrapper in wrappers:
+            weight = wrapper(weight)
+        return weight.to(dtype)
+
+    module, leaf = _split(patcher.model, key)
+    dtype = base.dtype
+    if _is_paged(module) and leaf == "weight":
+        # Keep the file's precision: the model may compute in another one.
+        dtype = module.packed().tensors["weight"].dtype if module.packed().is_plain else torch.bfloat16
+    shape = comfy.lora.calculate_shape(patches, base, key)
+    return LazyWeight(shape, dtype if dtype.itemsize > 1 else torch.bfloat16, _CPU, load)
+
+
+def model_tensors(patcher: Any) -> dict[str, Tensor]:
+    """A diffusion model's tensors, under the keys that the diffusion model loaders read."""
+    model = patcher.model
+    tensors = {key: patched_tensor(patcher, _DIFFUSION + key) for key in weight_keys(model.diffusion_model)}
+    saved = model.model_config.process_unet_state_dict_for_saving(tensors)
+    return {key.removeprefix("model." + _DIFFUSION): value for key, value in saved.items()}
+
+
+def model_metadata(patcher: Any) -> dict[str, str]:
+    """The header of the file that the model came from. Some architectures keep their configuration there."""
+    if hasattr(patcher.model, "paging"):
+        return dict(patcher.model.paging.metadata)
+    with contextlib.suppress(AttributeError, IndexError, TypeError, quant.CheckpointError):
+        return dict(quant.open_checkpoint(patcher.cached_patcher_init[1][0]).metadata)
+    return {}
+
+
+def stock_state_dict(patcher: Any, root: torch.nn.Module, prefix: str) -> dict[str, Tensor]:
+    """What the stock savers write. A patched layer is quantized again, as stock does; any other keeps its bytes."""
+    patcher.paged.check_files()
+    saved = {}
+    for key in weight_keys(root):
+        module, leaf = _split(root, key)
+        value = patched_tensor(patcher, prefix + key)
+        if not _is_paged(module) or leaf != "weight":
+            saved[key] = value.to(_CPU)
+            continue
+        packed = module.packed()
+        if (
+            prefix + key in patcher.patches.keys() | patcher.weight_wrapper_patches.keys()
+            and not packed.is_plain
+        ):
+            packed = quant.requantize(packed, value.to(patcher.load_device, torch.float32))
+            usable = not packed.is_plain
+        else:
+            usable = (
+                prefix + key not in patcher.patches and prefix + key not in patcher.weight_wrapper_patches
+            )
+        if usable and packed.stock_readable:
+            saved.update(
+                {name: part.cpu() for name, part in packed.state_dict(key.removesuffix(leaf)).items()}
+            )
+        else:
+            saved[key] = value.to(patcher.load_device).cpu()
+    return saved

@@ -1,0 +1,49 @@
+"""The host's model and output folders."""
+
+from __future__ import annotations
+
+import itertools
+from pathlib import Path
+
+import folder_paths
+
+
+def model_names(folder: str) -> list[str]:
+    """What the stock menu lists, and GGUF files, which it leaves out."""
+    names = set(folder_paths.get_filename_list(folder))
+    for root in folder_paths.get_folder_paths(folder):
+        files, _ = folder_paths.recursive_search(root, excluded_dir_names=[".git"])
+        names.update(name for name in files if name.lower().endswith(".gguf"))
+    return sorted(names)
+
+
+def model_path(folder: str, name: str) -> Path:
+    path = folder_paths.get_full_path(folder, name)
+    if path is None:
+        raise FileNotFoundError(f"{name} is not in models/{folder}. Put it there, or choose another file.")
+    return Path(path)
+
+
+def file_identity(folder: str, name: str) -> tuple[int, int, int] | None:
+    """Changes when the file does, so that the host's cache does not serve the old one's model."""
+    try:
+        status = model_path(folder, name).stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def embedding_folders() -> list[str]:
+    return list(folder_paths.get_folder_paths("embeddings"))
+
+
+def output_path(filename_prefix: str, suffix: str) -> Path:
+    """An unused name inside the output folder, numbered as stock nodes number theirs."""
+    root = Path(folder_paths.get_output_directory())
+    if not (root / filename_prefix).resolve().is_relative_to(root.resolve()):
+        raise ValueError(
+            f"filename_prefix {filename_prefix!r} leaves the output folder. Give a name inside it."
+        )
+    folder, name, first, _, _ = folder_paths.get_save_image_path(filename_prefix, str(root))
+    paths = (Path(folder, f"{name}_{counter:05}_{suffix}") for counter in itertools.count(first))
+    return next(path for path in paths if not path.exists())

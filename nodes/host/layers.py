@@ -1,0 +1,263 @@
+"""The operations that the host builds a model from. Those that hold weights take no memory and are paged."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import comfy.ops
+import torch
+from comfy.ops import manual_cast, run_every_op
+from torch import Tensor, nn
+
+from ... import quant
+from ...runtime import LayerPatch, LazyWeight, PagedLayer, PagedModel
+from ...runtime.layer import Role
+from ...runtime.modules import outside_graphs
+
+
+@dataclass
+class Adoption:
+    """What `load_state_dict` gave a module."""
+
+    weight: Tensor
+    bias: Tensor | None
+    prefix: str
+    #: The host's own list, which goes on to name every key of the model that the file lacks.
+    missing_keys: list[str] = field(repr=False)
+
+
+class Paged(nn.Module):
+    """`weight` and `bias` give the patched values to any code that reads them. `state_dict()` is the file's."""
+
+    role: Role = "other"
+    adoption: Adoption | None = None
+    layer: PagedLayer | None = None
+    _view: Tensor | None = None
+    comfy_cast_weights = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # The host's own constructors may allocate, and some models pass the device by position.
+        torch_class = next(
+            base for base in type(self).__mro__ if base.__module__.startswith("torch.nn.modules.")
+        )
+        if "device" in kwargs or len(args) < 4:
+            kwargs["device"] = "meta"
+        else:
+            bound = inspect.signature(torch_class.__init__).bind(self, *args, **kwargs)  # type: ignore[misc]
+            bound.arguments["device"] = "meta"
+            args, kwargs = bound.args[1:], bound.kwargs
+        torch_class.__init__(self, *args, **kwargs)  # type: ignore[misc]
+        self._reset()
+
+    def _reset(self) -> None:
+        self.weight_function: list[Any] = []
+        self.bias_function: list[Any] = []
+        self._stored: dict[str, Tensor] = {}
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self,
+        state_dict: dict[str, Tensor],
+        prefix: str,
+        _metadata: Any,
+        _strict: bool,
+        missing: list[str],
+        *_: Any,
+    ) -> None:
+        """Keeps references, and copies nothing. A text encoder is offered each of its files in turn."""
+        if self.layer is not None:
+            if prefix + "weight" in state_dict:
+                raise RuntimeError(
+                    f"{prefix}weight is paged from its file and cannot be replaced. Use a patch."
+                )
+            return
+        values = {
+            name: state_dict.get(prefix + name) for name, own in self._parameters.items() if own is not None
+        }
+        missing += [prefix + name for name, value in values.items() if value is None]
+        if values["weight"] is not None:
+            self.adoption = Adoption(values["weight"], values.get("bias"), prefix, missing)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for key, value in self._stored.items():
+            destination[prefix + key] = value
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Paged:
+        return self
+
+    def make_layers(self, name: str, weight: quant.PackedWeight, bias: Tensor | None) -> list[PagedLayer]:
+        self.layer = PagedLayer(name, weight, bias, self.role)
+        return [self.layer]
+
+    def publish(self, model: PagedModel) -> None:
+        """Once the layers belong to a model, and again when the device or the weight's shape changes."""
+        layer = self._layer()
+        layer.model = model
+        dtype = self.weight.dtype if self.weight.dtype.itemsize > 1 else model.dtype
+        # Kept, because the host asks for the state dict several times for each LoRA that it loads.
+        self._stored = layer.weight.state_dict("")
+        self._set_view("weight", layer.lazy_weight(model.device, dtype))
+        if layer.bias is not None:
+            self._stored["bias"] = layer.bias
+            self._set_view("bias", layer.lazy_bias(model.device, dtype))
+        vars(self)["_view"] = self.weight  # past nn.Module, which would register one more parameter
+
+    def stand_in(self, load: Callable[[torch.Size, torch.device, torch.dtype], Tensor]) -> None:
+        """For a module that got no weight: whoever uses it calls `load`."""
+        for name, own in self._parameters.items():
+            if own is not None:
+                loader = functools.partial(load, own.shape)
+                self._set_view(name, LazyWeight(own.shape, own.dtype, torch.device("cpu"), loader))
+
+    def set_patch(self, patch: LayerPatch | None) -> None:
+        layer = self._layer()
+        shape = layer.shape
+        layer.set_patch(patch)
+        if layer.shape != shape:
+            self.publish(layer.model)
+
+    def base_weight(self) -> LazyWeight:
+        return self._layer().lazy_weight(self.weight.device, self.weight.dtype, patched=False)
+
+    def base_bias(self) -> Tensor | None:
+        return self._layer().bias
+
+    def packed(self) -> quant.PackedWeight:
+        return self._layer().weight
+
+    def _set_view(self, name: str, view: LazyWeight) -> None:
+        view._is_param = True  # type: ignore[attr-defined]
+        self._parameters[name] = view  # type: ignore[assignment]
+
+    def _is_ours(self) -> bool:
+        """False once another pack has wrapped or replaced the weight; the host's general path serves those."""
+        return (
+            self._parameters["weight"] is self._view and not self.weight_function and not self.bias_function
+        )
+
+    def _layer(self) -> PagedLayer:
+        if self.layer is None:
+            raise RuntimeError(f"{self!r} has no weight")
+        return self.layer
+
+
+class _Convolution(Paged):
+    @outside_graphs
+    def forward_comfy_cast_weights(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        host: Any = super()
+        if not self._is_ours():
+            return host.forward_comfy_cast_weights(x, *args, **kwargs)
+        return self._layer().apply(lambda x, w, b: host._conv_forward(x, w, b, *args, **kwargs), x)
+
+
+class _ResidentNorm(nn.Module):
+    """Skips the host's cast when there is nothing to cast. A step has hundreds of these calls."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        host: Any = super()
+        weight = self._parameters["weight"]
+        in_place = weight is None or (weight.dtype is x.dtype and weight.device == x.device)
+        if in_place and not self.weight_function and not self.bias_function:
+            return self.normalize(x)  # type: ignore[operator]
+        return host.forward(x, *args, **kwargs)
+
+
+class ExpertBank(Paged, comfy.ops.CastWeightBiasOp):
+    """Each expert is a layer of its own, so that only those in use are streamed."""
+
+    def __init__(
+        self,
+        num_experts: int,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        nn.Module.__init__(self)
+        self.num_experts, self.in_features, self.out_features = num_experts, in_features, out_features
+        self.weight = nn.Parameter(
+            torch.empty(num_experts, out_features, in_features, device="meta", dtype=dtype)
+        )
+        self.bias = (
+            nn.Parameter(torch.empty(num_experts, out_features, device="meta", dtype=dtype)) if bias else None
+        )
+        self._reset()
+        self.experts: list[PagedLayer] = []
+        self._patched: tuple[Tensor, Tensor | None] | None = None
+
+    def make_layers(self, name: str, weight: quant.PackedWeight, bias: Tensor | None) -> list[PagedLayer]:
+        # The whole bank is not paged. It serves patches and code that reads `weight`.
+        self.layer = PagedLayer(name, weight, bias, "other")
+        self.experts = [
+            PagedLayer(f"{name}[{i}]", weight.expert(i), None if bias is None else bias[i], "linear")
+            for i in range(self.num_experts)
+        ]
+        return self.experts
+
+    def expert_weight(self, index: int) -> Tensor:
+        if self._layer().patch is not None:
+            return self.weight[index]
+        return self.experts[index].decoded(self.weight.device, self.weight.dtype)
+
+    @contextlib.contextmanager
+    def bank_resident(self, x: Tensor) -> Iterator[ExpertBank]:
+        if self._layer().patch is not None:
+            self._patched = self._merged(x)
+        try:
+            yield self
+        finally:
+            self._patched = None
+
+    @outside_graphs
+    def expert_linear(self, x: Tensor, index: int) -> Tensor:
+        run_every_op()
+        if self._layer().patch is None:
+            return self.experts[index].linear(x)
+        weight, bias = self._patched or self._merged(x)
+        return nn.functional.linear(x, weight[index], None if bias is None else bias[index])
+
+    def _merged(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return self._layer().decoded(x.device, x.dtype), self._layer().decoded_bias(x.device, x.dtype)
+
+
+class PagedOperations(manual_cast):
+    class Linear(Paged, manual_cast.Linear):
+        role = "linear"
+
+        @outside_graphs
+        def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+            run_every_op()
+            if self._is_ours():
+                return self.layer.linear(input)  # type: ignore[union-attr]
+            return self.forward_comfy_cast_weights(input)
+
+    class Embedding(Paged, manual_cast.Embedding):
+        role = "table"
+
+        @outside_graphs
+        def forward_comfy_cast_weights(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Any:
+            if self._is_ours() and self.max_norm is None:
+                return self._layer().rows(input, out_dtype or self.weight.dtype)
+            return super().forward_comfy_cast_weights(input, out_dtype=out_dtype)
+
+    class Conv1d(_Convolution, manual_cast.Conv1d):
+        pass
+
+    class Conv2d(_Convolution, manual_cast.Conv2d):
+        pass
+
+    class Conv3d(_Convolution, manual_cast.Conv3d):
+        pass
+
+    class LayerNorm(_ResidentNorm, manual_cast.LayerNorm):
+        normalize = nn.LayerNorm.forward
+
+    class RMSNorm(_ResidentNorm, manual_cast.RMSNorm):
+        normalize = nn.RMSNorm.forward
+
+    MoEExperts = ExpertBank

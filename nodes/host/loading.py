@@ -1,0 +1,181 @@
+"""Reads files with our reader, and has the host detect and build the model in them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import comfy.model_detection
+import comfy.model_management
+import comfy.sd
+import torch
+from torch import Tensor
+
+from ... import quant
+from ...runtime import LazyWeight
+from . import folders, probe
+from .options import LoadOptions
+
+log = logging.getLogger("paged_quant")
+
+# In an all-in-one file, what lies under these goes to our layers. The rest, the VAE above all, goes to stock's.
+_PAGED_PARTS = ("model.", "net.", "cond_stage_model.", "conditioner.", "text_encoders.")
+_LOADERS = {
+    "LoRA": "Load it with a LoRA loader.",
+    "VAE": "Load it with Load VAE.",
+    "ControlNet": "Load it with Load ControlNet Model.",
+    "text encoder": "Load it with LoadQuantizedCLIP.",
+    "all-in-one checkpoint": "Load it with LoadQuantizedCheckpoint.",
+}
+
+
+def clip_types() -> list[str]:
+    """Stock's loaders also offer "sdxl", which is their default type given two files."""
+    return [*(kind.name.lower() for kind in comfy.sd.CLIPType), "sdxl"]
+
+
+def load_model(path: Path, options: LoadOptions, **_: Any) -> Any:
+    file = quant.open_checkpoint(path)
+    paging = _can_page(file.name, comfy.model_management.get_torch_device(), options)
+    patcher = _build(
+        [file],
+        "diffusion model",
+        lambda: comfy.sd.load_diffusion_model_state_dict(
+            _state_dict(file, paging), metadata=file.metadata, **_arguments(paging, "model_options")
+        ),
+    )
+    return _finish(patcher, [file], options, paging, (load_model, (path, options)))
+
+
+def load_clip(paths: Sequence[Path], clip_type: str, options: LoadOptions) -> Any:
+    files = [quant.open_checkpoint(path) for path in paths]
+    for file in files:
+        if quant.guess_kind(file.entries) in _LOADERS.keys() - {"text encoder"}:
+            raise _wrong_kind(file, "text encoder")
+    paging = _can_page(files[0].name, comfy.model_management.text_encoder_device(), options)
+    clip = _build(
+        files,
+        "text encoder",
+        lambda: comfy.sd.load_text_encoder_state_dicts(
+            [_state_dict(file, paging) for file in files],
+            embedding_directory=folders.embedding_folders(),
+            clip_type=getattr(comfy.sd.CLIPType, clip_type.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION),
+            **_arguments(paging, "model_options", encoder="model_options"),
+        ),
+    )
+    _finish(clip.patcher, files, options, paging, (_reload_clip, (paths, clip_type, options)))
+    return clip
+
+
+def load_checkpoint(path: Path, options: LoadOptions, **_: Any) -> tuple[Any, Any, Any]:
+    file = quant.open_checkpoint(path)
+    paging = _can_page(file.name, comfy.model_management.get_torch_device(), options)
+
+    def build() -> Any:
+        state = _state_dict(file, paging, _PAGED_PARTS)
+        if comfy.model_detection.model_config_from_unet(
+            state, comfy.model_detection.unet_prefix_from_state_dict(state), metadata=file.metadata
+        ):
+            return comfy.sd.load_state_dict_guess_config(
+                state,
+                embedding_directory=folders.embedding_folders(),
+                metadata=file.metadata,
+                **_arguments(paging, "model_options", "te_model_options", encoder="te_model_options"),
+            )
+        return None
+
+    model, clip, vae, *_ = _build([file], "all-in-one checkpoint", build)
+    _finish(model, [file], options, paging, (load_checkpoint, (path, options), 0))
+    if clip is not None:
+        _finish(clip.patcher, [file], options, paging, (_reload_checkpoint_clip, (path, options)))
+    return model, clip, vae
+
+
+def _reload_clip(paths: Sequence[Path], clip_type: str, options: LoadOptions, **_: Any) -> Any:
+    return load_clip(paths, clip_type, options).patcher
+
+
+def _reload_checkpoint_clip(path: Path, options: LoadOptions, **_: Any) -> Any:
+    return load_checkpoint(path, options)[1].patcher
+
+
+def _can_page(name: str, device: torch.device, options: LoadOptions) -> bool:
+    obstacle = probe.obstacle(device)
+    if obstacle:
+        ignored = "" if options == LoadOptions() else " matmul, kernels and quantize have no effect."
+        log.warning("PagedQuant leaves %s to ComfyUI's own memory management: %s.%s", name, obstacle, ignored)
+    return not obstacle
+
+
+def _arguments(paging: bool, *names: str, encoder: str | None = None) -> dict[str, Any]:
+    if not paging:
+        return {}
+    from .layers import PagedOperations  # subclasses what the probe has only now vouched for
+
+    arguments: dict[str, Any] = {name: {"custom_operations": PagedOperations} for name in names}
+    if encoder:
+        arguments[encoder]["initial_device"] = torch.device("cpu")  # or its constructor loads it at once
+    return {**arguments, "disable_dynamic": True}
+
+
+def _state_dict(
+    file: quant.Checkpoint, paging: bool, paged_parts: tuple[str, ...] = ("",)
+) -> dict[str, Tensor]:
+    """A quantized layer is one lazy tensor of its true shape, so no renaming can part it from its scales."""
+    state: dict[str, Tensor] = {}
+    for key, value in file.entries.items():
+        ours = paging and key.startswith(paged_parts)
+        if isinstance(value, Tensor):
+            # Stock layers may adopt a tensor and write to it, and the mapping is read-only.
+            state[key] = value if ours else value.clone()
+        elif ours:
+            state[key] = LazyWeight.of(value, torch.bfloat16)
+        elif value.stock_readable and key.startswith(paged_parts):
+            state.update(
+                {name: part.clone() for name, part in value.state_dict(key.removesuffix("weight")).items()}
+            )
+        else:
+            state[key] = value.dequantize(torch.bfloat16)
+    return state
+
+
+def _build(files: Sequence[quant.Checkpoint], wanted: str, build: Callable[[], Any]) -> Any:
+    try:
+        built = build()
+    except (KeyError, IndexError, AssertionError, RuntimeError, ValueError) as error:
+        if isinstance(error, quant.CheckpointError):
+            raise
+        name = " + ".join(file.name for file in files)
+        detail = f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())[:400]
+        fix = f"Check that it is a whole {wanted}, and that this ComfyUI supports it."
+        raise quant.CheckpointError(name, f"ComfyUI cannot build a model from it ({detail})", fix) from error
+    if built is None:
+        raise _wrong_kind(files[0], wanted)
+    return built
+
+
+def _wrong_kind(file: quant.Checkpoint, wanted: str) -> quant.CheckpointError:
+    kind = quant.guess_kind(file.entries)
+    if kind and kind != wanted:
+        problem = f"this is {'an' if kind[0] == 'a' else 'a'} {kind}, and the loader needs the {wanted}"
+        return quant.CheckpointError(file.path, problem, _LOADERS.get(kind, "Choose another file."))
+    fix = "If it holds only a diffusion model, use LoadQuantizedModel. " if "checkpoint" in wanted else ""
+    fix += "If it is a new architecture, update ComfyUI; otherwise download it again."
+    return quant.CheckpointError(file.path, f"ComfyUI finds no {wanted} that it knows in this file", fix)
+
+
+def _finish(
+    patcher: Any,
+    files: Sequence[quant.Checkpoint],
+    options: LoadOptions,
+    paging: bool,
+    reload: tuple[Any, ...],
+) -> Any:
+    if paging:
+        from .assembly import page
+
+        page(patcher, files, options)
+    patcher.cached_patcher_init = reload  # how the host makes a copy for another GPU
+    return patcher

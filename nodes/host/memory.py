@@ -1,0 +1,86 @@
+"""Sharing the card and the pinned RAM with the host's own memory management."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any
+
+import comfy.model_management as management
+import torch
+from comfy.cli_args import args
+
+from ... import aimdo
+from ...runtime import Surroundings
+from ...runtime.limits import GIB
+
+# What the host asks for when it wants every model gone: /free, "unload models", --disable-smart-memory.
+_EVERYTHING = 1e29
+
+
+class _SharedLockBudget(aimdo.LockBudget):
+    """Our locked RAM and the host's count against the host's one limit."""
+
+    def limit(self) -> int:
+        return max(0, min(super().limit(), int(management.MAX_PINNED_MEMORY)))
+
+    def room(self) -> int:
+        return max(0, min(super().room(), int(management.MAX_PINNED_MEMORY - management.TOTAL_PINNED_MEMORY)))
+
+    def charge(self, size: int) -> None:
+        super().charge(size)
+        management.TOTAL_PINNED_MEMORY += size
+
+
+def _host_prefetch(name: str) -> Any:
+    """Only newer hosts record a step's allocations, and so have these."""
+    return getattr(sys.modules.get("comfy.model_prefetch"), name, None)
+
+
+class HostSurroundings(Surroundings):
+    lock_budget = _SharedLockBudget()
+
+    def headroom(self, device: torch.device) -> int:
+        return int(management.extra_reserved_memory() + (getattr(args, "vram_headroom", 0) or 0) * GIB)
+
+    def make_room(self, device: torch.device, size: int) -> None:
+        """Trims the host's idle models, least recently used first.
+
+        Its own `free_memory` would unload them whole, and with them the pinned RAM that brings them back fast.
+        """
+        if device.type == "cpu":
+            return
+        freed = 0
+        for entry in reversed(management.current_loaded_models):
+            patcher = entry.model
+            if patcher is None or entry.device != device or entry.currently_used or hasattr(patcher, "paged"):
+                continue
+            if freed < size and patcher.loaded_size():
+                freed += patcher.partially_unload(patcher.offload_device, size - freed)
+        if freed:
+            management.soft_empty_cache()
+
+    def lasting_allocations(self) -> contextlib.AbstractContextManager[object]:
+        return (_host_prefetch("pause_malloc_graph") or contextlib.nullcontext)()
+
+    def before_retry(self) -> None:
+        if cleanup := _host_prefetch("cleanup_malloc_graph"):
+            cleanup()
+
+
+class PagedEntry(management.LoadedModel):
+    """Our model in the host's list of loaded ones. Only here can a shortage be told from "unload everything"."""
+
+    def model_unload(self, memory_to_free: float | None = None, *args: Any, **kwargs: Any) -> bool:
+        patcher = self.model
+        if memory_to_free is not None and memory_to_free < _EVERYTHING:
+            freed = patcher.partially_unload(patcher.offload_device, memory_to_free)
+            if freed >= memory_to_free or patcher.paged.limits.floor_bytes:
+                return False
+        return bool(super().model_unload(None, *args, **kwargs))
+
+
+def adopt_entry(model: torch.nn.Module) -> None:
+    for entry in management.current_loaded_models:
+        if type(entry) is management.LoadedModel and getattr(entry.model, "model", None) is model:
+            entry.__class__ = PagedEntry

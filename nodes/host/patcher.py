@@ -1,0 +1,250 @@
+"""The host's ModelPatcher, with the paged layers taken out of its hands."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import comfy.model_patcher
+import torch
+from comfy.patcher_extension import WrappersMP
+from torch import Tensor
+
+from ...runtime import Limits, PagedModel, registry
+from ...runtime.modules import input_shape, run_as_steps
+from . import export, safe_point
+from .layers import Paged
+from .memory import adopt_entry
+from .options import LIMITS, REPLAY
+from .patches import HostMerge, layer_patch, merge_of, unchanged
+
+# Norms and the like are small enough that offloading them would cost more than it frees.
+_ALWAYS_RESIDENT = 256 << 20
+_UNLIMITED = 1e32
+
+
+@dataclass
+class Paging:
+    """What all clones of a model share. It lives on the host's model."""
+
+    paged: PagedModel
+    modules: dict[str, Paged]
+    metadata: dict[str, str]
+    #: The weights that stay with the host.
+    unpaged_bytes: int
+    #: The clone whose patches the layers hold, and those patches.
+    bound: weakref.ref[Any] | None = None
+    merges: dict[str, tuple[HostMerge | None, HostMerge | None]] = field(default_factory=dict)
+    host_was_patched: bool = False
+
+    def owner(self, key: str) -> Paged | None:
+        return self.modules.get(key.rpartition(".")[0])
+
+
+class PagedPatcher(comfy.model_patcher.ModelPatcher):
+    """Adds no state of its own: the host makes clones through a constructor that keeps changing."""
+
+    @property
+    def paging(self) -> Paging:
+        paging: Paging = self.model.paging
+        return paging
+
+    @property
+    def paged(self) -> PagedModel:
+        return self.paging.paged
+
+    def model_size(self) -> int:
+        """What the host must find room for. Pages make their own, and take no more than they can use."""
+        return self.paging.unpaged_bytes + self.paged.held_bytes
+
+    def loaded_size(self) -> int:
+        return int(min(super().loaded_size(), self.paging.unpaged_bytes)) + self.paged.held_bytes
+
+    def get_free_memory(self, device: torch.device) -> int:
+        """The sampler batches by this figure, and batching changes the bits. So it must not see the watermark."""
+        held = sum(
+            model.pager.vbar.loaded_size() + model.pager.ring_bytes for model in registry.lowest_first(device)
+        )
+        return int(super().get_free_memory(device)) + held
+
+    def _load_list(self, *args: Any, **kwargs: Any) -> list[Any]:
+        return [item for item in super()._load_list(*args, **kwargs) if not isinstance(item[-2], Paged)]
+
+    def partially_load(
+        self, device_to: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any
+    ) -> int:
+        """The host calls this before every use."""
+        safe_point.drain()
+        paging, paged, before = self.paging, self.paged, self.loaded_size()
+        paged.check_files()
+        if device_to != paged.device:
+            paged.move_to(device_to)
+            for module in paging.modules.values():
+                module.publish(paged)
+
+        host_is_patched = any(not paging.owner(key) for key in (*self.patches, *self.weight_wrapper_patches))
+        if (
+            not (host_is_patched or paging.host_was_patched)
+            and self.model.current_weight_patches_uuid is not None
+        ):
+            self.model.current_weight_patches_uuid = self.patches_uuid  # its weights need no reloading
+        paging.host_was_patched = host_is_patched
+        if paging.unpaged_bytes <= _ALWAYS_RESIDENT:
+            extra_memory = _UNLIMITED
+        super().partially_load(device_to, extra_memory, *args, **kwargs)
+        self._bind()
+        paged.prioritize()
+        return self.loaded_size() - before
+
+    def load(self, *args: Any, **kwargs: Any) -> None:
+        self.paged.replayer.reset()  # the host is about to move its weights
+        super().load(*args, **kwargs)
+        self._bind()
+
+    def partially_unload(
+        self, device_to: torch.device, memory_to_free: float = 0, *args: Any, **kwargs: Any
+    ) -> int:
+        """Whichever of our models the host asks, the lowest in rank gives way."""
+        paged = self.paged
+        up_to_ours = [model for model in registry.lowest_first(paged.device) if model.rank <= paged.rank]
+        freed = registry.evict(up_to_ours, int(memory_to_free), "ComfyUI needed the memory", staging_too=True)
+        if freed < memory_to_free and self.paging.unpaged_bytes > _ALWAYS_RESIDENT:
+            paged.replayer.reset()
+            freed += super().partially_unload(device_to, memory_to_free - freed, *args, **kwargs)
+        return freed
+
+    def detach(self, unpatch_all: bool = True, *args: Any, **kwargs: Any) -> Any:
+        """Without `unpatch_all`, a clone is merely being swapped or collected."""
+        if unpatch_all:
+            self.paged.release("ComfyUI unloaded the model")
+            self.paging.bound = None
+            self._set_merges({})
+        return super().detach(unpatch_all, *args, **kwargs)
+
+    def cleanup(self, *args: Any, **kwargs: Any) -> None:
+        self.paged.pager.meter.collect(wait=True)  # so that the statistics include the last step
+        super().cleanup(*args, **kwargs)
+
+    def patch_hook_weight_to_device(self, *args: Any, **kwargs: Any) -> None:
+        if not self.paging.owner(kwargs["key"] if "key" in kwargs else args[2]):
+            super().patch_hook_weight_to_device(*args, **kwargs)
+
+    def patch_hooks(self, *args: Any, **kwargs: Any) -> None:
+        # The host unpatches on its way; binding that state too would stage every adapter twice.
+        was_bound = self._is_bound()
+        bound, self.paging.bound = self.paging.bound, None
+        try:
+            super().patch_hooks(*args, **kwargs)
+        finally:
+            self.paging.bound = bound
+        if was_bound or self.current_hooks is not None:
+            self._bind()
+
+    def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
+        had_hooks = self.current_hooks is not None
+        super().unpatch_hooks(*args, **kwargs)
+        if had_hooks and self._is_bound():
+            self._bind()
+
+    def patch_weight_to_device(self, key: str, device_to: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not self.paging.owner(key):
+            return super().patch_weight_to_device(key, device_to, *args, **kwargs)
+        return export.patched_tensor(self, key).to(device_to or self.offload_device)
+
+    def get_key_patches(self, filter_prefix: str | None = None) -> dict[str, list[Any]]:
+        """For merges and hooks: each weight, decoded and unpatched, then its patches."""
+        keys = (key for key in export.weight_keys(self.model) if key.startswith(filter_prefix or ""))
+        return {key: [(export.base_tensor(self, key), unchanged), *self.patches.get(key, ())] for key in keys}
+
+    def model_state_dict_for_saving(self, model: Any = None, prefix: str = "") -> dict[str, Tensor]:
+        return export.stock_state_dict(self, self.model if model is None else model, prefix)
+
+    def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
+        weights = self.model_state_dict_for_saving(self.model.diffusion_model, "diffusion_model.")
+        return self.model.state_dict_for_saving(weights, *args, **kwargs)
+
+    def _is_bound(self) -> bool:
+        return self.paging.bound is not None and self.paging.bound() is self
+
+    def _bind(self) -> None:
+        """Gives the layers this clone's settings, patches and hooks. No page moves."""
+        paging = self.paging
+        if not self._is_bound():
+            paging.bound = weakref.ref(self)
+            self.paged.replayer.enable(bool(self.attachments.get(REPLAY)))
+        self.paged.set_limits(self.attachments.get(LIMITS) or Limits())
+        hooked = self.get_combined_hook_patches(self.current_hooks)
+
+        def merge(key: str, base: Any) -> HostMerge | None:
+            patches = [*self.patches.get(key, ()), *hooked.get(key, ())]
+            return merge_of(key, patches, self.weight_wrapper_patches.get(key, ()), base)
+
+        names = {key.rpartition(".")[0] for key in (*self.patches, *hooked, *self.weight_wrapper_patches)}
+        self._set_merges(
+            {
+                name: (merge(f"{name}.weight", module.base_weight), merge(f"{name}.bias", module.base_bias))
+                for name in names
+                if (module := paging.modules.get(name)) is not None
+            }
+        )
+
+    def _set_merges(self, merges: dict[str, tuple[HostMerge | None, HostMerge | None]]) -> None:
+        paging = self.paging
+        for name in merges.keys() | paging.merges.keys():
+            old, new = paging.merges.get(name, (None, None)), merges.get(name, (None, None))
+            if not all(a is b or (a and b and a.is_same(b)) for a, b in zip(old, new, strict=True)):
+                paging.modules[name].set_patch(layer_patch(paging.modules[name], *new))
+                paging.merges[name] = new
+
+
+def install(patcher: Any, paging: Paging) -> None:
+    """Turns the stock patcher of a model built from our layers into ours."""
+    model = patcher.model
+    model.paging = paging
+    patcher.__class__ = PagedPatcher
+    # The layers and their model refer to each other, and the card should not wait for the collector.
+    weakref.finalize(model, paging.paged.close).atexit = False
+    if not patcher.is_clip:
+        patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, "paged_quant", _diffusion_step)
+        return
+    owner, device = weakref.ref(model), patcher.load_device
+
+    def size(tokens: Any, *_: Any, **__: Any) -> tuple[Any, int]:
+        encoder: Any = owner()
+        _before_step(encoder)
+        estimate = getattr(encoder, "memory_estimation_function", lambda *_, **__: 0)(tokens, device=device)
+        batches = tokens.values() if isinstance(tokens, dict) else [tokens]
+        return tuple(len(row) for rows in batches if isinstance(rows, list) for row in rows), int(estimate)
+
+    for method in ("encode_token_weights", "generate"):
+        if hasattr(type(model), method):
+            run_as_steps(model, method, paging.paged, size)
+
+
+def _before_step(model: Any) -> None:
+    if not model.paging.paged.stepping:
+        safe_point.drain()
+        adopt_entry(model)
+
+
+def _diffusion_step(executor: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    model = executor.class_obj
+    if not hasattr(model, "paging"):  # some packs run another model under this one's options
+        return executor(x, *args, **kwargs)
+    _before_step(model)
+    paged: PagedModel = model.paging.paged
+    shape = input_shape(x, args[:3], kwargs)
+    estimate = int(model.memory_required(x.shape))
+    if not paged.replayer.enabled:
+        return paged.run(lambda: executor(x, *args, **kwargs), shape, estimate)
+
+    *inputs, options = args
+    # The prompt's identifiers are new every time, and a replayed step runs no code that could read them.
+    identifiers = {key: options[key] for key in ("uuids",) if key in options}
+    stable = {key: value for key, value in options.items() if key not in identifiers}
+
+    def step(inputs: list[Any], stable: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+        return executor(*inputs, stable | identifiers, **kwargs)
+
+    return paged.run(lambda: paged.replayer.call(step, [x, *inputs], stable, kwargs), shape, estimate)

@@ -1,0 +1,133 @@
+"""Changes to a layer that leave its pages alone: side branches, or a merge into a decoded copy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..quant import LowRank
+
+_RANK_MULTIPLE = 16  # what the tensor cores take in one step
+
+
+@dataclass(frozen=True, eq=False)
+class _Branch:
+    """Adds `scale` times a product of two factors to the weight's `rows` and `columns`."""
+
+    left: Tensor
+    right: Tensor
+    scale: float
+    rows: slice = field(default_factory=lambda: slice(None))
+    columns: slice = field(default_factory=lambda: slice(None))
+
+
+class LowRankBranch(_Branch):
+    """A LoRA: `left @ right`, its up and down projections."""
+
+
+class KroneckerBranch(_Branch):
+    """A LoKr: `kron(left, right)`, applied without ever being formed."""
+
+
+class Merge(Protocol):
+    """Any change to a float weight or bias."""
+
+    #: The bytes that `to` puts on a device.
+    nbytes: int
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        """May change its argument, which is f32."""
+
+    def to(self, device: torch.device) -> Merge: ...
+
+
+@dataclass(frozen=True, eq=False)
+class LayerPatch:
+    """Either `branches` or `merge` describes the whole change to the weight; with both, they agree."""
+
+    branches: tuple[LowRankBranch | KroneckerBranch, ...] = ()
+    merge: Merge | None = None
+    bias: Merge | None = None
+    #: The bias is changed afresh on every call, rather than once.
+    bias_varies: bool = False
+    #: The merged weight's shape, if the merge pads it.
+    shape: tuple[int, ...] | None = None
+
+    @property
+    def needs_dense(self) -> bool:
+        return self.bias_varies or (self.merge is not None and not self.branches)
+
+    def device_bytes(self, dtype: torch.dtype) -> int:
+        if self.needs_dense and self.merge is not None:
+            return self.merge.nbytes
+        return sum(branch.left.numel() + branch.right.numel() for branch in self.branches) * dtype.itemsize
+
+    def apply(self, weight: Tensor) -> Tensor:
+        """The patched f32 weight. May change its argument."""
+        if self.merge is not None:
+            return self.merge(weight)
+        for branch in self.branches:
+            product = torch.mm if isinstance(branch, LowRankBranch) else torch.kron
+            delta = product(branch.left.to(weight).contiguous(), branch.right.to(weight).contiguous())
+            weight[branch.rows, branch.columns].add_(delta, alpha=branch.scale)
+        return weight
+
+
+class StagedPatch:
+    """A patch's tensors on the device, ready for every step."""
+
+    def __init__(
+        self, patch: LayerPatch, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.apply: Callable[[Tensor], Tensor] = patch.apply
+        self.low_rank: LowRank | None = None
+        self.kroneckers: list[KroneckerBranch] = []
+        self.nbytes = 0
+        if patch.needs_dense:
+            if patch.merge is not None:
+                self.apply, self.nbytes = patch.merge.to(device), patch.merge.nbytes
+            return
+        if loras := [branch for branch in patch.branches if isinstance(branch, LowRankBranch)]:
+            self.low_rank = _stack(loras, shape, device, dtype)
+            self.nbytes += sum(factor.nbytes for factor in self.low_rank)
+        for branch in patch.branches:
+            if isinstance(branch, KroneckerBranch):
+                left = (branch.left.to(device).float() * branch.scale).to(dtype)
+                right = branch.right.to(device, dtype)
+                self.kroneckers.append(KroneckerBranch(left, right, 1.0, branch.rows, branch.columns))
+                self.nbytes += left.nbytes + right.nbytes
+
+
+def _stack(
+    loras: list[LowRankBranch], shape: tuple[int, ...], device: torch.device, dtype: torch.dtype
+) -> LowRank:
+    """One branch for all, so that the activations are read and written once."""
+    rank = sum(lora.right.shape[0] for lora in loras)
+    rank += -rank % _RANK_MULTIPLE
+    down = torch.zeros(rank, shape[1], device=device, dtype=dtype)
+    up = torch.zeros(shape[0], rank, device=device, dtype=dtype)
+    start = 0
+    for lora in loras:
+        ranks = slice(start, start + lora.right.shape[0])
+        down[ranks, lora.columns] = lora.right.to(device)
+        up[lora.rows, ranks] = lora.left.to(device).float() * lora.scale
+        start = ranks.stop
+    return LowRank(down, up)
+
+
+def with_kroneckers(
+    base: Callable[[Tensor], Tensor], branches: list[KroneckerBranch]
+) -> Callable[[Tensor], Tensor]:
+    def run(x: Tensor) -> Tensor:
+        y = base(x)
+        for branch in branches:
+            groups = x[..., branch.columns].unflatten(-1, (branch.left.shape[1], branch.right.shape[1]))
+            mixed = branch.left.to(x.dtype) @ torch.nn.functional.linear(groups, branch.right.to(x.dtype))
+            y[..., branch.rows].add_(mixed.flatten(-2))
+        return y
+
+    return run

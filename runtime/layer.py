@@ -1,0 +1,211 @@
+"""One paged weight, and the operations on it. This is the hot path."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .. import aimdo, quant
+from .adapters import LayerPatch, StagedPatch, with_kroneckers
+from .lazy import LazyWeight, decode_from_ram
+from .out_of_memory import is_out_of_memory
+
+if TYPE_CHECKING:
+    from .model import PagedModel
+
+Role = Literal["linear", "table", "other"]
+Bound = Callable[[Any], Tensor]
+Binder = Callable[["PagedLayer", dict[str, Tensor], torch.dtype, Any], Bound]
+
+# A scale this small stays on the device: a copy of its own would take longer to queue than to run.
+_LARGEST_CONSTANT = 256 << 10
+# Below this many rows a matmul's time is that of reading the weight.
+_MEMORY_BOUND_ROWS = 64
+_MOST_BINDINGS = 16
+
+
+class PagedLayer:
+    """Resident or streamed, it runs the same bound kernel on the same bytes; only the address differs."""
+
+    model: PagedModel
+    #: Negative for a layer that is not among its model's paged ones, and is always read from RAM.
+    index = -1
+
+    def __init__(self, name: str, weight: quant.PackedWeight, bias: Tensor | None, role: Role) -> None:
+        self.name = name
+        self.weight = weight
+        self.bias = bias
+        self.role = role
+        self.patch: LayerPatch | None = None
+        self.staged: StagedPatch | None = None
+        #: The small tensors and the bias on the device, while the model is staged.
+        self.constants: dict[str, Tensor] = {}
+        self._plans: dict[tuple[bool, torch.dtype], Any] = {}
+        self._bound: dict[tuple[int, Binder, torch.dtype], Bound] = {}
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.patch and self.patch.shape) or self.weight.shape
+
+    def paged_tensors(self) -> dict[str, Tensor]:
+        tensors = self.weight.tensors.items()
+        return {
+            name: tensor for name, tensor in tensors if name == "weight" or tensor.nbytes > _LARGEST_CONSTANT
+        }
+
+    def small_tensors(self) -> dict[str, Tensor]:
+        paged = self.paged_tensors()
+        small = {name: tensor for name, tensor in self.weight.tensors.items() if name not in paged}
+        return small if self.bias is None else {**small, "bias": self.bias.to(self.model.dtype)}
+
+    def block(self) -> aimdo.Block:
+        extents, file = [], self.weight.source
+        for tensor in self.paged_tensors().values():
+            offset = file.offset_of(tensor) if file else None
+            in_file = () if offset is None else (file, offset)
+            extents.append(aimdo.Extent(tensor.data_ptr(), tensor.nbytes, tensor, *in_file))
+        # The few rows that a step reads of an absent table are fetched alone.
+        by_rows = self.role == "table" and self.weight.layout.row_granule(self.weight) == 1
+        return aimdo.Block(self.name, extents, streamable=not by_rows)
+
+    def plan(self, dtype: torch.dtype, matmul: bool | None = None) -> Any:
+        """The kernel for the layer's matmul or for decoding it; by default, the one that its role uses."""
+        matmul = self.role == "linear" if matmul is None else matmul
+        if (matmul, dtype) not in self._plans:
+            model = self.model
+            self._plans[matmul, dtype] = (
+                quant.plan_linear(self.weight, dtype, model.device, model.matmul, model.kernels)
+                if matmul
+                else quant.plan_decode(self.weight, dtype, model.device, model.kernels)
+            )
+        return self._plans[matmul, dtype]
+
+    def set_patch(self, patch: LayerPatch | None) -> None:
+        if patch is not self.patch:
+            self.patch, self.staged = patch, None
+            self._bound.clear()
+            self.model.note_patch_change()
+
+    def unstage(self, forget_plans: bool = False) -> None:
+        self.staged, self.constants = None, {}
+        self._bound.clear()
+        if forget_plans:
+            self._plans = {}
+
+    def linear(self, x: Tensor) -> Tensor:
+        patch = self.patch
+        # The kernels have no backward pass, and know only the model's device.
+        if (patch is not None and patch.needs_dense) or x.requires_grad or x.device != self.model.device:
+            return self.apply(functional.linear, x)
+        return self._use(PagedLayer._bind_linear, x.dtype, x)
+
+    def apply(self, operation: Callable[[Tensor, Tensor, Tensor | None], Tensor], x: Tensor) -> Tensor:
+        """`operation(x, weight, bias)` on the decoded and patched weight."""
+        return operation(x, self.decoded(x.device, x.dtype), self.decoded_bias(x.device, x.dtype))
+
+    def rows(self, index: Tensor, dtype: torch.dtype) -> Tensor:
+        """An embedding's lookup."""
+        if self.patch is not None or index.device != self.model.device:
+            return functional.embedding(index, self.decoded(index.device, dtype))
+        return self._use(PagedLayer._bind_rows, dtype, index)
+
+    def decoded(self, device: torch.device, dtype: torch.dtype, patched: bool = True) -> Tensor:
+        """The weight as a new float tensor. It is decoded from the pages if they are on that device."""
+        patch = self.patch if patched else None
+        work_dtype = dtype if patch is None else torch.float32
+        if self.index >= 0 and self.model.active and aimdo.resolve_device(device) == self.model.device:
+            weight = self._use(PagedLayer._bind_decode, work_dtype, None)
+        else:
+            weight = decode_from_ram(self.weight, device, work_dtype)
+        if patch is None:
+            return weight
+        return (self.staged or patch).apply(weight).to(dtype)
+
+    def decoded_bias(self, device: torch.device, dtype: torch.dtype) -> Tensor | None:
+        if self.bias is None:
+            return None
+        if self.patch is not None and self.patch.bias is not None:
+            return self.patch.bias(self.bias.to(device, torch.float32, copy=True)).to(dtype)
+        return (self.constants.get("bias", self.bias) if dtype == self.model.dtype else self.bias).to(
+            device, dtype
+        )
+
+    def lazy_weight(self, device: torch.device, dtype: torch.dtype, patched: bool = True) -> LazyWeight:
+        shape = self.shape if patched else self.weight.shape
+        return LazyWeight(shape, dtype, device, lambda d, t: self.decoded(d, t, patched))
+
+    def lazy_bias(self, device: torch.device, dtype: torch.dtype) -> LazyWeight:
+        shape = self.shape[:1] if self.bias is None or self.bias.ndim == 1 else self.bias.shape
+        return LazyWeight(shape, dtype, device, lambda d, t: cast(Tensor, self.decoded_bias(d, t)).clone())
+
+    def _use(self, binder: Binder, dtype: torch.dtype, argument: Any) -> Tensor:
+        model = self.model
+        if not model.stepping:
+            with model.step(whole=False):
+                return self._use(binder, dtype, argument)
+        pager = model.pager
+        while True:
+            address = pager.acquire(self.index)
+            try:
+                run = self._bound.get((address, binder, dtype)) or self._bind(
+                    address, binder, dtype, argument
+                )
+                return run(argument)
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or not model.can_relieve():
+                    raise
+            finally:
+                pager.release()
+            model.relieve()
+
+    def _bind(self, address: int, binder: Binder, dtype: torch.dtype, argument: Any) -> Bound:
+        tensors = {}
+        if address:
+            tensors = {name: tensor for name, tensor in self.constants.items() if name != "bias"}
+            parts = self.model.pager.blocks[self.index].parts
+            for (offset, extent), (name, like) in zip(parts, self.paged_tensors().items(), strict=True):
+                view = aimdo.get_tensor_from_raw_ptr(address + offset, extent.size, self.model.device)
+                tensors[name] = view.view(like.dtype).view(like.shape)
+        if len(self._bound) >= _MOST_BINDINGS:
+            self._bound.clear()
+        with self.model.surroundings.lasting_allocations():
+            run = self._bound[address, binder, dtype] = binder(self, tensors, dtype, argument)
+        return run
+
+    def _bind_linear(self, tensors: dict[str, Tensor], dtype: torch.dtype, x: Tensor) -> Bound:
+        rows = max(math.prod(x.shape[:-1]), _MEMORY_BOUND_ROWS)
+        self.model.pager.blocks[self.index].work = math.prod(self.weight.shape) * rows // _MEMORY_BOUND_ROWS
+        staged = self.staged
+        low_rank = (
+            staged and staged.low_rank and quant.LowRank(*(factor.to(dtype) for factor in staged.low_rank))
+        )
+        run: Bound = self.plan(dtype, matmul=True).bind(tensors, self.decoded_bias(x.device, dtype), low_rank)
+        return with_kroneckers(run, staged.kroneckers) if staged and staged.kroneckers else run
+
+    def _bind_decode(self, tensors: dict[str, Tensor], dtype: torch.dtype, _: None) -> Bound:
+        if not tensors:
+            return lambda _: decode_from_ram(self.weight, self.model.device, dtype)
+        decode, address = self.plan(dtype, matmul=False).bind(tensors), tensors["weight"].data_ptr()
+
+        def run(_: None) -> Tensor:
+            weight: Tensor = decode()
+            # A plain weight decodes to its own page or ring slot, which the caller must not keep.
+            return weight.clone() if weight.data_ptr() == address else weight
+
+        return run
+
+    def _bind_rows(self, tensors: dict[str, Tensor], dtype: torch.dtype, _: Tensor) -> Bound:
+        table = self.weight.with_tensors(tensors) if tensors else self.weight
+
+        def run(index: Tensor) -> Tensor:
+            rows = table.take_rows(index.to(table.tensors["weight"].device))
+            if rows is None:
+                return functional.embedding(index, self._bind_decode(tensors, dtype, None)(None))
+            return decode_from_ram(rows, index.device, dtype).view(*index.shape, -1)
+
+        return run

@@ -1,0 +1,165 @@
+"""Paging for any `torch.nn.Module`, with no ComfyUI."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from .. import aimdo, quant
+from .layer import PagedLayer, Role
+from .limits import Limits
+from .model import PagedModel
+from .quantizing import quantize_layers
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def outside_graphs(function: Function) -> Function:
+    """Keeps torch.compile out of `function`, so that no page's address becomes part of a compiled graph."""
+    # Unlike torch.compiler.disable, this does not import the compiler before the first call.
+    return cast(Function, torch._disable_dynamo(function))
+
+
+class PagedModule(nn.Module):
+    """`.weight` decodes when read, `state_dict()` is packed, and `.to()` leaves both alone."""
+
+    def __init__(self, layer: PagedLayer, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        self.layer = layer
+        self.weight = layer.lazy_weight(device, dtype)
+        self.bias = layer.bias
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update(self.layer.weight.state_dict(prefix))
+        if self.bias is not None:
+            destination[prefix + "bias"] = self.bias
+
+    def extra_repr(self) -> str:
+        return f"{self.layer.weight.label} {list(self.layer.shape)}"
+
+
+class PagedLinear(PagedModule):
+    def __init__(self, layer: PagedLayer, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(layer, dtype, device)
+        self.out_features, self.in_features = layer.weight.shape
+
+    @outside_graphs
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer.linear(x)
+
+
+class PagedEmbedding(PagedModule):
+    def __init__(self, layer: PagedLayer, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(layer, dtype, device)
+        self.num_embeddings, self.embedding_dim = layer.weight.shape
+
+    @outside_graphs
+    def forward(self, index: Tensor) -> Tensor:
+        return self.layer.rows(index, self.weight.dtype)
+
+
+def _role(module: nn.Module) -> Role | None:
+    """Only the exact types: a subclass may compute something else."""
+    if type(module) is nn.Linear:
+        return "linear"
+    return "table" if type(module) is nn.Embedding and module.max_norm is None else None
+
+
+def page_module(
+    module: nn.Module,
+    device: torch.device | str | int,
+    *,
+    weights: Mapping[str, Tensor | quant.PackedWeight] | None = None,
+    quantize: str = "none",
+    watermark_bytes: int | None = None,
+    name: str | None = None,
+    **options: Any,
+) -> PagedModel:
+    """Replaces the Linear and Embedding layers in `module` with paged ones, and moves the rest to `device`.
+
+    `weights`, such as a checkpoint's `entries`, takes the place of the module's own tensors, which may then
+    be on `meta`. Each call of `module` is one step. `options` are those of `PagedModel`.
+    """
+    device, weights = aimdo.resolve_device(device), dict(weights or {})
+    layers: dict[nn.Module, PagedLayer] = {}
+    places = [
+        (path, child) for path, child in module.named_modules(remove_duplicate=False) if path and _role(child)
+    ]
+    if not places:
+        raise ValueError(
+            f"{type(module).__name__} contains no Linear or Embedding layer. Wrap a lone one in Sequential."
+        )
+    for path, child in places:
+        weight, bias = (weights.pop(f"{path}.{key}", getattr(child, key, None)) for key in ("weight", "bias"))
+        if child not in layers:
+            layers[child] = _layer(path, child, weight, bias)
+    quantize_layers(list(layers.values()), quantize, device, options.get("kernels", "auto"))
+
+    dtype = cast(Tensor, places[0][1].weight).dtype
+    model = PagedModel(name or type(module).__name__, list(layers.values()), device, dtype, **options)
+    model.set_limits(Limits(watermark_bytes))
+    weakref.finalize(module, model.close).atexit = False
+    paged = {
+        child: (PagedLinear if layer.role == "linear" else PagedEmbedding)(
+            layer, cast(Tensor, child.weight).dtype, device
+        )
+        for child, layer in layers.items()
+    }
+    for path, child in places:
+        parent, _, attribute = path.rpartition(".")
+        setattr(module.get_submodule(parent), attribute, paged[child])
+    _load_the_rest(module, weights)
+    module.to(device)
+    run_as_steps(module, "forward", model)
+    return model
+
+
+def _layer(path: str, child: nn.Module, weight: Any, bias: Any) -> PagedLayer:
+    packed = weight if isinstance(weight, quant.PackedWeight) else quant.PackedWeight.plain(weight)
+    if any(tensor is not None and tensor.is_meta for tensor in (*packed.tensors.values(), bias)):
+        raise ValueError(f"Layer {path} has no values: it is on the meta device, and `weights` lacks it.")
+    packed = packed.with_tensors({key: tensor.cpu() for key, tensor in packed.tensors.items()})
+    try:
+        packed = packed.fit(cast(Tensor, child.weight).shape)
+    except ValueError as error:
+        raise ValueError(f"Layer {path}: {error}.") from error
+    return PagedLayer(
+        path, packed, None if bias is None else bias.detach().to("cpu", copy=True), _role(child) or "other"
+    )
+
+
+def _load_the_rest(module: nn.Module, weights: Mapping[str, Tensor | quant.PackedWeight]) -> None:
+    rest = {}
+    for key, own in module.state_dict().items():
+        if (value := weights.get(key)) is not None:
+            packed = isinstance(value, quant.PackedWeight)
+            rest[key] = (
+                value.fit(own.shape).dequantize(own.dtype) if packed else value.to(own.dtype, copy=True)
+            )  # type: ignore[union-attr]
+    module.load_state_dict(rest, strict=False, assign=True)
+
+
+def input_shape(*values: Any) -> tuple[torch.Size, ...]:
+    """What tells one size of step from another."""
+    return tuple(leaf.shape for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
+
+
+def run_as_steps(
+    module: nn.Module, method: str, model: PagedModel, size: Callable[..., tuple[Any, int]] | None = None
+) -> None:
+    """Makes each call of one instance's method a step. `size` gives its shape and estimate from its arguments."""
+    function = getattr(type(module), method)
+    owner = weakref.ref(module)  # a cycle would keep the pages until the collector runs
+
+    @functools.wraps(function.__get__(weakref.proxy(module)))
+    def as_step(*args: Any, **kwargs: Any) -> Any:
+        shape, estimate = size(*args, **kwargs) if size else (input_shape(args, kwargs), 0)
+        return model.run(lambda: function(owner(), *args, **kwargs), shape, estimate)
+
+    setattr(module, method, as_step)

@@ -1,0 +1,41 @@
+"""Converts float layers as a model loads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from .. import quant
+from .layer import PagedLayer
+
+QUANTIZE_CHOICES = ("none", *quant.WRITABLE_FORMATS)
+
+
+def quantize_layers(
+    layers: Sequence[PagedLayer],
+    format: str,
+    device: torch.device,
+    kernels: str = "auto",
+    progress: Callable[[int], None] | None = None,
+) -> None:
+    """Before the layers join a model. Those that are quantized already stay so: a second rounding only adds error."""
+    if format not in QUANTIZE_CHOICES:
+        raise ValueError(f"quantize is {format!r}. Choose one of: {', '.join(QUANTIZE_CHOICES)}.")
+    if format == "none":
+        return
+    convert = quant.plan_quantize(format, device, kernels)
+    for done, layer in enumerate(layers, 1):
+        weight, tensor = layer.weight, layer.weight.tensors["weight"]
+        is_float = weight.is_plain and len(weight.tensors) == 1 and tensor.element_size() > 1
+        if (
+            layer.role == "linear"
+            and is_float
+            and quant.should_quantize(f"{layer.name}.weight", weight.shape, format)
+        ):
+            packed = convert(tensor.to(device))
+            layer.weight = packed.with_tensors({name: part.cpu() for name, part in packed.tensors.items()})
+            if weight.source is not None:
+                weight.source.release(tensor)
+        if progress is not None:
+            progress(done)

@@ -1,0 +1,199 @@
+"""Replays a step as a CUDA graph, copies included. A VBAR's addresses never change, so they can be baked in."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+if TYPE_CHECKING:
+    from .model import PagedModel
+
+log = logging.getLogger("paged_quant")
+
+# Enough for a positive and a negative prompt of different lengths, twice.
+_MOST_GRAPHS = 4
+_MOST_IDLE_CAPTURES = 8
+
+
+@dataclass
+class _Graph:
+    graph: torch.cuda.CUDAGraph
+    #: The captured call's arguments. Holding them also keeps the ids in the key from being reused.
+    leaves: list[Any]
+    output: Tensor
+
+    def replay(self, leaves: list[Any]) -> Tensor:
+        for static, leaf in zip(self.leaves, leaves, strict=True):
+            if _on_gpu(leaf):
+                static.copy_(leaf)
+        self.graph.replay()
+        return self.output.clone()
+
+
+def _on_gpu(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.is_cuda
+
+
+def _fingerprint(leaf: Any) -> Hashable:
+    """A graph can be fed new tensors on the GPU. Everything else was read when it was captured."""
+    if _on_gpu(leaf):
+        return leaf.shape, leaf.stride(), leaf.dtype
+    if isinstance(leaf, Tensor):
+        return leaf.shape, leaf.dtype, leaf.reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
+    if leaf is None or isinstance(leaf, str | int | float | torch.dtype | torch.device):
+        return type(leaf), leaf
+    return id(leaf)
+
+
+@contextlib.contextmanager
+def _capture(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+    collecting, sync_mode = gc.isenabled(), torch.cuda.get_sync_debug_mode()
+    torch.cuda.current_stream().synchronize()
+    torch.cuda.empty_cache()
+    gc.disable()  # a finalizer that frees device memory would ruin the capture
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # Code that waits for the GPU then fails in Python, and leaves a capture that can still be ended.
+            torch.cuda.set_sync_debug_mode("error")
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            yield
+        finally:
+            graph.capture_end()
+    finally:
+        torch.cuda.set_sync_debug_mode(sync_mode)
+        if collecting:
+            gc.enable()
+
+
+class Replayer:
+    def __init__(self, model: PagedModel) -> None:
+        self._model = model
+        self.enabled = False
+        self.capturing = False
+        self.graphs: dict[Hashable, _Graph] = {}
+        self._seen: set[Hashable] = set()
+        self._address_version = -1
+        self._stream: torch.cuda.Stream | None = None
+        self._refusal: str | None = None
+        self._replays = 0
+        self._captures = 0
+        self._idle_captures = 0
+
+    def enable(self, enabled: bool) -> None:
+        """Also gives a step that could not be captured another chance."""
+        self.reset()
+        self.enabled, self._refusal, self._idle_captures = enabled, None, 0
+
+    def reset(self) -> None:
+        """Forgets every graph. Call it when anything that a step reads has moved or changed."""
+        self._seen.clear()
+        if self.graphs:
+            torch.cuda.current_stream(self._model.device).synchronize()
+            with warnings.catch_warnings():
+                # cudaMallocAsync remarks on freeing a graph's output, which is what is meant.
+                warnings.simplefilter("ignore")
+                for captured in self.graphs.values():
+                    captured.graph.reset()
+                self.graphs.clear()
+            torch.cuda.empty_cache()
+
+    def reserve(self, activations: int) -> int:
+        """Memory to leave for a graph, which has activations of its own. Once captured, it is simply taken."""
+        return activations * 3 // 2 if self.enabled and not self._refusal and not self.graphs else 0
+
+    def describe(self) -> dict[str, Any] | None:
+        if not self.enabled:
+            return None
+        return {"replays": self._replays, "captures": self._captures, "disabled": self._refusal}
+
+    def call(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        """In a step: `function(*args, **kwargs)`, from a graph once the same call has come twice."""
+        pager = self._model.pager
+        if self.enabled and not self._refusal and self._model.device.type != "cuda":
+            self._refuse("it needs a CUDA device")
+        if not self.enabled or self._refusal:
+            return function(*args, **kwargs)
+        if self._address_version != pager.address_version:
+            self._address_version = pager.address_version
+            if self.graphs:
+                self.reset()
+
+        leaves, structure = tree_flatten((args, kwargs))
+        key = (str(structure), *map(_fingerprint, leaves))
+        if key in self.graphs:
+            self._replays, self._idle_captures = self._replays + 1, 0
+            with pager.replayed():
+                return self.graphs[key].replay(leaves)
+        if key not in self._seen or not pager.can_capture():
+            if len(self._seen) > 16 * _MOST_GRAPHS:
+                self._seen.clear()
+            self._seen.add(key)
+            return function(*args, **kwargs)
+
+        def call_with(values: list[Any]) -> Tensor:
+            own_args, own_kwargs = tree_unflatten(values, structure)
+            return function(*own_args, **own_kwargs)
+
+        if len(self.graphs) >= _MOST_GRAPHS:
+            self.reset()
+        return self._capture_and_check(key, call_with, leaves)
+
+    def _capture_and_check(
+        self, key: Hashable, call: Callable[[list[Any]], Tensor], leaves: list[Any]
+    ) -> Tensor:
+        pager, main = self._model.pager, torch.cuda.current_stream(self._model.device)
+        static = [leaf.clone() if _on_gpu(leaf) else leaf for leaf in leaves]
+        side = self._stream = self._stream or torch.cuda.Stream(self._model.device)
+        # The eager step runs on the capture's stream too, so that libraries set up their workspaces for it
+        # now, outside the graph.
+        side.wait_stream(main)
+        torch.cuda.empty_cache()
+        try:
+            with torch.cuda.stream(side):
+                expected = call(static)
+                self._captures, self._idle_captures = self._captures + 1, self._idle_captures + 1
+                try:
+                    with pager.replayed():
+                        captured = self._record(call, static)
+                        matches = torch.equal(captured.replay(leaves), expected)
+                except Exception as error:
+                    self._refuse(f"the step cannot be captured ({str(error).splitlines()[0]})")
+                    pager.repeat_step()
+                    return expected
+        finally:
+            main.wait_stream(side)
+        expected.record_stream(main)
+        self.graphs[key] = captured
+        if not matches:
+            self._refuse("a replayed step differed from the eager one")
+        elif self._idle_captures >= _MOST_IDLE_CAPTURES:
+            self._refuse("the steps keep changing")
+        return expected
+
+    def _record(self, call: Callable[[list[Any]], Tensor], static: list[Any]) -> _Graph:
+        graph = torch.cuda.CUDAGraph()
+        # Graphs run one after another and their outputs are copied, so they can share their memory.
+        pool = next((captured.graph.pool() for captured in self.graphs.values()), None)
+        self.capturing = True
+        try:
+            with _capture(graph, pool), self._model.pager.captured():
+                output = call(static)
+        finally:
+            self.capturing = False
+        return _Graph(graph, static, output)
+
+    def _refuse(self, reason: str) -> None:
+        log.warning("PagedQuant: %s runs without replay: %s.", self._model.name, reason)
+        self._refusal = reason
+        self.reset()

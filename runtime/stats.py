@@ -1,0 +1,61 @@
+"""A model's state as plain data. It reads counters alone, so it neither waits nor touches the device."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .model import PagedModel
+
+
+def describe(model: PagedModel) -> dict[str, Any]:
+    pager, limits = model.pager, model.limits
+    vbar, meter = pager.vbar, pager.meter
+    page, pages = vbar.page_size, vbar.get_residency()
+    fallbacks = [plan for plan in model.plans if plan.fallback]
+    return {
+        "id": model.id,
+        "name": model.name,
+        "owner": "paged_quant",
+        "device": str(model.device),
+        "page_bytes": page,
+        "pages": pages,
+        "watermark_pages": vbar.get_watermark(),
+        "total_bytes": pager.total_bytes,
+        "resident_bytes": (len(pages) - pages.count(0)) * page,
+        "staging_bytes": model.staging_bytes,
+        "bytes_loaded": meter.bytes_loaded,
+        "bytes_streamed": meter.bytes_streamed,
+        "evictions": vbar.evicted_pages,
+        "stall_seconds": meter.stall_seconds,
+        "floor_pages": min(-(-limits.floor_bytes // page), len(pages)),
+        "cap_pages": None if limits.cap_bytes is None else limits.cap_bytes // page,
+        "priority": limits.priority,
+        "loaded": model.active,
+        "adapter_bytes": model.adapter_bytes,
+        "locked_bytes": pager.locker.locked_bytes,
+        "layout": pager.layout_version,
+        "fallback_layers": len(fallbacks),
+        "fallback_reason": fallbacks[0].reason if fallbacks else None,
+        "steps": [dict(vars(step)) for step in list(meter.history)],
+        "recent_evictions": [
+            {"time": eviction.time, "bytes": eviction.size, "cause": eviction.cause}
+            for eviction in vbar.recent_evictions()
+        ],
+        "replay": model.replayer.describe(),
+    }
+
+
+def describe_layers(model: PagedModel) -> list[dict[str, Any]]:
+    rows = zip(model.paged_layers, model.plans, model.pager.offsets, model.pager.blocks, strict=True)
+    return [
+        {
+            "name": layer.name,
+            "format": layer.weight.label,
+            "kernel": plan.kernel,
+            "reason": plan.reason,
+            "offset": offset,
+            "bytes": block.size,
+        }
+        for layer, plan, offset, block in rows
+    ]
