@@ -30,7 +30,7 @@ _TRANSFORMS = ("convrot", "quarot", "transposed")
 
 
 def identify(layer: StoredLayer) -> type[Layout]:
-    """The layer's layout, from its declaration or else from its tensors. Adds the options that its name implies."""
+    """The layout, from the declaration or else from the tensors. Adds the options that its name implies."""
     weight = layer.tensors["weight"]
     if weight.is_floating_point() and weight.element_size() > 1 and _has_no_scale(layer):
         return PlainLayout  # Converters also declare layers that they then skip.
@@ -84,7 +84,7 @@ def _infer_format(layer: StoredLayer) -> str:
         if weight.dtype == torch.int8 and "convrot" in layer.options and "weight_s_rel" not in layer.tensors:
             return "int8_tensorwise"
         raise LayoutError(
-            "the marker is missing, and without it nothing tells whether or how the integers are rotated (ConvRot)",
+            "the marker is missing, so nothing tells whether or how the integers are rotated (ConvRot)",
             "A tool that copied this file dropped its markers or its header. Use the original file.",
         )
     if "weight_scale_2" in layer.tensors:
@@ -109,7 +109,7 @@ def _narrowed(weight: Tensor, dtype: torch.dtype) -> Tensor:
             if torch.equal(codes.to(weight.dtype), weight):
                 return codes
     raise LayoutError(
-        f"the weight is {describe(weight)} and not fp8 codes, so its weight_scale may or may not be applied already"
+        f"the weight is {describe(weight)} and not fp8 codes, so weight_scale may be applied already"
     )
 
 

@@ -160,5 +160,5 @@ def _is_low_nibble_first(
         cause = "its scales are not swizzled, so it was not written for ComfyUI"
     else:
         cause = "no marker or header says which program wrote it"
-        fix = f"If it is a ModelOpt export, keep its {' or '.join(_SIDECARS)} beside it. Otherwise use the original file."
+        fix = f"If it is a ModelOpt export, keep its {_SIDECARS[0]} or {_SIDECARS[1]} beside it."
     raise CheckpointError(file.path, f"the nibble order of nvfp4 is in doubt: {cause}", fix, layers[0].name)

@@ -15,7 +15,7 @@ MAX_VALUES = 2_000_000
 
 
 def parse_json(raw: bytes) -> Any:
-    """Allows a byte-order mark and padding. Raises ValueError for bad JSON, repeated keys or a passed limit."""
+    """Allows a byte-order mark and padding. Raises ValueError for bad JSON, repeated keys or a limit."""
     _check_structure(raw)
     return json.loads(raw.strip(b"\0 \t\r\n").decode("utf-8-sig"), object_pairs_hook=_without_repeats)
 

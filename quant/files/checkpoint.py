@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import logging
 import os
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from ..errors import CheckpointError
 from ..packed import PackedWeight
 from .assemble import assemble, identify
 from .block_order import MODELOPT_KEY, Origin, modelopt_origin, restore_comfy_order
@@ -50,10 +52,20 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     It reads the header and the scales. The weights stay in the file.
     """
     file = MappedFile(path)
-    checkpoint = _open_safetensors(file)
+    checkpoint = _open_gguf(file) if file.buffer[:4] == b"GGUF" else _open_safetensors(file)
     for note in checkpoint.notes[:_LOGGED_NOTES]:
         logger.warning("%s: %s", checkpoint.name, note)
     return checkpoint
+
+
+def _open_gguf(file: MappedFile) -> Checkpoint:
+    if importlib.util.find_spec("gguf") is None:
+        fix = "Install it into the Python that runs this: `python -m pip install gguf`."
+        raise CheckpointError(file.path, "reading GGUF needs the gguf package", fix)
+    from .gguf_file import read_gguf
+
+    entries, metadata = read_gguf(file)
+    return Checkpoint(file, "GGUF", metadata, entries)
 
 
 def _open_safetensors(file: MappedFile) -> Checkpoint:

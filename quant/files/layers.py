@@ -42,7 +42,7 @@ _FOREIGN = {
 }
 _USE_ANOTHER = "Use a release of this model in fp8, int8, nvfp4, mxfp8 or GGUF."
 
-# Scaled codes fill their range, which starts at 448. The weights of trained linear layers stay far below this.
+# Scaled codes fill a range of 448 or more. The mean size of a trained layer's weights is far below this.
 _TYPICAL_CODE = 8.0
 _SAMPLE = 2048
 

@@ -47,7 +47,7 @@ class Int8Layout(IntegerLayout):
         canonical = {"weight": codes, "weight_scale": broadcast_scale(tensors, codes)}
         if "convrot" not in options and options.get("convrot_groupsize"):
             raise LayoutError(
-                "the marker has a convrot_groupsize but no convrot flag, so the weight may or may not be rotated"
+                "the marker has a convrot_groupsize but no convrot flag, so the rotation is in doubt"
             )
         group = rotation_option(options, codes.shape[-1]) if flag(options, "convrot") else None
         return PackedWeight(cls, tuple(codes.shape), canonical, _rotated_by(group))

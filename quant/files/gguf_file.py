@@ -1,0 +1,70 @@
+"""A GGUF file's tensors as entries. Importing this module imports `gguf`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+from gguf import GGUFValueType, ReaderTensor
+from torch import Tensor
+
+from ..errors import CheckpointError, LayoutError, excerpt
+from ..layout import QUANT_ALGOS
+from ..packed import PackedWeight
+from .declarations import blaming
+from .gguf_encoders import is_llama_cpp_model, restore_encoder
+from .gguf_reader import BoundedReader
+from .mapped import DOWNLOAD_AGAIN, MappedFile
+from .safetensors import DTYPES, Extent, check_extents, is_shape
+
+_ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
+_CONTAINER_FIELDS = ("general.", "tokenizer.", "quantize.", "comfy.gguf.")
+
+
+def read_gguf(file: MappedFile) -> tuple[dict[str, Tensor | PackedWeight], dict[str, str]]:
+    """The entries under the names that ComfyUI detects, and the text fields that describe the model."""
+    reader = BoundedReader(file)
+    if reader.value("split.count") not in (None, 0, 1):
+        fix = "Join the parts with `llama-gguf-split --merge`."
+        raise CheckpointError(file.path, "this is one part of a split GGUF model", fix)
+    extents = {
+        tensor.name: Extent(tensor.data_offset, tensor.data_offset + tensor.n_bytes, torch.uint8, ())
+        for tensor in reader.tensors
+    }
+    check_extents(file, extents, 0)
+    entries = {}
+    for tensor in reader.tensors:
+        with blaming(file, tensor.name):
+            entries[tensor.name] = _entry(file, reader, tensor)
+    if is_llama_cpp_model(entries):
+        entries = restore_encoder(file, reader, entries)
+    metadata = {
+        key: reader.value(key)
+        for key, field in reader.fields.items()
+        if field.types == [GGUFValueType.STRING] and not key.startswith(_CONTAINER_FIELDS)
+    }
+    return entries, metadata
+
+
+def _entry(file: MappedFile, reader: BoundedReader, tensor: ReaderTensor) -> Tensor | PackedWeight:
+    stored = tensor.shape.tolist()[::-1]
+    shape = reader.value(_ORIGINAL_SHAPE + tensor.name) or stored
+    sound = is_shape(stored) and is_shape(shape) and math.prod(shape) == math.prod(stored)
+    if not sound or tensor.data_offset < reader.data_offset:
+        raise LayoutError(f"its entry in the header, of shape {excerpt(shape)}, is damaged", DOWNLOAD_AGAIN)
+    kind = tensor.tensor_type.name
+    if kind in DTYPES:
+        return file.view(tensor.data_offset, DTYPES[kind], shape)
+    layout = QUANT_ALGOS.get(f"gguf_{kind.lower()}")
+    if layout is None:
+        known = ", ".join(
+            name.removeprefix("gguf_").upper() for name in QUANT_ALGOS if name.startswith("gguf_")
+        )
+        raise LayoutError(f"the GGUF type {kind} is not supported", f"Use a file that keeps to: {known}.")
+    if not tensor.n_bytes:
+        return torch.empty(shape)
+    blocks = file.view(tensor.data_offset, torch.uint8, (tensor.n_bytes,))
+    weight = replace(layout.read({"weight": blocks}, {"orig_shape": tuple(shape)}), source=file)
+    # Only layers decode their weights. Anything else is used by the model as it is.
+    return weight if tensor.name.endswith(".weight") and len(shape) > 1 else weight.dequantize(torch.float32)
