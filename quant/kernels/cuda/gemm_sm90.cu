@@ -1,0 +1,263 @@
+// The 8-bit matmul of gemm.cuh on Hopper's wgmma, for int8 and fp8, with a 16-bit OUT.
+//
+// One block stays on each multiprocessor and works through tiles of 128 x TILE_N. Its warps have roles:
+//
+//   warps 0-7   two warpgroups, each with 64 rows of the tile: multiply, scale, write y
+//   warp 8      keeps a ring of STAGES slices of x and w filled, then of hidden and up
+//   warp 9      fetches each tile's column scales and bias
+//
+// They meet only at barriers in shared memory, so one warpgroup can multiply while the other writes.
+// The CLUSTER blocks of a cluster take tiles above one another, and each fetches a share of their common w.
+#include "gemm.cuh"
+#include "hopper.cuh"
+
+struct Params {
+    TensorMap x, hidden;  // boxes of 128 rows
+    TensorMap w, up;      // boxes of TILE_N / CLUSTER rows
+    TensorMap out;        // boxes of 16 rows
+    Problem problem;
+};
+static_assert(sizeof(Params) == PARAMS_BYTES);
+
+constexpr int TILE_M = 128, MATH_WARPS = 8, WARP_ROWS = 16, WGMMA_BYTES = 32;
+constexpr int X_BYTES = TILE_M * BOX_BYTES, STAGE_BYTES = X_BYTES + TILE_N * BOX_BYTES;
+constexpr int OUT_BOX_COLUMNS = BOX_BYTES / OUT::BYTES, OUT_BOX_BYTES = WARP_ROWS * BOX_BYTES;
+
+struct Shared {
+    u8 ring[STAGES][STAGE_BYTES];
+    u8 out_boxes[MATH_WARPS][OUT_SLOTS][OUT_BOX_BYTES];
+    float2 columns[TILE_N];  // scale and bias
+    u64 filled[STAGES], drained[STAGES], columns_filled, columns_drained;
+};
+static_assert(sizeof(Shared) == SHARED_BYTES && THREADS == (MATH_WARPS + 2) * WARP);
+static_assert(OUT::BYTES == 2 && TILE_N % OUT_BOX_COLUMNS == 0);
+
+using Sums = u32[TILE_N / 2];
+
+// An asm statement must spell out every register, so gemm.py writes the lists for this TILE_N.
+#define DEFINE_WGMMA(NAME, INSTRUCTION, OPTIONS)                                                    \
+    INLINE void NAME(Sums& sums, u64 x, u64 w, u32 keep) {                                          \
+        asm volatile("{ .reg .pred keep; setp.ne.u32 keep, " KEEP_OPERAND ", 0;"                    \
+                     "  wgmma.mma_async.sync.aligned." WGMMA_SHAPE INSTRUCTION " " MATRIX_OPERANDS  \
+                     ", keep" OPTIONS "; }"                                                         \
+                     : SUM_CONSTRAINTS                                                              \
+                     : "l"(x), "l"(w), "r"(keep));                                                  \
+    }
+#if INTEGER_SUMS
+DEFINE_WGMMA(main_wgmma, "k32.s32.s8.s8", "")
+#else
+DEFINE_WGMMA(main_wgmma, "k32.f32." X_TYPE "." W_TYPE, ", 1, 1")
+#endif
+DEFINE_WGMMA(low_rank_wgmma, "k16.f32." LOW_RANK_TYPE "." LOW_RANK_TYPE, ", 1, 1, 0, 0")
+
+INLINE Barrier barrier(const u64& word) { return {shared_address(&word)}; }
+
+// A place in the ring. The parity tells one lap from the next.
+struct Cursor {
+    u32 stage = 0, parity = 0;
+
+    INLINE void advance() {
+        if (++stage == STAGES) stage = 0, parity ^= 1;
+    }
+};
+
+// Calls `work(first row, first column)` for each of this block's tiles. The blocks of a cluster take the
+// same number of turns, even if one of them lies below the last row.
+template <class Work>
+INLINE void for_each_tile(const Problem& problem, Work work) {
+    const int rows = ceil_div(problem.m, CLUSTER * TILE_M), columns = ceil_div(problem.n, TILE_N);
+#pragma unroll 1
+    for (int index = blockIdx.x / CLUSTER; index < rows * columns; index += gridDim.x / CLUSTER) {
+        const Tile tile = tile_at(index, rows, columns);
+        work((tile.row * CLUSTER + blockIdx.x % CLUSTER) * TILE_M, tile.column * TILE_N);
+    }
+}
+
+INLINE void fetch_operands(const Params& p, Shared& shared) {
+    constexpr int SHARE = TILE_N / CLUSTER;
+    const int share_row = blockIdx.x % CLUSTER * SHARE;
+    Cursor cursor;
+    for_each_tile(p.problem, [&](int row, int column) {
+        const auto fetch = [&](const TensorMap* x, const TensorMap* w, int row_bytes) {
+#pragma unroll 1
+            for (int byte = 0; byte < row_bytes; byte += BOX_BYTES, cursor.advance()) {
+                const Barrier filled = barrier(shared.filled[cursor.stage]);
+                const u32 slice = shared_address(shared.ring[cursor.stage]);
+                const u32 w_share = slice + X_BYTES + share_row * BOX_BYTES;
+                barrier(shared.drained[cursor.stage]).wait(cursor.parity ^ 1);
+                filled.arrive_expecting(STAGE_BYTES);
+                load_box(slice, x, byte, row, filled);
+                if constexpr (CLUSTER == 1) load_box(w_share, w, byte, column, filled);
+                else broadcast_box(w_share, w, byte, column + share_row, filled, (1 << CLUSTER) - 1);
+            }
+        };
+        fetch(&p.x, &p.w, p.problem.k);
+        fetch(&p.hidden, &p.up, p.problem.rank * OUT::BYTES);
+    });
+}
+
+INLINE void fetch_columns(const Problem& problem, Shared& shared) {
+    u32 parity = 0;
+    for_each_tile(problem, [&](int, int first_column) {
+        float2 columns[TILE_N / WARP];
+        UNROLL for (int i = 0; i < TILE_N / WARP; ++i) {
+            const int column = first_column + i * WARP + threadIdx.x % WARP;
+            columns[i] = make_float2(problem.w_scale(column), problem.bias_at(column));
+        }
+        barrier(shared.columns_drained).wait(parity ^= 1);
+        UNROLL for (int i = 0; i < TILE_N / WARP; ++i) shared.columns[i * WARP + threadIdx.x % WARP] = columns[i];
+        barrier(shared.columns_filled).arrive();
+    });
+}
+
+// One of the eight warps that multiply. A thread's sums[4 j + 2 h + e] is row lane / 4 + 8 h of the
+// warp's 16, and column 8 j + 2 (lane % 4) + e.
+struct MathWarp {
+    const Params& p;
+    Shared& shared;
+    const u32 warp, lane;
+    Cursor cursor;
+    u32 columns_parity = 0, out_slot = 0;
+
+    // Every block of the cluster writes into this stage, so each is told.
+    INLINE void release(u32 stage) const {
+        const Barrier drained = barrier(shared.drained[stage]);
+        if constexpr (CLUSTER == 1) {
+            if (lane == 0) drained.arrive();
+        } else {
+            if (lane < CLUSTER) drained.arrive_in(lane);
+        }
+    }
+
+    // Waits for the next slice, and queues its first STEPS wgmmas.
+    template <int STEPS, class Wgmma>
+    INLINE void start_slice(Wgmma wgmma) {
+        const u32 slice = shared_address(shared.ring[cursor.stage]);
+        const u64 x = matrix_descriptor(slice + warp / 4 * (X_BYTES / 2)), w = matrix_descriptor(slice + X_BYTES);
+        barrier(shared.filled[cursor.stage]).wait(cursor.parity);
+        begin_wgmmas();
+        UNROLL for (int step = 0; step < STEPS; ++step) {
+            wgmma(x + step * WGMMA_BYTES / 16, w + step * WGMMA_BYTES / 16, step);
+        }
+        commit_wgmmas();
+    }
+
+    INLINE void multiply(Sums& sums) {
+        u32 previous_stage = 0;
+        pin(sums);
+#pragma unroll 1
+        for (int byte = 0; byte < p.problem.k; byte += BOX_BYTES, cursor.advance()) {
+            start_slice<BOX_BYTES / WGMMA_BYTES>([&](u64 x, u64 w, int step) { main_wgmma(sums, x, w, byte | step); });
+#if OVERLAP
+            // One slice stays queued, so the tensor cores never wait for this loop.
+            await_wgmmas<1>();
+            if (byte) release(previous_stage);
+            previous_stage = cursor.stage;
+#else
+            await_wgmmas<0>();
+            release(cursor.stage);
+#endif
+        }
+        await_wgmmas<0>();
+        pin(sums);
+#if OVERLAP
+        release(previous_stage);
+#endif
+    }
+
+    INLINE void scale(Sums& sums, const float (&x_scales)[2]) {
+        barrier(shared.columns_filled).wait(columns_parity);
+        columns_parity ^= 1;
+        UNROLL for (int j = 0; j < TILE_N / 8; ++j) {
+            const float4 pair = reinterpret_cast<const float4*>(shared.columns)[4 * j + lane % 4];
+            UNROLL for (int h = 0; h < 2; ++h) {
+                sums[4 * j + 2 * h] = finish_sum(sums[4 * j + 2 * h], x_scales[h], pair.x, pair.y);
+                sums[4 * j + 2 * h + 1] = finish_sum(sums[4 * j + 2 * h + 1], x_scales[h], pair.z, pair.w);
+            }
+        }
+        barrier(shared.columns_drained).arrive();
+    }
+
+    INLINE void add_low_rank(Sums& sums) {
+        const auto wgmma = [&](u64 hidden, u64 up, int) { low_rank_wgmma(sums, hidden, up, 1); };
+#pragma unroll 1
+        for (int left = p.problem.rank * OUT::BYTES; left > 0; left -= BOX_BYTES, cursor.advance()) {
+            pin(sums);
+            // The common rank 32 fills half a slice, and the rest is zeros.
+            if (left <= BOX_BYTES / 2) {
+                start_slice<BOX_BYTES / WGMMA_BYTES / 2>(wgmma);
+                await_wgmmas<0>();
+            } else {
+                start_slice<BOX_BYTES / WGMMA_BYTES>(wgmma);
+                await_wgmmas<0>();
+            }
+            pin(sums);
+            release(cursor.stage);
+        }
+    }
+
+    // y leaves through the copy engine, so that it drains while the next tile is multiplied.
+    INLINE void write(const Sums& sums, int row, int column) {
+        const auto pair = [&](int i) { return OUT::pack_pair(__uint_as_float(sums[i]), __uint_as_float(sums[i + 1])); };
+        UNROLL for (int first = 0; first < TILE_N; first += OUT_BOX_COLUMNS) {
+            const u32 box = shared_address(shared.out_boxes[warp][out_slot]);
+            out_slot = out_slot + 1 == OUT_SLOTS ? 0 : out_slot + 1;
+            if (lane == 0) await_stores<OUT_SLOTS - 1>();
+            __syncwarp();
+            UNROLL for (int chunk = 0; chunk < BOX_BYTES / 16; chunk += 2) {
+                const int i = first / 2 + 4 * chunk;
+                const u32 swizzled = lane % 16 * BOX_BYTES + ((chunk + lane / 16) ^ (lane % 8)) * 16;
+                store_matrices(box + swizzled, pair(i), pair(i + 2), pair(i + 4), pair(i + 6));
+            }
+            publish_to_copies();
+            __syncwarp();
+            if (lane == 0) store_box(&p.out, (column + first) * OUT::BYTES, row, box);
+        }
+    }
+
+    INLINE void run() {
+        Sums sums = {};
+        for_each_tile(p.problem, [&](int tile_row, int column) {
+            const int row = tile_row + warp * WARP_ROWS;
+            const float x_scales[2] = {p.problem.x_scale(row + lane / 4), p.problem.x_scale(row + lane / 4 + 8)};
+            multiply(sums);
+            scale(sums, x_scales);
+            add_low_rank(sums);
+            write(sums, row, column);
+        });
+        if (lane == 0) await_stores<0>();
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+#if CLUSTER > 1
+    __cluster_dims__(CLUSTER, 1, 1)
+#endif
+    gemm_sm90(const __grid_constant__ Params p) {
+    extern __shared__ __align__(1024) u8 memory[];
+    Shared& shared = *reinterpret_cast<Shared*>(memory);
+    // Through a shuffle, so that the compiler knows it to be the same in every lane.
+    const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
+
+    if (threadIdx.x == 0) {
+        if (shared_address(memory) % 1024) __trap();  // The swizzle follows address bits.
+        UNROLL for (int stage = 0; stage < STAGES; ++stage) {
+            barrier(shared.filled[stage]).initialize(1);
+            barrier(shared.drained[stage]).initialize(MATH_WARPS * CLUSTER);
+        }
+        barrier(shared.columns_filled).initialize(WARP);
+        barrier(shared.columns_drained).initialize(MATH_WARPS * WARP);
+        publish_barriers();
+        publish_to_copies();
+    }
+    __syncthreads();
+    if constexpr (CLUSTER > 1) sync_cluster();
+
+    if (warp < MATH_WARPS) MathWarp{p, shared, warp, lane}.run();
+    else if (warp > MATH_WARPS) fetch_columns(p.problem, shared);
+    else if (lane == 0) fetch_operands(p, shared);
+
+    // A block's shared memory must outlive its neighbours' last arrivals there.
+    __syncwarp();
+    if constexpr (CLUSTER > 1) sync_cluster();
+}

@@ -1,0 +1,68 @@
+"""Launcher of the fused product of a packed weight and a few rows."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..layout import Tensors
+from ..packed import PackedWeight
+from . import readers
+from .card import Card
+from .compiler import Source
+from .errors import Unsupported
+from .launcher import current_stream, load
+from .readers import MATRIX, Inputs, address_of
+
+_THREADS = 256
+_ROWS_PER_WARP = 4
+_PARAMS = struct.Struct(f"{MATRIX.size}s{MATRIX.size}s4Qq")
+
+# A row of x is held as f32 in shared memory, of which every supported card has this much.
+_SHARED_BYTES = 64 * 1024
+
+
+class Gemv:
+    def __init__(self, weight: PackedWeight, dtype: torch.dtype, card: Card) -> None:
+        self._reader = reader = readers.stored_values(weight)
+        if (
+            (reader.rows, reader.columns) != weight.shape
+            or reader.ragged
+            or 4 * reader.columns > _SHARED_BYTES
+        ):
+            raise Unsupported("the rows are ragged or too long")
+        inputs = readers.dense(dtype, 0, reader.columns).smoothed(weight).rotated(readers.rotation_of(weight))
+        source = Source.of(
+            "gemv",
+            WEIGHT=reader.type,
+            INPUT=inputs.type,
+            OUT=readers.element_type(dtype),
+            ROWS_PER_WARP=_ROWS_PER_WARP,
+            THREADS=_THREADS,
+            SHARED_BYTES=_SHARED_BYTES,
+            PARAMS_BYTES=_PARAMS.size,
+        )
+        self._kernel = load(source, card)
+        self._dtype, self._device_index = dtype, card.device.index
+
+    def bind(
+        self, tensors: Tensors, bias: Tensor | None, up: Tensor | None
+    ) -> Callable[[Tensor, Tensor | None], Tensor]:
+        """The result takes x, and x through the low-rank term's down projection if there is an `up`."""
+        n, k = self._reader.rows, self._reader.columns
+        weight, locate = self._reader.matrix(tensors), Inputs(self._dtype, k, tensors).locate
+        bias_address, up_address, rank = address_of(bias), address_of(up), 0 if up is None else up.shape[1]
+        blocks = -(-n // (_ROWS_PER_WARP * _THREADS // 32))
+        launch, pack, index = self._kernel.launch, _PARAMS.pack, self._device_index
+
+        def gemv(x: Tensor, hidden: Tensor | None = None) -> Tensor:
+            _alive, rows, matrix = locate(x)
+            y = x.new_empty((*x.shape[:-1], n))
+            params = pack(weight, matrix, bias_address, address_of(hidden), up_address, y.data_ptr(), rank)
+            launch(blocks * rows, _THREADS, 4 * k, current_stream(index), params)
+            return y
+
+        return gemv

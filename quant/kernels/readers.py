@@ -1,0 +1,201 @@
+"""Picks the nest of readers (cuda/readers.cuh) for a weight or an input, and packs its `Matrix`."""
+
+from __future__ import annotations
+
+import math
+import struct
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..formats.gguf import GgufLayout
+from ..formats.grouped import GroupedInt8Layout
+from ..layout import Tensors, as_matrix
+from ..packed import PackedWeight
+from .errors import Unsupported
+
+RUN = 8
+STRIP = 256
+MATRIX = struct.Struct("6Qq4i")
+
+ELEMENT_TYPES = {
+    torch.float32: "F32",
+    torch.bfloat16: "Bf16",
+    torch.float16: "F16",
+    torch.float8_e4m3fn: "E4m3",
+    torch.float8_e5m2: "E5m2",
+    torch.int8: "I8",
+}
+
+
+def element_type(dtype: torch.dtype) -> str:
+    if dtype not in ELEMENT_TYPES:
+        raise Unsupported(f"there is no kernel for {dtype}")
+    return ELEMENT_TYPES[dtype]
+
+
+def rotation_of(weight: PackedWeight) -> int | None:
+    """The group by which the stored weight is rotated."""
+    group: int | None = weight.options.get("convrot_groupsize")
+    return group
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A C++ type, and the sizes that it reads with."""
+
+    type: str
+    rows: int
+    columns: int
+    row_bytes: int
+    #: The suffixes of the tensors behind the `Matrix` fields of the same names.
+    block_scales: str | None = None
+    row_scales: str | None = None
+    row_scale_stride: int = 0
+    blocks_in_row: int = 0
+
+    @property
+    def ragged(self) -> bool:
+        return self.columns % RUN != 0
+
+    def wrapped(self, outer: str, *arguments: str | int) -> Reader:
+        return replace(self, type=f"{outer}<{', '.join(map(str, (self.type, *arguments)))}>")
+
+    def rotated(self, group: int | None) -> Reader:
+        if group and group > STRIP:
+            raise Unsupported(f"there is no kernel for rotation groups of {group}")
+        return self.wrapped("Rotated", group) if group else self
+
+    def smoothed(self, weight: PackedWeight) -> Reader:
+        """Times the weight's pre_quant_scale, if it has one."""
+        return self.wrapped("ColumnScaled", int(self.ragged)) if "pre_quant_scale" in weight.tensors else self
+
+    def matrix(self, tensors: Tensors) -> bytes:
+        fields = (
+            self.block_scales,
+            self.row_scales,
+            "pre_quant_scale",
+            "weight_codebook",
+            "weight_correction",
+        )
+        addresses = [address_of(tensors.get(suffix or "")) for suffix in ("weight", *fields)]
+        sizes = (self.row_bytes, self.rows, self.columns, self.row_scale_stride, self.blocks_in_row)
+        return MATRIX.pack(*addresses, *sizes)
+
+
+def address_of(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def dense(dtype: torch.dtype, rows: int, columns: int) -> Reader:
+    name = f"Elements<{element_type(dtype)}, {int(columns % RUN != 0)}>"
+    return Reader(name, rows, columns, columns * dtype.itemsize)
+
+
+def stored_codes(weight: PackedWeight) -> Reader:
+    """Before any row scale, correction or rotation: what the 8-bit tensor cores take of an 8-bit format."""
+    stored, layout = weight.tensors["weight"], weight.layout
+    if not stored.numel() or math.prod(weight.shape) >= 2**31:
+        raise Unsupported("the weight is empty, or too large for 32-bit indices")
+    if issubclass(layout, GgufLayout):
+        # Blocks that run on from row to row are one long row.
+        *leading, columns = layout.stored_shape(weight)
+        name = f"Gguf<{layout.name.removeprefix('gguf_').upper()}>"
+        return Reader(name, math.prod(leading), columns, stored.shape[-1])
+    rows, columns = as_matrix(weight.shape or (1,))
+    if weight.is_plain:
+        return dense(stored.dtype, rows, columns)
+    if weight.format in ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise"):
+        # A bank may have a scale for each row of each expert.
+        rows = max(rows, weight.tensors["weight_scale"].numel())
+        return _with_row_scales(dense(stored.dtype, rows, stored.numel() // rows), weight, "weight_scale")
+    if stored.ndim != 2:
+        raise Unsupported("a bank of this format is decoded one expert at a time")
+    return _packed_codes(weight, Reader("", rows, columns, stored.shape[1]))
+
+
+def _packed_codes(weight: PackedWeight, reader: Reader) -> Reader:
+    tensors = weight.tensors
+    if weight.format in ("nvfp4", "mxfp8"):
+        return replace(
+            reader,
+            type=weight.format.capitalize(),
+            block_scales="weight_scale",
+            row_scales="weight_scale_2",
+            blocks_in_row=tensors["weight_scale"].shape[1],
+        )
+    if reader.row_bytes % 4:
+        raise Unsupported("the packed rows are not whole words")
+    if weight.format == "convrot_w4a4":
+        return _with_row_scales(replace(reader, type="Int4"), weight, "weight_scale")
+    if not issubclass(weight.layout, GroupedInt8Layout):
+        raise Unsupported(f"there is no kernel for {weight.format}")
+    group, scales = weight.options["group_size"], tensors["weight_s_rel"]
+    if group % RUN:
+        raise Unsupported(f"there is no kernel for groups of {group}")
+    has_codebook = int("weight_codebook" in tensors)
+    name = f"Grouped<{weight.layout.bits}, {group}, {element_type(scales.dtype)}, {has_codebook}>"
+    grouped = replace(reader, type=name, block_scales="weight_s_rel", blocks_in_row=scales.shape[1])
+    return _with_row_scales(grouped, weight, "weight_s_channel")
+
+
+def _with_row_scales(reader: Reader, weight: PackedWeight, suffix: str) -> Reader:
+    return replace(reader, row_scales=suffix, row_scale_stride=int(weight.tensors[suffix].numel() > 1))
+
+
+def stored_values(weight: PackedWeight) -> Reader:
+    """Scaled, but still rotated and without pre_quant_scale: a layer can apply those to its input."""
+    reader = _row_scaled(stored_codes(weight))
+    correction = weight.tensors.get("weight_correction")
+    if correction is None:
+        return reader
+    return reader.wrapped("Corrected", weight.options["group_size"], element_type(correction.dtype))
+
+
+def true_values(weight: PackedWeight) -> Reader:
+    """What `weight.dequantize` gives, by the same steps in the same order."""
+    if "weight_correction" in weight.tensors:
+        return stored_values(weight).rotated(rotation_of(weight)).smoothed(weight)
+    return _row_scaled(stored_codes(weight).rotated(rotation_of(weight))).smoothed(weight)
+
+
+def _row_scaled(reader: Reader) -> Reader:
+    # The formats with block scales alone apply them as they read.
+    return (
+        reader.wrapped("RowScaled") if reader.row_scales in ("weight_scale", "weight_s_channel") else reader
+    )
+
+
+class Inputs:
+    """Finds the rows of a layer's input where they lie, and copies only those that a kernel cannot read."""
+
+    def __init__(
+        self, dtype: torch.dtype, columns: int, tensors: Tensors, scale: Tensor | None = None
+    ) -> None:
+        self._dtype, self._columns, self._row_bytes = dtype, columns, columns * dtype.itemsize
+        self._device_index = tensors["weight"].get_device()
+        self._scale, self._smoothing = address_of(scale), address_of(tensors.get("pre_quant_scale"))
+
+    def locate(self, x: Tensor) -> tuple[Tensor, int, bytes]:
+        """A tensor to keep alive until the launch, the number of rows, and their `Matrix`."""
+        columns, row_bytes = self._columns, self._row_bytes
+        # A kernel sees only addresses, so a wrong input would give a wrong picture rather than an error.
+        if x.dtype is not self._dtype or x.shape[-1] != columns or x.get_device() != self._device_index:
+            raise ValueError(
+                f"The layer takes {self._dtype} [..., {columns}] on cuda:{self._device_index}, "
+                f"not {x.dtype} {list(x.shape)} on {x.device}."
+            )
+        if not x.is_contiguous():
+            x = x.reshape(-1, columns)
+            row_bytes = x.stride(0) * x.element_size()
+        address = x.data_ptr()
+        if (address | row_bytes) % 16 or x.stride(-1) != 1:
+            x = x.clone(memory_format=torch.contiguous_format)
+            address, row_bytes = x.data_ptr(), self._row_bytes
+        rows = x.numel() // columns
+        return (
+            x,
+            rows,
+            MATRIX.pack(address, 0, self._scale, self._smoothing, 0, 0, row_bytes, rows, columns, 0, 0),
+        )

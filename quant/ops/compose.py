@@ -1,0 +1,60 @@
+"""Steps that several implementations put around their own matmul."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..layout import Tensors
+from .plans import BindLinear, Linear, LowRank
+
+
+def add_low_rank(base: Linear, low_rank: LowRank | None) -> Linear:
+    """For matmuls that cannot take the term into their epilogue. It costs one more pass over y."""
+    if low_rank is None:
+        return base
+    down, up = low_rank.down.t(), low_rank.up.t()
+    k, n = down.shape[0], up.shape[1]
+
+    def linear(x: Tensor) -> Tensor:
+        hidden = torch.mm(x.reshape(-1, k), down)
+        y = base(x).contiguous()
+        y.view(-1, n).addmm_(hidden, up)
+        return y
+
+    return linear
+
+
+def fuse_low_rank(base: Callable[..., Tensor], low_rank: LowRank | None) -> Linear:
+    """For kernels that hold `up`, and take x @ down.T as a second argument."""
+    if low_rank is None:
+        return base
+    down, project = low_rank.down, torch.nn.functional.linear
+
+    def linear(x: Tensor) -> Tensor:
+        # Autocast could change the dtype, and the kernel sees only an address.
+        return base(x, project(x, down).to(down.dtype).contiguous())
+
+    return linear
+
+
+def on_matrices(bind_product: Callable[[Tensors, Tensor | None], Linear], n: int, k: int) -> BindLinear:
+    """Makes a whole layer of a product that takes a contiguous matrix and knows only weight and bias."""
+
+    def bind(tensors: Tensors, bias: Tensor | None, low_rank: LowRank | None) -> Linear:
+        product, smoothing = bind_product(tensors, bias), tensors.get("pre_quant_scale")
+
+        def linear(x: Tensor) -> Tensor:
+            matrix = x.reshape(-1, k)
+            if smoothing is not None:
+                matrix = (matrix * smoothing).to(x.dtype)
+            matrix = matrix.contiguous()
+            if matrix.data_ptr() % 16:
+                matrix = matrix.clone()  # Other people's kernels assume an aligned start.
+            return product(matrix).reshape(*x.shape[:-1], n)
+
+        return add_low_rank(linear, low_rank)
+
+    return bind

@@ -1,0 +1,75 @@
+"""What an implementation is asked, and what it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.card import Card
+from ..layout import Tensors
+from ..packed import PackedWeight
+from .arithmetic import Arithmetic
+
+
+class LowRank(NamedTuple):
+    """The term (x @ down.T) @ up.T. Contiguous, in the compute dtype, with the rank a multiple of 16."""
+
+    down: Tensor  # [rank, K]
+    up: Tensor  # [N, rank]
+
+
+Linear = Callable[[Tensor], Tensor]
+BindLinear = Callable[[Tensors, Tensor | None, LowRank | None], Linear]
+
+
+@dataclass(frozen=True)
+class Request:
+    """The weight's tensors are on the CPU, or wherever the file left them: only their sizes matter here."""
+
+    weight: PackedWeight
+    dtype: torch.dtype
+    card: Card
+    #: For "linear" only.
+    arithmetic: Arithmetic = Arithmetic("stored", "")  # noqa: RUF009 (it is frozen)
+
+
+@dataclass(frozen=True)
+class QuantizeRequest:
+    format: str
+    card: Card
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    kernel: str
+    reason: str = ""
+    #: A CUDA device runs a slow torch twin where a kernel could be had.
+    fallback: bool = False
+    #: The weight-sized temporaries of one call.
+    scratch_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearPlan(Plan):
+    #: bind(tensors, bias, low_rank) takes views on the device and reads none of their bytes. The function
+    #: that it returns runs on the current stream, never syncs, and keeps no memory between calls.
+    bind: BindLinear
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodePlan(Plan):
+    #: bind(tensors) gives a function that returns `weight.dequantize(dtype)`.
+    bind: Callable[[Tensors], Callable[[], Tensor]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizePlan(Plan):
+    quantize: Callable[[Tensor], PackedWeight]
+
+    def __call__(self, tensor: Tensor) -> PackedWeight:
+        """Packs a float tensor from any device on the plan's."""
+        return self.quantize(tensor)

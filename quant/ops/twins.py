@@ -1,0 +1,147 @@
+"""Every operation in plain torch: the fallback on any device, and the reference for the kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..formats.int8 import IntegerLayout
+from ..formats.mxfp8 import decode_e8m0, encode_e8m0
+from ..kernels.errors import Unsupported
+from ..layout import Tensors
+from ..packed import DECODE_CHUNK, PackedWeight
+from ..quantizer import quantize
+from ..rotation import rotate
+from ..rounding import cast_to_fp8, choose_scale
+from ..swizzle import pad_to
+from . import cublas
+from .compose import add_low_rank, on_matrices
+from .plans import DecodePlan, Linear, LinearPlan, LowRank, QuantizePlan, QuantizeRequest, Request
+from .registry import register_layout_op
+from .trial import tried_first
+
+CODE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+
+# What `dequantize` holds for each value of the chunk that it is working on.
+_TEMPORARY_BYTES = 20
+
+
+def quantize_rows(values: Tensor, dtype: torch.dtype, group: int | None = None) -> tuple[Tensor, Tensor]:
+    """The twin of quantize_rows.cu: int8 or e4m3 codes, and f32 scales [rows, 1]."""
+    values = rotate(values, group) if group else values.float()
+    if dtype == torch.int8:
+        scales = choose_scale(values, 127, "recalculate", per_row=True)
+        return (values / scales).round_().to(dtype), scales
+    scales = choose_scale(values, torch.finfo(dtype).max, "recalculate", per_row=True)
+    scales = decode_e8m0(encode_e8m0(scales))
+    return cast_to_fp8(values / scales, dtype), scales
+
+
+def multiply_codes(x: Tensor, x_scales: Tensor, w: Tensor, w_scales: Tensor, bias: Tensor | None) -> Tensor:
+    """The twin of gemm.cuh, in f32."""
+    if x.is_cuda and x.dtype == torch.int8:
+        # torch._int_mm refuses 16 rows or fewer.
+        sums = torch._int_mm(pad_to(x, max(len(x), 32), x.shape[1]), w.t())[: len(x)]
+    else:
+        sums = x.double() @ w.double().t()  # Exact for int8, which f32 is not beyond 1040 columns.
+    y = sums.float().mul_(x_scales * w_scales.reshape(1, -1))
+    return y if bias is None else y.add_(bias)
+
+
+@register_layout_op("decode", family="torch")
+def decode(request: Request) -> DecodePlan:
+    weight, dtype = request.weight, request.dtype
+    size = math.prod(weight.shape)
+
+    def bind(tensors: Tensors) -> Callable[[], Tensor]:
+        placed = weight.with_tensors(tensors)
+        if weight.is_plain and tensors["weight"].dtype == dtype:
+            view = placed.dequantize(dtype)
+            return lambda: view
+        return lambda: placed.dequantize(dtype)
+
+    if weight.is_plain:
+        as_stored = weight.tensors["weight"].dtype == dtype
+        scratch_bytes = 0 if as_stored else size * dtype.itemsize
+        return DecodePlan(kernel="as stored" if as_stored else "cast", scratch_bytes=scratch_bytes, bind=bind)
+    return DecodePlan(
+        kernel="decode",
+        fallback=request.card.is_cuda,
+        scratch_bytes=size * dtype.itemsize + _TEMPORARY_BYTES * min(size, DECODE_CHUNK),
+        bind=bind,
+    )
+
+
+@register_layout_op("quantize", family="torch")
+def quantize_weight(request: QuantizeRequest) -> QuantizePlan:
+    return QuantizePlan(
+        kernel="quantize",
+        fallback=request.card.is_cuda,
+        quantize=lambda tensor: quantize(tensor.to(request.card.device), request.format),
+    )
+
+
+@register_layout_op("linear", family="torch")
+def fp8_linear(request: Request) -> LinearPlan | None:
+    if not request.card.is_cuda or not cublas.takes_fp8(request):
+        return None
+
+    def bind_product(tensors: Tensors, bias: Tensor | None) -> Linear:
+        scale, multiply = cublas.bind_fp8(request, tensors, bias)
+        return lambda x: multiply(
+            cast_to_fp8(x.float().div_(scale) if x.itemsize < 4 else x / scale, CODE_DTYPES["fp8"])
+        )
+
+    bind = on_matrices(bind_product, *request.weight.shape)
+    return LinearPlan(kernel="quantize, cuBLAS fp8 matmul", fallback=True, bind=bind)
+
+
+@register_layout_op("linear", family="torch")
+def row_scaled_linear(request: Request) -> LinearPlan | None:
+    arithmetic = request.arithmetic
+    if arithmetic.operands not in CODE_DTYPES:
+        return None
+    if not request.card.is_cuda:
+        return _row_scaled_linear(request)
+    if arithmetic.operands == "fp8" or arithmetic.recoded:
+        return None  # Without kernels, this is slower than decoding the weight.
+    if request.weight.shape[0] % 8 or request.weight.shape[1] % 16:
+        raise Unsupported("the tensor cores need inputs in multiples of 16 and outputs in multiples of 8")
+    return tried_first(_row_scaled_linear, request, "int8_convrot")
+
+
+def _row_scaled_linear(request: Request) -> LinearPlan:
+    weight, arithmetic = request.weight, request.arithmetic
+    codes, group = CODE_DTYPES[arithmetic.operands], arithmetic.rotation(weight)
+    n, k = weight.shape
+
+    def weight_codes(placed: PackedWeight) -> tuple[Tensor, Tensor]:
+        if arithmetic.recoded:
+            return quantize_rows(placed.dequantize(torch.float32), codes, group)
+        if issubclass(placed.layout, IntegerLayout):
+            return placed.layout.integers(placed)
+        stored = placed.tensors["weight"]
+        return stored, placed.tensors.get("weight_scale", stored.new_ones((), dtype=torch.float32))
+
+    def bind(tensors: Tensors, bias: Tensor | None, low_rank: LowRank | None) -> Linear:
+        own = dict(tensors)
+        smoothing = own.pop("pre_quant_scale", None)
+        placed = weight.with_tensors(own)
+
+        def linear(x: Tensor) -> Tensor:
+            matrix = x.reshape(-1, k) if smoothing is None else x.reshape(-1, k) * smoothing
+            y = multiply_codes(*quantize_rows(matrix.contiguous(), codes, group), *weight_codes(placed), bias)
+            return y.to(x.dtype).view(*x.shape[:-1], n)
+
+        return add_low_rank(linear, low_rank)
+
+    unpacked = arithmetic.recoded or weight.tensors["weight"].shape != weight.shape
+    return LinearPlan(
+        kernel=f"quantize rows, {arithmetic.operands} matmul",
+        fallback=request.card.is_cuda,
+        scratch_bytes=12 * n * k if unpacked else 0,
+        bind=bind,
+    )
