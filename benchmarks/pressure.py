@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from harness import Graph, Link, PromptError, Result, Sampling, Server, ServerGoneError, newest_entry
@@ -80,7 +81,10 @@ class Scenario:
             "another program takes 2 GiB": self.crowded,
             "1024 px again": self.plain,
             "two models in turn": self.two_models,
-            "a floor under another model": self.floor,
+            "a floor under another model": lambda paged: self.defended(paged, keep_gb=self.floor_gib),
+            "high priority under another model": lambda paged: self.defended(
+                paged, gb=1.5 * self.floor_gib, priority="high"
+            ),
         }
 
     def _graph(self, paged: bool, **changes: int) -> tuple[Graph, Link]:
@@ -135,14 +139,15 @@ class Scenario:
         latent = self._hand_over(graph, latent, graph.model(self.other_model, paged=paged))
         self._run(graph, self._hand_over(graph, latent, graph.model(self.model, paged=paged)))
 
-    def floor(self, paged: bool) -> str | None:
+    def defended(self, paged: bool, **limits: Any) -> str | None:
+        """The first model keeps `floor_gib` while a second one that wants the whole card runs."""
         if not paged:
             self.two_models(paged)
             return None
         graph = Graph()
-        latent = graph.sample(graph.watermark(graph.model(self.model), keep_gb=self.floor_gib), self.size)
+        latent = graph.sample(graph.watermark(graph.model(self.model), **limits), self.size)
         self._run(graph, self._hand_over(graph, latent, graph.model(self.other_model)))
-        remark = f"{self._resident() / GIB:.2f} GiB kept of a floor of {self.floor_gib:.2f}"
+        remark = f"{self._resident() / GIB:.2f} GiB kept, at least {self.floor_gib:.2f} promised"
         if self._resident() < self.floor_gib * GIB:
             raise BrokenPromise(remark)
         return remark

@@ -141,11 +141,16 @@ def role_of(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> str:
     return "offset"
 
 
+def file_key(path: str, name: str) -> str:
+    # Flux's files call these `scale`, and the host knows a Flux ControlNet by that.
+    return f"{path}.scale" if path.endswith(("query_norm", "key_norm")) else f"{path}.{name}".lstrip(".")
+
+
 def describe(build: Callable[[], torch.nn.Module]) -> dict[str, tuple[str, list[int]]]:
     with torch.device("meta"):
         model = build()
     return {
-        f"{path}.{name}".lstrip("."): (role_of(module, name, tensor), list(tensor.shape))
+        file_key(path, name): (role_of(module, name, tensor), list(tensor.shape))
         for path, module in model.named_modules()
         for name, tensor in module.named_parameters(recurse=False)
     }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import re
 import threading
 import time
 import urllib.error
@@ -200,5 +201,5 @@ def _raise_if_failed(status: Json) -> None:
         if kind == "execution_interrupted":
             raise PromptError("Interrupted.", node=detail["node_type"], interrupted=True)
         if kind == "execution_error":
-            traceback = "".join(detail["traceback"])
+            traceback = re.sub(r"(?m)^ *[~^]+\n", "", "".join(detail["traceback"][-12:]))
             raise PromptError(detail["exception_message"], node=detail["node_type"], traceback=traceback)

@@ -40,7 +40,7 @@ TINY = Scale(
     flux="flux_tiny",
     others={"wan": "wan_tiny", "triple": "flux_tiny_3x"},
     warm_up="flux_tiny",
-    encoders={"t5_base": "fp8"},
+    encoders={"t5_base": "bf16"},
     encoder_type="stable_audio",
     picture=Sampling(64, 64),
     video=Sampling(64, 64, frames=5, context_dim=4096),

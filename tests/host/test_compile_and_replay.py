@@ -1,0 +1,63 @@
+"""The two ways to take Python out of a step."""
+
+from dataclasses import replace
+
+import pytest
+
+from paged_quant.benchmarks.harness import Graph
+from paged_quant.tests.host.support import PICTURE, assert_same_bits
+
+pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("emptied")]
+
+LONG = replace(PICTURE, steps=6)
+
+
+def test_a_compiled_model_does_not_recompile_as_pages_move(host):
+    name = host.models.model("flux_tiny")
+    # On the CPU, inductor needs a C++ compiler and minutes; the other backend traces just the same.
+    backend = "inductor" if host.on_gpu else "cudagraphs"
+
+    def run(watermark):
+        graph = Graph()
+        compiled = graph.add("TorchCompileModel", model=graph.model(name), backend=backend)
+        latent = graph.stats(graph.sample(graph.watermark(compiled, watermark), PICTURE))
+        graph.record(latent)
+        graph.add("ProbeCompilations", after=latent)
+        return host.server.run(graph)
+
+    results = [run(watermark) for watermark in (-1, 0, host.half_of(name), -1)]
+    host.assert_matches(results[0].tensor, host.stock_latent(name))
+    assert results[0].ui("compiled_frames")[0] > 0
+    assert host.entry(name, results[1])["resident_bytes"] == 0
+    for result in results[1:]:
+        assert_same_bits(result.tensor, results[0].tensor)
+        assert result.ui("compiled_frames") == results[0].ui("compiled_frames")
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8_convrot", "nvfp4"])
+def test_replay_gives_the_eager_bits_through_every_change(host, format):
+    """Without CUDA the node falls back, and must still give the same bits."""
+    name, lora = host.flux_file(format), host.adapter()
+    changes = [
+        (-1, 0.0, LONG),
+        (-1, 0.0, replace(LONG, seed=2)),
+        (host.half_of(name), 0.0, LONG),
+        (0, 1.0, LONG),
+        (0, 0.5, replace(LONG, width=64)),
+    ]
+    replays = 0
+    for watermark, strength, size in changes if host.on_gpu else changes[-1:]:
+
+        def replayed(graph, watermark=watermark, strength=strength):
+            model = graph.watermark(graph.lora(graph.model(name), lora, strength), watermark)
+            return graph.add("ReplaySteps", model=model)
+
+        result = host.run(replayed, size)
+        replay = host.entry(name, result)["replay"]
+        if host.on_gpu:
+            assert replay["disabled"] is None
+            assert replay["replays"] > replays
+            replays = replay["replays"]
+        else:
+            assert replay["disabled"]
+        assert_same_bits(result.tensor, host.latent(name, loras=[(lora, strength)], size=size))

@@ -1,0 +1,61 @@
+"""LoRAs add no quantization error, never touch the pages, and leave nothing behind."""
+
+import pytest
+
+from paged_quant.benchmarks.harness import FORMATS, Graph
+from paged_quant.tests.host.support import PICTURE, assert_same_bits, error
+
+pytestmark = pytest.mark.comfy
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_lora_adds_no_error(host, format):
+    name, bf16, loras = host.flux_file(format), host.flux_file(), [host.adapter()]
+    plain = error(host.latent(name), host.stock_latent(bf16))
+    patched = error(host.latent(name, loras=loras), host.stock_latent(bf16, loras=loras))
+    print(f"{format}: {plain:.2%} without a LoRA, {patched:.2%} with")
+    assert error(host.stock_latent(bf16, loras=loras), host.stock_latent(bf16)) > 2 * plain
+    assert patched <= 1.15 * plain
+
+
+@pytest.mark.parametrize("format", ["bf16", *FORMATS])
+def test_same_bits_at_every_watermark_cold_and_warm(host, format):
+    name, loras = host.flux_file(format), [host.adapter()]
+    latents = []
+    for watermark in (-1, host.half_of(name), 0):
+        cold = host.copy_of(name).name
+        latents += [host.latent(cold, loras=loras, watermark=watermark) for _ in ("cold", "warm")]
+    for latent in latents[1:]:
+        assert_same_bits(latent, latents[0])
+
+
+@pytest.mark.parametrize("format", ["bf16", *FORMATS])
+def test_changing_a_lora_moves_no_base_weight(host, format):
+    name, lora = host.copy_of(host.flux_file(format)).name, host.adapter()
+    plain = host.result(name)
+    strong, weak = host.result(name, loras=[(lora, 1.0)]), host.result(name, loras=[(lora, 0.5)])
+    removed = host.result(name)
+
+    assert 0.01 < error(weak.tensor, plain.tensor) < error(strong.tensor, plain.tensor)
+    assert_same_bits(removed.tensor, plain.tensor)
+    entries = [host.entry(name, result) for result in (plain, strong, weak, removed)]
+    assert entries[0]["bytes_loaded"] > 0
+    assert {(entry["id"], entry["bytes_loaded"]) for entry in entries} == {
+        (entries[0]["id"], entries[0]["bytes_loaded"])
+    }
+    assert [entry["adapter_bytes"] > 0 for entry in entries] == [False, True, True, False]
+
+
+def test_two_clones_with_different_loras_share_their_pages(host):
+    name = host.copy_of(host.flux_file("fp8")).name
+    loras = [host.adapter(), host.adapter(seed=1)]
+    graph = Graph()
+    model = graph.model(name)
+    for lora in loras:
+        graph.record(graph.sample(graph.lora(model, lora), PICTURE))
+    together = host.server.run(graph).tensors
+
+    (entry,) = [entry for entry in host.server.stats()["models"] if entry["name"] == name]
+    assert 0 < entry["bytes_loaded"] <= entry["resident_bytes"]
+    for latent, lora in zip(together, loras, strict=True):
+        assert_same_bits(latent, host.latent(host.flux_file("fp8"), loras=[lora]))
