@@ -47,8 +47,13 @@ class Layout:
 
     @classmethod
     def quantize(cls, matrix: Tensor, options: Options, scale: Scale, seed: int | None) -> PackedWeight:
-        """Packs a float matrix on its own device. Formats that are only read leave this out."""
+        """Packs rows of a float matrix on their own device. Formats that are only read leave this out."""
         raise NotImplementedError
+
+    @classmethod
+    def shared_scale(cls, matrix: Tensor, scale: Scale) -> Scale:
+        """What `quantize` gets as `scale` for each run of rows, since it never sees a large matrix whole."""
+        return scale
 
     @classmethod
     def stored_shape(cls, weight: PackedWeight) -> Shape:

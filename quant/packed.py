@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -20,8 +19,10 @@ if TYPE_CHECKING:
 
 MARKER = "comfy_quant"
 
-# The twin decodes this many values at a time, which bounds its f32 temporaries whatever the layer's size.
+# The twins work on this many values at a time, which bounds their f32 temporaries whatever the layer's size.
 DECODE_CHUNK = 1 << 22
+# A CPU is several times as fast on runs that fit its cache. A GPU would pay for the extra launches.
+_CPU_CHUNK = 1 << 18
 
 # Besides scalars, these serve every row and every expert alike.
 _SHARED = ("pre_quant_scale", "weight_codebook")
@@ -101,7 +102,7 @@ class PackedWeight:
             return result
         rows, columns = as_matrix(self.shape)
         granule = self.layout.row_granule(self)
-        step = rows if granule is None else round_up(max(DECODE_CHUNK // max(columns, 1), 1), granule)
+        step = rows if granule is None else rows_per_chunk(columns, granule, packed.device)
         for start in range(0, rows, max(step, 1)):
             stop = min(start + step, rows)
             result[start:stop] = (self if step >= rows else self._row_range(start, stop, step))._decode()
@@ -172,5 +173,10 @@ class PackedWeight:
         return PackedWeight(self.layout, shape, tensors, self.options, self.source)
 
 
+def rows_per_chunk(columns: int, granule: int, device: torch.device) -> int:
+    values = min(DECODE_CHUNK, _CPU_CHUNK) if device.type == "cpu" else DECODE_CHUNK
+    return round_up(max(values // max(columns, 1), 1), granule)
+
+
 def _storable_as(shape: Shape) -> tuple[Shape, ...]:
-    return (shape, (shape[0], math.prod(shape[1:]))) if len(shape) > 2 else (shape,)
+    return (shape, as_matrix(shape)) if len(shape) > 2 else (shape,)

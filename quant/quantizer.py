@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from .layout import Layout, Options, resolve_format
-from .packed import PackedWeight
+from .packed import PackedWeight, rows_per_chunk
 from .rounding import Scale
+from .swizzle import TILE_ROWS
 
 WRITABLE_FORMATS = ("float8_e4m3fn", "float8_e5m2", "nvfp4", "mxfp8", "int8_convrot")
 
@@ -65,9 +66,9 @@ def _pack(
         tensor = tensor.to(torch.bfloat16)  # Exact for fp8, on which torch has no arithmetic.
     shape = tuple(tensor.shape)
     if tensor.ndim != 3:
-        return layout.quantize(tensor.flatten(1), options, scale, seed).fit(shape)
+        return _pack_matrix(tensor.flatten(1), layout, options, scale, seed).fit(shape)
     experts = [
-        layout.quantize(matrix, options, scale, None if seed is None else seed + index)
+        _pack_matrix(matrix, layout, options, scale, _reseed(seed, index * len(matrix)))
         for index, matrix in enumerate(tensor)
     ]
     stacked = {
@@ -76,3 +77,27 @@ def _pack(
     }
     bank = layout.read(stacked, experts[0].options).fit(shape)
     return bank.with_tensors({suffix: part.to(tensor.device) for suffix, part in bank.tensors.items()})
+
+
+def _pack_matrix(
+    matrix: Tensor, layout: type[Layout], options: Options, scale: Scale, seed: int | None
+) -> PackedWeight:
+    step = rows_per_chunk(matrix.shape[1], TILE_ROWS, matrix.device)
+    if len(matrix) <= step:
+        return layout.quantize(matrix, options, scale, seed)
+    scale = layout.shared_scale(matrix, scale)
+    runs = []
+    for start in range(0, len(matrix), step):
+        rows = slice(start, start + step)
+        own_scale = scale[rows] if isinstance(scale, Tensor) and scale.numel() > 1 else scale
+        runs.append(layout.quantize(matrix[rows], options, own_scale, _reseed(seed, start)))
+    tensors = {
+        suffix: torch.cat([run.tensors[suffix] for run in runs]) if first.ndim else first
+        for suffix, first in runs[0].tensors.items()
+    }
+    return replace(runs[0], shape=tuple(matrix.shape), tensors=tensors)
+
+
+def _reseed(seed: int | None, first_row: int) -> int | None:
+    """Runs of rows that shared a seed would round the same way in the same places."""
+    return None if seed is None else (seed + first_row) % 2**64

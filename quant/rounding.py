@@ -23,7 +23,8 @@ def choose_scale(matrix: Tensor, limit: float, scale: Scale, *, per_row: bool = 
     if not isinstance(scale, str):
         given = torch.as_tensor(scale, dtype=torch.float32, device=matrix.device)
         return given.reshape(-1, 1).expand(len(matrix), 1).clone() if per_row else given.reshape(()).clone()
-    amax = matrix.abs().amax(dim=1, keepdim=True) if per_row else matrix.abs().amax()
+    dims = (1,) if per_row else ()
+    amax = torch.maximum(matrix.amax(dims, keepdim=per_row), -matrix.amin(dims, keepdim=per_row))
     return divide(amax.float(), limit).clamp_(min=SMALLEST_SCALE)
 
 

@@ -52,8 +52,9 @@ def assemble(layer: StoredLayer, layout: type[Layout], notes: list[str]) -> Tens
         raise LayoutError(
             f"{suffix} is there, but {layout.name} has no such tensor, so the format is in doubt"
         )
-    if not tensors["weight"].ndim or not tensors["weight"].numel():
-        raise LayoutError(f"the weight is {describe(tensors['weight'])}")
+    for suffix, tensor in tensors.items():
+        if not tensor.numel() or tensor.is_complex() or (suffix == "weight" and not tensor.ndim):
+            raise LayoutError(f"{suffix} is {describe(tensor)}")
     if issubclass(layout, Fp8Layout) and tensors["weight"].element_size() > 1:
         tensors["weight"] = _narrowed(tensors["weight"], layout.dtype)
     shape = options.pop("orig_shape", None)

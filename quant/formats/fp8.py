@@ -33,9 +33,13 @@ class Fp8Layout(Layout):
 
     @classmethod
     def quantize(cls, matrix: Tensor, options: Options, scale: Scale, seed: int | None) -> PackedWeight:
-        step = choose_scale(matrix, torch.finfo(cls.dtype).max, scale)
+        step = cls.shared_scale(matrix, scale)
         codes = cast_to_fp8(matrix.float() / step, cls.dtype, seed)
         return PackedWeight(cls, tuple(matrix.shape), {"weight": codes, "weight_scale": step})
+
+    @classmethod
+    def shared_scale(cls, matrix: Tensor, scale: Scale) -> Tensor:
+        return choose_scale(matrix, torch.finfo(cls.dtype).max, scale)
 
     @classmethod
     def stock_reads(cls, weight: PackedWeight) -> bool:

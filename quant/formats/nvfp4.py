@@ -71,7 +71,7 @@ class Nvfp4Layout(Layout):
 
     @classmethod
     def quantize(cls, matrix: Tensor, options: Options, scale: Scale, seed: int | None) -> PackedWeight:
-        outer = choose_scale(matrix, E4M3_MAX * E2M1_MAX, scale)
+        outer = cls.shared_scale(matrix, scale)
         padded = pad_to(matrix.float(), *(round_up(size, BLOCK) for size in matrix.shape))
         blocks = padded.unflatten(1, (-1, BLOCK))
         block_scales = cast_to_fp8(divide(blocks.abs().amax(dim=2), E2M1_MAX) / outer, torch.float8_e4m3fn)
@@ -82,6 +82,10 @@ class Nvfp4Layout(Layout):
             "weight_scale_2": outer,
         }
         return PackedWeight(cls, tuple(matrix.shape), tensors)
+
+    @classmethod
+    def shared_scale(cls, matrix: Tensor, scale: Scale) -> Tensor:
+        return choose_scale(matrix, E4M3_MAX * E2M1_MAX, scale)
 
     @classmethod
     def stored_shape(cls, weight: PackedWeight) -> Shape:

@@ -95,6 +95,14 @@ def test_decoding_in_chunks_or_on_another_device_changes_no_bit(packed, any_form
     assert torch.equal(moved.dequantize(torch.bfloat16).cpu(), whole.bfloat16())
 
 
+@pytest.mark.parametrize("format", quant.WRITABLE_FORMATS)
+def test_quantizing_in_chunks_changes_no_bit(trained, format, monkeypatch):
+    exact = trained(300, 192)
+    whole = quant.quantize(exact, format).dequantize(F32)
+    monkeypatch.setattr(packed_module, "DECODE_CHUNK", 100 * 192)
+    assert torch.equal(quant.quantize(exact, format).dequantize(F32), whole)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", quant.WRITABLE_FORMATS)
 def test_quantizers_give_the_same_bytes_on_the_gpu(trained, format):

@@ -1,0 +1,61 @@
+"""`paged-quant convert`: quantize a model file."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from ..quant import WRITABLE_FORMATS, convert_file
+from .inspect import add_device_argument
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, help="a .safetensors or .gguf model")
+    parser.add_argument(
+        "target", type=Path, nargs="?", help="the new file (default: SOURCE-FORMAT.safetensors)"
+    )
+    parser.add_argument(
+        "--format", choices=WRITABLE_FORMATS, default="int8_convrot", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--skip-layers",
+        action="append",
+        default=[],
+        metavar="NAMES",
+        help="more layers to leave as they are: parts of names, separated by commas, with * as a wildcard",
+    )
+    add_device_argument(parser, "where to quantize")
+
+
+def run(args: argparse.Namespace) -> int:
+    target = args.target or args.source.parent / f"{args.source.stem}-{args.format}.safetensors"
+    # By default SIGTERM ends Python without unwinding, which would leave the partial file.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        report = convert_file(
+            args.source,
+            target,
+            args.format,
+            skip_layers=",".join(args.skip_layers),
+            device=args.device,
+            progress=_counter,
+        )
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    print(report.text())
+    return 0
+
+
+def _counter(total: int) -> Callable[[int], None]:
+    """Progress on stderr: one line that a terminal redraws, or a line for each tenth in a log."""
+
+    def show(done: int) -> None:
+        if sys.stderr.isatty():
+            print(f"{done}/{total} tensors", end="\n" if done == total else "\r", file=sys.stderr, flush=True)
+        elif done * 10 // total > (done - 1) * 10 // total:
+            print(f"{done}/{total} tensors", file=sys.stderr, flush=True)
+
+    return show

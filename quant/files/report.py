@@ -1,0 +1,122 @@
+"""What a model file holds and how it would run here, from its header and its scales."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import excerpt
+from ..layout import dtype_label
+from ..ops import plan_decode, plan_linear
+from ..packed import PackedWeight
+from .checkpoint import open_checkpoint
+from .convert import format_bytes
+from .kinds import guess_kind
+
+# A weight's scale is its largest value over 127 or more. One above this is more likely a reciprocal.
+_LARGEST_PLAUSIBLE_SCALE = 100.0
+_LISTED_SUSPECTS = 20
+
+
+def inspect_checkpoint(
+    path: str | os.PathLike[str],
+    device: torch.device | str = "cpu",
+    matmul: str = "auto",
+    kernels: str = "auto",
+) -> dict[str, Any]:
+    """A report made of JSON's types. Raises `CheckpointError` for a file that the loaders would refuse."""
+    checkpoint = open_checkpoint(path)
+    device = torch.device(device)
+    formats: dict[str, dict[str, Any]] = {}
+    suspects = []
+    for key, entry in checkpoint.entries.items():
+        label = entry.label if isinstance(entry, PackedWeight) else dtype_label(entry)
+        row = formats.setdefault(label, {"format": label, "tensors": 0, "bytes": 0, "kernels": []})
+        row["tensors"] += 1
+        row["bytes"] += entry.nbytes
+        if choice := _kernel(key, entry, device, matmul, kernels):
+            _tally(row["kernels"], choice)
+        if isinstance(entry, PackedWeight):
+            suspects += [
+                {"layer": key.removesuffix(".weight"), "problem": text} for text in _suspicions(entry)
+            ]
+    return {
+        "file": checkpoint.name,
+        "bytes": checkpoint.file.size,
+        "dialect": checkpoint.dialect,
+        "kind": guess_kind(checkpoint.entries),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "matmul": matmul,
+        "formats": sorted(formats.values(), key=lambda row: -row["bytes"]),
+        "suspect_scales": suspects,
+        "notes": list(checkpoint.notes),
+    }
+
+
+def report_text(report: dict[str, Any]) -> str:
+    kind = f", {report['kind']}" if report["kind"] else ""
+    lines = [
+        f"{report['file']}: {format_bytes(report['bytes'])}{kind}",
+        f"Dialect: {report['dialect']}",
+        f"Formats, and their kernels on {report['device']} with matmul={report['matmul']}:",
+    ]
+    for row in report["formats"]:
+        lines.append(f"  {row['format']:<26}{format_bytes(row['bytes']):>10}{row['tensors']:>7} tensors")
+        lines += [f"    {use['layers']} x {use['kernel']}: {use['reason']}" for use in row["kernels"]]
+    suspects = report["suspect_scales"]
+    lines.append(f"Suspect scales: {len(suspects) or 'none'}")
+    lines += [f"  {excerpt(item['layer'], 200)}: {item['problem']}" for item in suspects[:_LISTED_SUSPECTS]]
+    if len(suspects) > _LISTED_SUSPECTS:
+        lines.append(f"  and {len(suspects) - _LISTED_SUSPECTS} more")
+    return "\n".join(lines + [f"Note: {note}" for note in report["notes"]])
+
+
+def _kernel(
+    key: str, entry: Tensor | PackedWeight, device: torch.device, matmul: str, kernels: str
+) -> dict[str, str] | None:
+    if isinstance(entry, Tensor):
+        if (
+            entry.ndim != 2
+            or not entry.numel()
+            or not entry.is_floating_point()
+            or not key.endswith(".weight")
+        ):
+            return None
+        entry = PackedWeight.plain(entry)
+    # ComfyUI computes in fp16 on cards older than Ampere, which have no bf16.
+    old_card = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    dtype = torch.float16 if old_card else torch.bfloat16
+    linear = len(entry.shape) == 2
+    plan = (
+        plan_linear(entry, dtype, device, matmul, kernels)
+        if linear
+        else plan_decode(entry, dtype, device, kernels)
+    )
+    return {"kernel": plan.kernel, "reason": plan.reason}
+
+
+def _tally(uses: list[dict[str, Any]], choice: dict[str, str]) -> None:
+    for use in uses:
+        if choice.items() <= use.items():
+            use["layers"] += 1
+            return
+    uses.append({**choice, "layers": 1})
+
+
+def _suspicions(weight: PackedWeight) -> Iterator[str]:
+    """Scales that give a definite value, but not one that a working converter is likely to have meant."""
+    for suffix, scale in weight.tensors.items():
+        if suffix in ("weight", "weight_codebook", "weight_correction"):
+            continue
+        codes = scale.element_size() == 1
+        low, high = map(float, (scale.view(torch.uint8) if codes else scale).aminmax())
+        if low == high == 0:
+            yield f"{suffix} is zero, so the layer does nothing: untrained, or a hole in the download"
+        elif low < 0:
+            yield f"{suffix} is negative ({low:.3g})"
+        elif suffix.startswith("weight_scale") and not codes and high > _LARGEST_PLAUSIBLE_SCALE:
+            yield f"{suffix} is very large ({high:.3g}), and may be the reciprocal of the true scale"
