@@ -2,33 +2,67 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import sys
 import threading
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 GIB = 1 << 30
-_CGROUP = Path("/sys/fs/cgroup")
-# Limit, usage and the page cache's line in memory.stat, for cgroup versions 2 and 1.
-_CGROUP_FILES = (
-    ("", "memory.max", "memory.current", "file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache"),
-)
 _KEPT_FREE = 2 * GIB
 
 
-def container_ram(root: Path = _CGROUP) -> tuple[int, int] | None:
-    """Available and total bytes under a container's limit, which psutil does not see."""
-    for folder, limit_name, usage_name, cache_name in _CGROUP_FILES:
-        try:
-            limit = int((root / folder / limit_name).read_text())
-            usage = int((root / folder / usage_name).read_text())
-            counters = dict(line.split() for line in (root / folder / "memory.stat").read_text().splitlines())
-            return max(0, limit - usage + int(counters.get(cache_name, 0))), limit
-        except (OSError, ValueError):  # no such controller, or a limit of "max"
-            continue
-    return None
+class _Controller(NamedTuple):
+    """The memory controller of one version of cgroups: its name, two files, and two lines of memory.stat."""
+
+    name: str
+    limit: str
+    usage: str
+    cache: str
+    shared: str
+
+
+_CONTROLLERS = (
+    _Controller("", "memory.max", "memory.current", "file", "shmem"),
+    _Controller("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache", "total_shmem"),
+)
+# Version 1 writes "no limit" as a number near 2**63.
+_UNLIMITED = 1 << 60
+
+
+def container_ram(
+    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> tuple[int, int] | None:
+    """Available and total bytes under the limits of a container or a service, which psutil does not see."""
+    limits = []
+    for folder, controller in _limited_groups(root, membership):
+        with contextlib.suppress(OSError, ValueError):
+            limit, usage = (int((folder / name).read_text()) for name in (controller.limit, controller.usage))
+            stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            # Shared memory counts as cache, but cannot be dropped.
+            cache = int(stat.get(controller.cache, 0)) - int(stat.get(controller.shared, 0))
+            limits.append((max(0, limit - usage + cache), limit))
+    return (min(free for free, _ in limits), min(total for _, total in limits)) if limits else None
+
+
+@functools.cache
+def _limited_groups(root: Path, membership: Path) -> list[tuple[Path, _Controller]]:
+    """Those of this process's group and the groups above it that have a limit. Looked for once."""
+    try:
+        paths = dict(line.split(":", 2)[1:] for line in membership.read_text().splitlines())
+    except (OSError, ValueError):
+        return []
+    groups = []
+    for controller in _CONTROLLERS:
+        own = Path(paths.get(controller.name, "").lstrip("/"))
+        for folder in (root / controller.name / group for group in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError):  # no such group here, or a limit of "max"
+                if int((folder / controller.limit).read_text()) < _UNLIMITED:
+                    groups.append((folder, controller))
+    return groups
 
 
 def system_ram() -> tuple[int, int]:
@@ -39,7 +73,7 @@ def system_ram() -> tuple[int, int]:
 
 
 class LockBudget:
-    """Counts the RAM that all pagers lock. Locked pages cannot be reclaimed, so too many starve the machine."""
+    """Counts the RAM that all pagers lock. It cannot be reclaimed, so too much starves the machine."""
 
     def __init__(self, limit: int | None = None) -> None:
         self._limit = limit

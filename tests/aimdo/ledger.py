@@ -1,0 +1,52 @@
+"""Wraps a real backend, to list what it has handed out and to make any one call fail."""
+
+import inspect
+import threading
+
+from paged_quant.aimdo import Backend
+
+# The call that makes a resource, and the call that gives it back.
+UNDO = {
+    "reserve": "unreserve",
+    "map": "unmap",
+    "allocate": "free",
+    "allocate_host": "free_host",
+    "lock": "unlock",
+    "create_event": "destroy_event",
+}
+MADE_BY = {undo: make for make, undo in UNDO.items()}
+# `current_stream` asks torch, and `fence` is made of the others.
+CALLS = sorted(
+    name
+    for name, _ in inspect.getmembers(Backend, inspect.isfunction)
+    if name not in ("current_stream", "fence")
+)
+
+
+class Ledger:
+    def __init__(self, backend, monkeypatch):
+        self.held = set()
+        #: Called with the name of each call before it is made. It may raise.
+        self.before = lambda call: None
+        self._guard = threading.RLock()
+        for call in CALLS:
+            monkeypatch.setitem(vars(backend), call, self._wrap(call, getattr(backend, call)))
+
+    def _wrap(self, call, real):
+        def wrapped(*args, **kwargs):
+            with self._guard:
+                self.before(call)
+                result = real(*args, **kwargs)
+                if call in UNDO:
+                    self.held.add((call, args[0] if result is None else result))
+                elif call in MADE_BY:
+                    self.held.discard((MADE_BY[call], args[0]))
+                return result
+
+        return wrapped
+
+    def count(self, call):
+        return sum(made_by == call for made_by, _ in self.held)
+
+    def assert_empty(self):
+        assert not self.held, f"left behind: {sorted(call for call, _ in self.held)}"

@@ -1,0 +1,164 @@
+"""Whatever the order, the watermark or the rivals do, an acquired block holds its source's bytes."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from paged_quant import aimdo
+from paged_quant.quant import MappedFile
+from paged_quant.tests.aimdo.support import finish, hold_up, small_page, snapshot
+
+PLENTY = 1 << 30
+
+
+class Model:
+    """Blocks of random bytes, most in a file where they lie back to back, and some in RAM."""
+
+    def __init__(self, backend, folder, sizes, lock_limit, tables=()):
+        self.backend, self.page = backend, small_page(backend)
+        self.data = torch.from_numpy(
+            np.frombuffer(np.random.default_rng(0).bytes(sum(map(sum, sizes))), np.uint8).copy()
+        )
+        self.data.numpy().tofile(folder / "weights")
+        file, self.expected = MappedFile(folder / "weights"), self.data.to(backend.device)
+        blocks, offset = [], 0
+        for index, parts in enumerate(sizes):
+            extents = []
+            for size in parts:
+                in_ram = aimdo.Extent(self.data.data_ptr() + offset, size, self.data, None, offset)
+                in_file = aimdo.Extent(file.address + offset, size, file, file, offset)
+                extents.append(in_ram if index % 5 == 4 else in_file)
+                offset += size
+            blocks.append(aimdo.Block(f"block{index}", extents, streamable=index not in tables))
+        self.lock_budget = aimdo.LockBudget(lock_limit)
+        self.pager = aimdo.Pager(blocks, backend.device, self.page, self.lock_budget)
+        self.reads = []
+
+    def use(self, index):
+        """Reads the block as a kernel would, and leaves the looking for later."""
+        block, address = self.pager.blocks[index], self.pager.acquire(index)
+        assert address % aimdo.ALIGNMENT == 0 and (address or not block.streamable)
+        for offset, extent in block.parts if address else ():
+            self.reads.append((block.name, extent, snapshot(self.backend, address + offset, extent.size)))
+        self.pager.release()
+
+    def step(self, resident_bytes, order):
+        self.pager.begin(resident_bytes)
+        for index in order:
+            self.use(index)
+        self.pager.end()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failure, *_):
+        finish(self.backend)
+        self.pager.close()
+        if failure is None:
+            assert self.reads and self.lock_budget.used == 0
+            for name, extent, seen in self.reads:
+                assert torch.equal(seen, self.expected[extent.file_offset :][: extent.size]), name
+
+
+def disturbed(order, chance):
+    """The order with one of the things that ControlNets, caches and experts do to it."""
+    a, b = sorted(chance.sample(range(len(order)), 2))
+    return chance.choice(
+        [
+            order[:a] + order[b:],
+            order[:b] + order[a:],
+            order[:a] + order[a:b][::-1] + order[b:],
+            chance.choices(order, k=len(order)),
+            order[:a],
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_acquired_blocks_hold_their_bytes(backend, ledger, tmp_path, seed):
+    chance, page, count = random.Random(seed), small_page(backend), 36
+    sizes = [
+        [chance.choice([chance.randrange(1, 5000), chance.randrange(page // 4, page)]) for _ in range(parts)]
+        for parts in chance.choices([1, 2], [3, 1], k=count)
+    ]
+    total = sum(map(sum, sizes))
+    rival = aimdo.ModelVBAR(total, backend.device, page)
+    with Model(backend, tmp_path, sizes, [PLENTY, total // 3, 0][seed % 3], tables=(3,)) as model:
+        pager = model.pager
+        aimdo.set_device_budget(backend.device, pager.page_bytes)
+        for block in pager.blocks:
+            block.work = chance.choice([1, 100])
+
+        def watermark():
+            return chance.choice([0, pager.page_bytes, chance.randrange(total), chance.randrange(total)])
+
+        def let_the_rival_in():
+            size = chance.randrange(1, total)
+            rival.prioritize()
+            if rival.fault(rival.base_addr, size) is not None:
+                backend.fill(rival.base_addr, 0xEE, size, backend.current_stream())
+                rival.unpin(rival.base_addr, size)
+
+        between_steps = [let_the_rival_in, pager.drop_staging, pager.unlock_sources, pager.locker.wait]
+        between_steps += [pager.vbar.prioritize, pager.lock_sources, lambda: pager.vbar.free_memory(page)]
+        order, resident = chance.sample(range(count), count), watermark()
+        for _ in range(30):
+            if chance.random() < 0.5:
+                chance.choice(between_steps)()
+            if chance.random() < 0.2:
+                resident = watermark()
+            if chance.random() < 0.07:
+                order = chance.sample(range(count), chance.randrange(count // 2, count))
+            slow = chance.choice([backend.current_stream(), backend.copy_stream])
+            pager.begin(resident, prefetch=chance.random() < 0.9, timed=chance.random() < 0.8)
+            assert pager.vbar.loaded_size() <= resident
+            for index in disturbed(order, chance) if chance.random() < 0.4 else order:
+                if chance.random() < 0.3:
+                    hold_up(backend, slow)
+                model.use(index)
+                if chance.random() < 0.01:
+                    pager.resize(watermark(), "test")
+                elif chance.random() < 0.01:
+                    chance.choice([pager.repeat_step, let_the_rival_in])()
+            pager.end(learn=chance.random() < 0.9)
+            assert 3 not in pager.vbar.get_residency()
+            assert pager.locker.locked_bytes <= model.lock_budget.limit()
+            aimdo.vbars_analyze(backend.device)
+    rival.close()
+
+
+def test_a_steady_step_copies_each_streamed_byte_once_and_no_resident_one(backend, ledger, tmp_path):
+    page, order = small_page(backend), random.Random(0).sample(range(24), 24)
+    with Model(backend, tmp_path, [[page]] * 24, PLENTY) as model:
+        pager, meter = model.pager, model.pager.meter
+        for _ in range(4):
+            model.step(10 * page, order)
+            pager.locker.wait()
+        loaded, streamed = meter.bytes_loaded, meter.bytes_streamed
+        for _ in range(3):
+            model.step(10 * page, order)
+        assert (meter.bytes_loaded - loaded, meter.bytes_streamed - streamed) == (0, 3 * 14 * page)
+        meter.collect(wait=True)
+        assert [step.index for step in meter.history] == list(range(7))
+        assert (meter.history[-1].ram_bytes, meter.history[-1].disk_bytes) == (14 * page, 0)
+        assert ledger.count("lock") == 24, "neighbours in a file are all locked where they lie"
+
+
+def test_a_model_with_no_locked_ram_streams_from_the_file(backend, ledger, tmp_path):
+    page = small_page(backend)
+    with Model(backend, tmp_path, [[page]] * 8, lock_limit=0) as model:
+        for _ in range(3):
+            model.step(0, range(8))
+        model.pager.meter.collect(wait=True)
+        last = model.pager.meter.history[-1]
+        assert (last.ram_bytes, last.disk_bytes) == (0, 8 * page)
+        assert ledger.count("lock") == ledger.count("allocate_host") == 0
+
+
+def test_a_block_larger_than_all_the_read_slots_arrives_whole(backend, ledger, tmp_path):
+    with Model(backend, tmp_path, [[(70 << 20) + 1]], lock_limit=1) as model:
+        for _ in range(50):
+            hold_up(backend, backend.copy_stream)
+        model.step(PLENTY, [0])
