@@ -19,7 +19,7 @@ import torch
 
 _IDLE_CHECK_SECONDS = 0.1
 
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("paged_quant")
 _pending: deque[tuple[Callable[[], object], Future[None]]] = deque()
 
 

@@ -22,12 +22,12 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ...runtime import Limits, next_model_id
 from . import safe_point
+from .options import LIMITS
 
 # Fixed in comfy-aimdo's C code, which does not export it.
 _PAGE_BYTES = 32 << 20
-_KEY = "paged_quant_stock_limits"
 
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("paged_quant")
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,10 @@ def with_limits(patcher: Any, limits: Limits) -> Any:
     if obstacle:
         _log.warning("PagedQuant: %s is passed on unchanged: %s.", _name(patcher), obstacle)
         return clone
-    clone.set_attachments(_KEY, limits)
-    if patcher.get_attachment(_KEY) is None:
-        clone.add_callback_with_key(CallbacksMP.ON_LOAD, _KEY, _on_load)
-        clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, _KEY, _before_step)
+    clone.set_attachments(LIMITS, limits)
+    if patcher.get_attachment(LIMITS) is None:
+        clone.add_callback_with_key(CallbacksMP.ON_LOAD, LIMITS, _on_load)
+        clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, LIMITS, _before_step)
     return clone
 
 
@@ -95,6 +95,9 @@ def take_census() -> None:
     fresh = Census()
     for patcher in _loaded_patchers():
         device = str(patcher.load_device)
+        if hasattr(patcher, "paged"):
+            fresh.torch_weight_bytes[device] += patcher.loaded_size() - patcher.paged.held_bytes
+            continue
         torch_bytes = int(patcher.model.model_loaded_weight_memory)
         fresh.torch_weight_bytes[device] += torch_bytes
         vbar = _vbar(patcher)
@@ -102,7 +105,7 @@ def take_census() -> None:
             known = _remember(patcher, vbar)
             fresh.models.append(_model_entry(patcher, vbar, known))
             fresh.layers[known.id] = known.layers
-        elif type(patcher).__module__.startswith("comfy."):
+        else:
             fresh.unpaged.append({"name": _name(patcher), "device": device, "loaded_bytes": torch_bytes})
     _census = fresh
 
@@ -167,7 +170,7 @@ def _in_pages(limits: Limits) -> tuple[int | None, int]:
 
 
 def _limits(patcher: Any) -> Limits:
-    return patcher.get_attachment(_KEY) or Limits()
+    return patcher.get_attachment(LIMITS) or Limits()
 
 
 def _loaded_patchers() -> list[Any]:
@@ -194,7 +197,7 @@ def _name(patcher: Any) -> str:
     reload = getattr(patcher, "cached_patcher_init", None)
     source = reload[1][0] if reload and reload[1] else None
     paths = source if isinstance(source, list | tuple) else [source]
-    names = [os.path.basename(path) for path in paths if isinstance(path, str)]
+    names = [os.path.basename(path) for path in paths if isinstance(path, str | os.PathLike)]
     return " + ".join(names) or type(patcher.model).__name__
 
 

@@ -54,3 +54,24 @@ def server(cpu_server):
     """A real ComfyUI on the CPU with nothing loaded."""
     cpu_server.free()
     return cpu_server
+
+
+@pytest.fixture(scope="session")
+def small_files(harness, models):
+    """A small file for each one that the examples name. The video example's only have to exist."""
+    model, float_model = models.model("flux_tiny", "fp8"), models.model("flux_tiny")
+    encoder, vae = models.model("clip_l", "fp8"), models.model("vae_flux")
+    lora = harness.write_adapter(models, "flux_tiny")
+    return {
+        "flux1-dev-fp8.safetensors": model,
+        "flux1-dev.safetensors": float_model,
+        "diffusion_models/flux1-dev.safetensors": f"diffusion_models/{float_model}",
+        "wan2.1_t2v_14B_fp8_scaled.safetensors": model,
+        "clip_l.safetensors": encoder,
+        "t5xxl_fp8_e4m3fn_scaled.safetensors": "none",
+        "umt5_xxl_fp8_e4m3fn_scaled.safetensors": encoder,
+        "ae.safetensors": vae,
+        "wan_2.1_vae.safetensors": vae,
+        "style_lora.safetensors": lora,
+        "detail_lora.safetensors": lora,
+    }

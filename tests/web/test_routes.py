@@ -1,0 +1,97 @@
+"""The routes and the VBARStats node in a real server."""
+
+import json
+import time
+from urllib.error import HTTPError
+
+import pytest
+
+pytestmark = pytest.mark.comfy
+
+PARTS = ("paged_bytes", "host_bytes", "activation_bytes", "other_bytes", "free_bytes")
+
+
+@pytest.fixture
+def graph_of(harness, models):
+    def graph_of(steps=2):
+        graph = harness.Graph()
+        model = graph.watermark(graph.model(models.model("flux_tiny", "fp8")), gb=0.004)
+        return graph, graph.stats(graph.sample(model, harness.Sampling(steps=steps)))
+
+    return graph_of
+
+
+def wait_for_model(server, condition):
+    for _ in range(600):
+        found = [model for model in server.stats()["models"] if condition(model)]
+        if found:
+            return found[0]
+        time.sleep(0.1)
+    pytest.fail(f"Not reached: {server.stats()}")
+
+
+def test_the_node_and_the_route_give_the_same_snapshot(server, graph_of):
+    graph, stats = graph_of()
+    graph.record(stats.output(2))
+    graph.add("PreviewAny", source=stats.output(1))
+    result = server.run(graph)
+    (snapshot,) = result.ui("vbar_stats")
+    assert json.loads(result.ui("text")[0]) == snapshot
+    assert server.stats()["models"] == snapshot["models"]
+
+    (model,), (device,) = snapshot["models"], snapshot["devices"]
+    assert 0 < model["resident_bytes"] <= 0.004 * 2**30
+    assert device["paged_bytes"] == model["resident_bytes"] + model["staging_bytes"]
+    assert sum(device[part] for part in PARTS) == device["total_bytes"]
+    assert snapshot["advice"] == model["advice"]
+    assert snapshot["advice"]["limit"] != "unknown"
+
+    picture = result.tensor
+    assert (picture.shape[0], picture.shape[3]) == (1, 3)
+    assert 0 <= picture.min() < picture.max() <= 1
+
+    layers = server.get(f"/api/paged_quant/layers/{model['id']}")["layers"]
+    assert max(layer["offset"] + layer["bytes"] for layer in layers) <= model["total_bytes"]
+    assert "float8_e4m3fn" in {layer["format"] for layer in layers}
+
+
+def test_the_node_needs_no_input_and_is_never_cached(server):
+    prompt = {"1": {"class_type": "VBARStats", "inputs": {}}}
+    first, second = (server.run(prompt).ui("vbar_stats")[0] for _ in range(2))
+    assert first["models"] == []
+    assert second["time"] > first["time"]
+
+
+def test_release_takes_effect_on_an_idle_server(server, graph_of):
+    (model,) = server.run(graph_of()[0]).ui("vbar_stats")[0]["models"]
+    server.post(f"/paged_quant/release/{model['id']}", {})
+    released = wait_for_model(server, lambda model: model["resident_bytes"] == 0)
+    assert released["recent_evictions"][-1]["cause"] == "released on request"
+    assert server.run(graph_of()[0]).ui("vbar_stats")[0]["models"][0]["pages"] == model["pages"]
+
+
+def test_commands_in_mid_run_leave_the_latent_as_it_was(server, graph_of):
+    graph, latent = graph_of(steps=24)
+    graph.record(latent)
+    prompt_id = server.queue(graph)
+    model = wait_for_model(server, lambda model: model["steps"])
+    for action in ("release", "prioritize"):
+        server.post(f"/paged_quant/{action}/{model['id']}", {})
+    disturbed = server.wait(prompt_id)
+    assert disturbed.ui("vbar_stats")[0]["models"][0]["evictions"] > 0, "the release came before the end"
+
+    graph, latent = graph_of(steps=24)
+    graph.record(latent)
+    assert server.run(graph).tensor.equal(disturbed.tensor)
+
+
+@pytest.mark.parametrize(
+    ("model_id", "status"), [("flux", 400), ("-1", 400), ("9" * 40, 400), ("987654", 404)]
+)
+@pytest.mark.parametrize("action", ["layers", "prioritize", "release"])
+def test_a_bad_id_is_refused_with_the_fix(cpu_server, action, model_id, status):
+    route = f"/paged_quant/{action}/{model_id}"
+    with pytest.raises(HTTPError) as refusal:
+        cpu_server.get(route) if action == "layers" else cpu_server.post(route, {})
+    assert refusal.value.code == status
+    assert "/paged_quant/stats" in json.load(refusal.value)["error"]
