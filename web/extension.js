@@ -4,17 +4,23 @@ import { app } from "../../scripts/app.js";
 import { Client } from "./panel/client.js";
 import { h } from "./panel/dom.js";
 import { NodeMap } from "./panel/node_map.js";
+import { NodeReport } from "./panel/node_report.js";
 import { Panel } from "./panel/panel.js";
 
-const NODE_WIDTH = 340;
-const NODE_MAP_HEIGHT = 190;
-
 const client = new Client((path, options) => api.fetchApi(path, options));
-const nodeMaps = new WeakMap();
+
+const REPORT = { makeView: () => new NodeReport(), key: "text", width: 460, height: 120 };
+// What is drawn on a node, from which key of its output, and the least room that it needs.
+const ON_NODES = {
+  VBARStats: { makeView: () => new NodeMap(client), key: "vbar_stats", width: 340, height: 190 },
+  InspectCheckpoint: REPORT,
+  SaveQuantizedModel: REPORT,
+};
+const views = new WeakMap();
 
 function showOnNode(node, output) {
-  const snapshot = output?.vbar_stats?.at(-1);
-  if (snapshot) nodeMaps.get(node)?.update(snapshot);
+  const value = views.has(node) && output?.[ON_NODES[node.comfyClass].key]?.at(-1);
+  if (value) views.get(node).update(value);
 }
 
 app.registerExtension({
@@ -29,7 +35,7 @@ app.registerExtension({
     app.extensionManager.registerSidebarTab({
       id: "paged-quant",
       type: "custom",
-      icon: "pi pi-th-large",
+      icon: "pi pi-microchip",
       title: "Pages",
       tooltip: "PagedQuant: what is in VRAM, and what limits the run",
       // The frontend calls this again whenever it redraws the sidebar.
@@ -41,16 +47,17 @@ app.registerExtension({
   },
 
   nodeCreated(node) {
-    if (node.comfyClass !== "VBARStats") return;
-    const map = new NodeMap(client);
-    nodeMaps.set(node, map);
-    const widget = node.addDOMWidget("pages", "paged_quant_pages", map.element, {
+    if (!Object.hasOwn(ON_NODES, node.comfyClass)) return;
+    const { makeView, width, height } = ON_NODES[node.comfyClass];
+    const view = makeView();
+    views.set(node, view);
+    const widget = node.addDOMWidget("result", "paged_quant_result", view.element, {
       serialize: false,
-      getMinHeight: () => NODE_MAP_HEIGHT,
+      getMinHeight: () => height,
     });
-    // The option keeps the map out of the prompt, and this keeps it out of the saved workflow.
+    // The option keeps the view out of the prompt, and this keeps it out of the saved workflow.
     widget.serialize = false;
-    node.setSize([NODE_WIDTH, node.computeSize()[1]]);
+    node.setSize([width, node.computeSize()[1]]);
 
     const { onExecuted } = node;
     node.onExecuted = function (output) {
@@ -62,7 +69,7 @@ app.registerExtension({
   // Outputs come back this way when the user returns to a workflow's tab.
   onNodeOutputsUpdated(outputs) {
     for (const [id, output] of Object.entries(outputs)) {
-      if (output?.vbar_stats) showOnNode(app.graph.getNodeById(id), output);
+      showOnNode(app.graph.getNodeById(id), output);
     }
   },
 });

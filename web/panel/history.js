@@ -38,7 +38,7 @@ export class History {
     this.element.hidden = this.#steps.hidden && this.#evictions.hidden;
     this.#fillChart(steps.slice(-STEPS_DRAWN));
     this.#fillRows(steps.slice(-STEPS_LISTED).reverse());
-    setText(this.#count, `${evictions} in all`);
+    setText(this.#count, `${evictions} ${evictions === 1 ? "page" : "pages"} in all`);
     const latest = recent_evictions.slice(-EVICTIONS_LISTED).reverse();
     this.#fillList(latest.map(({ time, bytes, cause }) => ({ when: ago(now - time), bytes, cause })));
   }

@@ -11,7 +11,12 @@ const NOTICE_MS = 6000;
 
 // [route, label, what it does, what to say once it is done]
 const ACTIONS = [
-  ["prioritize", "Prioritize", "Put this model first in line for memory", "Now first in line for memory."],
+  [
+    "prioritize",
+    "Prioritize",
+    "Put this model ahead of others of the same priority",
+    "First in line from its next step.",
+  ],
   ["release", "Release", "Free this model's pages; it loads again when it next runs", "Released."],
 ];
 
