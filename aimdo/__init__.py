@@ -1,5 +1,6 @@
 """Pages bytes through device memory. Knows no weight format and no ComfyUI."""
 
+from .allocator import get_torch_allocator
 from .arena import set_device_budget
 from .backends import Backend, device_memory, get_backend, resolve_device
 from .errors import AimdoError, CorruptPage, DriverError, OutOfDeviceMemory, UnsupportedDevice
@@ -38,6 +39,7 @@ __all__ = [
     "device_memory",
     "get_backend",
     "get_tensor_from_raw_ptr",
+    "get_torch_allocator",
     "hostbuf_to_tensor",
     "resolve_device",
     "set_device_budget",

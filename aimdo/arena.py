@@ -134,6 +134,22 @@ class Arena:
                 owner.note_mapped(page)
                 return True
 
+    def allocate(self, size: int) -> int:
+        """Memory outside the VBARs, at the cost of any page that is neither pinned nor under a floor."""
+        with self.lock:
+            everyone = [(each, 0) for each in self.lowest_first()]
+            free = self.backend.memory()[0]
+            if size > free + self.resident_bytes():  # no eviction would be enough
+                everyone = []
+            # Windows spills to RAM where Linux fails, so the room is made before asking.
+            self.evict(everyone, size + self.headroom - free, "room for a tensor")
+            while True:
+                try:
+                    return self.backend.allocate(size)
+                except OutOfDeviceMemory:
+                    if not self.evict(everyone, size, "out of memory"):
+                        raise
+
     def _room(self) -> int:
         room = self.backend.memory()[0] - self.headroom
         return room if self.budget is None else min(room, self.budget - self.resident_bytes())

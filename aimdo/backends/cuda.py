@@ -11,6 +11,7 @@ from ..errors import DriverError, OutOfDeviceMemory
 from .base import Backend
 
 _Attribute = driver.CUdevice_attribute
+_API_VERSION = 12000
 
 
 def _check(name: str, result: tuple[Any, ...]) -> Any:
@@ -19,6 +20,12 @@ def _check(name: str, result: tuple[Any, ...]) -> Any:
         short = status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
         raise (OutOfDeviceMemory if short else DriverError)(name, int(status), status.name)
     return result[1] if len(result) == 2 else result[1:]
+
+
+def free_function() -> int:
+    """The address of the driver's cuMemFree, for native code to call."""
+    _check("cuInit", driver.cuInit(0))
+    return int(_check("cuGetProcAddress", driver.cuGetProcAddress(b"cuMemFree", _API_VERSION, 0))[0])
 
 
 class CudaBackend(Backend):
