@@ -121,7 +121,7 @@ class Pager:
             raise
 
     def acquire(self, block: int) -> int:
-        """The block's address, for work queued on the current stream. 0 if it is absent and not streamable."""
+        """The block's address, for work on the current stream. 0 if it is absent and not streamable."""
         self._trace.append(block)
         address = self._ready[block]
         if address:
@@ -188,7 +188,7 @@ class Pager:
             prefetcher.wraps = True
 
     def verify(self) -> None:
-        """In a step: checks every resident block against its source. A bad one is filled again on its next use."""
+        """In a step: checks each resident block against its source. A bad one is refilled on its next use."""
         backend, stream = self.backend, self.backend.current_stream()
         for index, address in enumerate(self._ready):
             for offset, extent in self.blocks[index].parts if address else ():

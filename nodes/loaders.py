@@ -21,15 +21,16 @@ def _option_inputs() -> list[Any]:
             "matmul",
             options=list(quant.MATMUL_MODES),
             default="auto",
-            tooltip="auto computes as the file intends. exact decodes the weights and leaves activations alone. "
-            "fast also sends nvfp4, mxfp8 and GGUF weights through the 8-bit tensor cores, at some accuracy.",
+            tooltip="auto computes as the file intends. exact decodes the weights and leaves activations "
+            "alone. fast also sends nvfp4, mxfp8 and GGUF weights through the 8-bit tensor cores, which "
+            "costs some accuracy.",
         ),
         io.Combo.Input(
             "kernels",
             options=list(quant.KERNEL_CHOICES),
             default="auto",
-            tooltip="auto takes the fastest that is available. kitchen prefers comfy-kitchen's kernels, native "
-            "prefers PagedQuant's own, and torch uses neither.",
+            tooltip="auto takes the fastest that is available. kitchen prefers comfy-kitchen's kernels, "
+            "native prefers PagedQuant's own, and torch uses neither.",
         ),
         io.Combo.Input(
             "quantize",
@@ -78,7 +79,7 @@ class LoadQuantizedCLIP(io.ComfyNode):
             node_id="LoadQuantizedCLIP",
             display_name="Load Quantized CLIP",
             category="paged_quant",
-            description="Loads one to four text encoders, quantized or not. What does not fit in VRAM is streamed.",
+            description="Loads one to four text encoders. What does not fit in VRAM is streamed.",
             inputs=[
                 io.Combo.Input(
                     "clip_name", options=names, tooltip="A safetensors or GGUF file in models/text_encoders."
@@ -129,7 +130,7 @@ class LoadQuantizedCheckpoint(io.ComfyNode):
             node_id="LoadQuantizedCheckpoint",
             display_name="Load Quantized Checkpoint",
             category="paged_quant",
-            description="Loads an all-in-one checkpoint, and pages its diffusion model and its text encoders.",
+            description="Loads an all-in-one checkpoint, and pages its model and its text encoders.",
             inputs=[
                 io.Combo.Input(
                     "ckpt_name",

@@ -19,8 +19,8 @@ class ReplaySteps(io.ComfyNode):
             node_id="ReplaySteps",
             display_name="Replay Steps",
             category="paged_quant",
-            description="Records a step as a CUDA graph and replays it, which skips all its Python. Do not combine "
-            "it with nodes that keep state between steps, such as step caches.",
+            description="Records a step as a CUDA graph and replays it, which skips all its Python. "
+            "Do not combine it with nodes that keep state between steps, such as step caches.",
             inputs=[io.Model.Input("model", tooltip="A model from a PagedQuant loader.")],
             outputs=[io.Model.Output(tooltip="The model, replaying its steps.")],
         )

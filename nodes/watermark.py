@@ -19,17 +19,17 @@ def _limit_inputs() -> list[Any]:
             default=-1.0,
             min=-1.0,
             max=4096.0,
-            step=0.25,
+            step=0.1,
             round=False,
-            tooltip="The most VRAM, in GiB, that the resident pages may take. -1 follows the free memory, and "
-            "0 streams everything. The picture is the same at any value.",
+            tooltip="The most VRAM, in GiB, that the resident pages may take. -1 follows the free memory, "
+            "and 0 streams everything. The picture is the same at any value.",
         ),
         io.Float.Input(
             "keep_gb",
             default=0.0,
             min=0.0,
             max=4096.0,
-            step=0.25,
+            step=0.1,
             round=False,
             tooltip="GiB of resident pages that other models cannot take.",
         ),
@@ -37,7 +37,7 @@ def _limit_inputs() -> list[Any]:
             "priority",
             options=list(TIERS),
             default="normal",
-            tooltip="When memory is short, a model takes pages only from those of the same or a lower priority.",
+            tooltip="When memory is short, a model takes pages only from those of equal or lower priority.",
         ),
     ]
 

@@ -36,8 +36,9 @@ class KroneckerBranch(_Branch):
 class Merge(Protocol):
     """Any change to a float weight or bias."""
 
-    #: The bytes that `to` puts on a device.
-    nbytes: int
+    @property
+    def nbytes(self) -> int:
+        """What `to` puts on a device."""
 
     def __call__(self, tensor: Tensor) -> Tensor:
         """May change its argument, which is f32."""

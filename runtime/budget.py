@@ -35,9 +35,13 @@ class Surroundings:
         """Called when a step ran out of memory and is about to start again."""
 
 
+def _keeps_cache(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_allocator_backend() != "pluggable"
+
+
 def torch_memory(device: torch.device) -> tuple[int, int]:
-    """The bytes in live tensors, and those that torch holds in all. The CPU's allocator keeps no cache."""
-    if device.type != "cuda":
+    """The bytes in live tensors, and those that torch holds in all. Zeros where it keeps no cache."""
+    if not _keeps_cache(device):
         return 0, 0
     stats = torch.cuda.memory_stats_as_nested_dict(device)
     return stats["allocated_bytes"]["all"]["current"], stats["reserved_bytes"]["all"]["current"]
@@ -66,7 +70,7 @@ class Activations:
         return self._seen.get(shape, estimate)
 
     def spare(self, shape: Hashable, need: int, wanted: int) -> int:
-        """Free memory beyond `need`; negative if short. Empties torch's cache where that helps to get `wanted`."""
+        """Free memory beyond `need`, or the lack of it. Empties torch's cache if that helps to `wanted`."""
         allocated, reserved = torch_memory(self._device)
         cached = reserved - allocated
         spare = aimdo.device_memory(self._device)[0] - max(0, need - cached)
@@ -89,7 +93,7 @@ class Activations:
             self._allocated_before = torch_memory(self._device)[0]
 
     def finish(self, shape: Hashable, completed: bool) -> None:
-        if self._measuring and completed and self._device.type == "cuda":
+        if self._measuring and completed and _keeps_cache(self._device):
             if len(self._seen) >= _MOST_SHAPES:
                 self._seen.clear()
             peak = torch_memory(self._device)[1] - self._allocated_before

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,7 +54,7 @@ class LazyWeight(Tensor):
         device, dtype, *_ = torch._C._nn._parse_to(*args[:3], **kwargs)
         return self.load(device or self.device, dtype or self.dtype)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyWeight({list(self.shape)}, {self.dtype}, {self.device})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -76,8 +77,10 @@ class LazyWeight(Tensor):
                     f"{func} tried to change a paged weight in place, but pages are a cache of the file. "
                     "Apply the change as a patch, or load this model with the stock loader."
                 )
-        args, kwargs = tree_map_only(cls, lambda lazy: lazy.to(lazy.device), (args, kwargs))
-        return func(*args, **kwargs)
+        # Torch goes on to tie a view to its base, which is a normal tensor, so the view must be one too.
+        with torch.inference_mode(False) if func.is_view else contextlib.nullcontext():
+            args, kwargs = tree_map_only(cls, lambda lazy: lazy.to(lazy.device), (args, kwargs))
+            return func(*args, **kwargs)
 
 
 def decode_from_ram(packed: PackedWeight, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from .. import aimdo, quant
 from .layer import PagedLayer, Role
+from .lazy import decode_from_ram
 from .limits import Limits
 from .model import PagedModel
 from .quantizing import quantize_layers
@@ -137,11 +138,11 @@ def _layer(path: str, child: nn.Module, weight: Any, bias: Any) -> PagedLayer:
 def _load_the_rest(module: nn.Module, weights: Mapping[str, Tensor | quant.PackedWeight]) -> None:
     rest = {}
     for key, own in module.state_dict().items():
-        if (value := weights.get(key)) is not None:
-            packed = isinstance(value, quant.PackedWeight)
-            rest[key] = (
-                value.fit(own.shape).dequantize(own.dtype) if packed else value.to(own.dtype, copy=True)
-            )  # type: ignore[union-attr]
+        value = weights.get(key)
+        if isinstance(value, quant.PackedWeight):
+            rest[key] = decode_from_ram(value.fit(own.shape), torch.device("cpu"), own.dtype)
+        elif value is not None:
+            rest[key] = value.to(own.dtype, copy=True)
     module.load_state_dict(rest, strict=False, assign=True)
 
 
@@ -153,7 +154,7 @@ def input_shape(*values: Any) -> tuple[torch.Size, ...]:
 def run_as_steps(
     module: nn.Module, method: str, model: PagedModel, size: Callable[..., tuple[Any, int]] | None = None
 ) -> None:
-    """Makes each call of one instance's method a step. `size` gives its shape and estimate from its arguments."""
+    """Makes each call of one instance's method a step. `size` gives a call's shape and estimate."""
     function = getattr(type(module), method)
     owner = weakref.ref(module)  # a cycle would keep the pages until the collector runs
 

@@ -18,7 +18,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def explain(name: str, device: torch.device, weights: int, floors: int, activations: int) -> RuntimeError:
-    """`weights` is all that our models still hold; `floors` is the part that other models' `keep_gb` protects."""
+    """`weights` is all that our models still hold; `floors` is the part under other models' `keep_gb`."""
     free, total = aimdo.device_memory(device)
     others = max(0, total - free - weights - activations)
     fixes = ["lower the resolution, the frame count or the batch size"]

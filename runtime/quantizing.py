@@ -19,7 +19,7 @@ def quantize_layers(
     kernels: str = "auto",
     progress: Callable[[int], None] | None = None,
 ) -> None:
-    """Before the layers join a model. Those that are quantized already stay so: a second rounding only adds error."""
+    """Before the layers join a model. Quantized ones stay as they are: a second rounding only adds error."""
     if format not in QUANTIZE_CHOICES:
         raise ValueError(f"quantize is {format!r}. Choose one of: {', '.join(QUANTIZE_CHOICES)}.")
     if format == "none":

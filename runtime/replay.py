@@ -1,4 +1,4 @@
-"""Replays a step as a CUDA graph, copies included. A VBAR's addresses never change, so they can be baked in."""
+"""Replays a step as a CUDA graph, copies included. It can, because a VBAR's addresses never change."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def _fingerprint(leaf: Any) -> Hashable:
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.dtype, leaf.reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
     if leaf is None or isinstance(leaf, str | int | float | torch.dtype | torch.device):
-        return type(leaf), leaf
+        return repr(leaf)
     return id(leaf)
 
 
@@ -109,7 +109,7 @@ class Replayer:
             torch.cuda.empty_cache()
 
     def reserve(self, activations: int) -> int:
-        """Memory to leave for a graph, which has activations of its own. Once captured, it is simply taken."""
+        """Memory to leave for a graph's own activations, until it is captured and has taken them."""
         return activations * 3 // 2 if self.enabled and not self._refusal and not self.graphs else 0
 
     def describe(self) -> dict[str, Any] | None:

@@ -85,7 +85,7 @@ def _own_bias(bias: Tensor, shape: torch.Size) -> Tensor:
 
 
 def _part(path: str, is_clip: bool) -> str:
-    """What a file may leave out as a whole: an unused branch, a vision tower, the last blocks of an encoder."""
+    """What a file may leave out whole: an unused branch, a vision tower, an encoder's last blocks."""
     if is_clip:
         block = _BLOCK.match(path)
         return block.group() if block else path

@@ -96,7 +96,7 @@ def model_metadata(patcher: Any) -> dict[str, str]:
 
 
 def stock_state_dict(patcher: Any, root: torch.nn.Module, prefix: str) -> dict[str, Tensor]:
-    """What the stock savers write. A patched layer is quantized again, as stock does; any other keeps its bytes."""
+    """What the stock savers write. A patched layer is quantized again; any other keeps its bytes."""
     patcher.paged.check_files()
     saved = {}
     for key in weight_keys(root):

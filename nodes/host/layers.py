@@ -32,8 +32,10 @@ class Adoption:
 
 
 class Paged(nn.Module):
-    """`weight` and `bias` give the patched values to any code that reads them. `state_dict()` is the file's."""
+    """`weight` and `bias` give the patched values to whoever reads them. `state_dict()` is the file's."""
 
+    weight: Tensor
+    bias: Any
     role: Role = "other"
     adoption: Adoption | None = None
     layer: PagedLayer | None = None
@@ -134,7 +136,7 @@ class Paged(nn.Module):
         self._parameters[name] = view  # type: ignore[assignment]
 
     def _is_ours(self) -> bool:
-        """False once another pack has wrapped or replaced the weight; the host's general path serves those."""
+        """False once another pack has wrapped or replaced the weight: that takes the host's own path."""
         return (
             self._parameters["weight"] is self._view and not self.weight_function and not self.bias_function
         )
@@ -234,7 +236,7 @@ class PagedOperations(manual_cast):
             run_every_op()
             if self._is_ours():
                 return self.layer.linear(input)  # type: ignore[union-attr]
-            return self.forward_comfy_cast_weights(input)
+            return manual_cast.Linear.forward_comfy_cast_weights(self, input)
 
     class Embedding(Paged, manual_cast.Embedding):
         role = "table"
@@ -243,7 +245,7 @@ class PagedOperations(manual_cast):
         def forward_comfy_cast_weights(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Any:
             if self._is_ours() and self.max_norm is None:
                 return self._layer().rows(input, out_dtype or self.weight.dtype)
-            return super().forward_comfy_cast_weights(input, out_dtype=out_dtype)
+            return manual_cast.Embedding.forward_comfy_cast_weights(self, input, out_dtype=out_dtype)
 
     class Conv1d(_Convolution, manual_cast.Conv1d):
         pass

@@ -20,7 +20,7 @@ from .options import LoadOptions
 
 log = logging.getLogger("paged_quant")
 
-# In an all-in-one file, what lies under these goes to our layers. The rest, the VAE above all, goes to stock's.
+# In an all-in-one file, what lies under these goes to our layers. The rest, such as the VAE, is stock's.
 _PAGED_PARTS = ("model.", "net.", "cond_stage_model.", "conditioner.", "text_encoders.")
 _LOADERS = {
     "LoRA": "Load it with a LoRA loader.",

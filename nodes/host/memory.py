@@ -46,7 +46,7 @@ class HostSurroundings(Surroundings):
     def make_room(self, device: torch.device, size: int) -> None:
         """Trims the host's idle models, least recently used first.
 
-        Its own `free_memory` would unload them whole, and with them the pinned RAM that brings them back fast.
+        Its own `free_memory` would unload them whole, along with the pinned RAM that brings them back fast.
         """
         if device.type == "cpu":
             return
@@ -69,7 +69,7 @@ class HostSurroundings(Surroundings):
 
 
 class PagedEntry(management.LoadedModel):
-    """Our model in the host's list of loaded ones. Only here can a shortage be told from "unload everything"."""
+    """Our model in the host's list of loaded ones. Only here does a shortage differ from "unload all"."""
 
     def model_unload(self, memory_to_free: float | None = None, *args: Any, **kwargs: Any) -> bool:
         patcher = self.model

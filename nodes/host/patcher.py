@@ -6,6 +6,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+import comfy.model_management
 import comfy.model_patcher
 import torch
 from comfy.patcher_extension import WrappersMP
@@ -62,7 +63,7 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
         return int(min(super().loaded_size(), self.paging.unpaged_bytes)) + self.paged.held_bytes
 
     def get_free_memory(self, device: torch.device) -> int:
-        """The sampler batches by this figure, and batching changes the bits. So it must not see the watermark."""
+        """Blind to the watermark, because the sampler batches by it and batching changes the bits."""
         held = sum(
             model.pager.vbar.loaded_size() + model.pager.ring_bytes for model in registry.lowest_first(device)
         )
@@ -233,6 +234,9 @@ def _diffusion_step(executor: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not hasattr(model, "paging"):  # some packs run another model under this one's options
         return executor(x, *args, **kwargs)
     _before_step(model)
+    if model.paging.bound is None and model.current_patcher is not None:
+        # Another node has unloaded the model in mid-sampling, and its patches with it.
+        comfy.model_management.load_models_gpu([model.current_patcher])
     paged: PagedModel = model.paging.paged
     shape = input_shape(x, args[:3], kwargs)
     estimate = int(model.memory_required(x.shape))

@@ -102,8 +102,8 @@ def _fits(branch: Branch, weight: HostMerge) -> bool:
     target = (len(range(rows)[branch.rows]), len(range(columns)[branch.columns]))
     if product != target:
         log.error(
-            "PagedQuant: a LoRA's factors %s and %s do not fit %s %s, so it is left out there, as stock leaves it "
-            "out. Was it made for another model?",
+            "PagedQuant: a LoRA's factors %s and %s do not fit %s %s, so it is left out there. "
+            "Was it made for another model?",
             *([a, b], [c, d], weight.key, list(target)),
         )
     return product == target

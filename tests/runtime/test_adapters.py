@@ -1,0 +1,69 @@
+"""Side branches and merges give the patched weight's result, and move no page."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from paged_quant.runtime import KroneckerBranch, LayerPatch, Limits, LowRankBranch
+
+
+class Doubling:
+    nbytes = 0
+
+    def __call__(self, tensor):
+        return tensor.mul_(2)
+
+    def to(self, device):
+        return self
+
+
+def noise(*shape):
+    return torch.randn(*shape) * 0.1
+
+
+def patches():
+    torch.manual_seed(5)
+    whole = LowRankBranch(noise(1024, 8), noise(8, 512), 0.7)
+    rows = LowRankBranch(noise(256, 4), noise(4, 512), -1.3, rows=slice(512, 768))
+    columns = LowRankBranch(noise(1024, 4), noise(4, 128), 1.1, columns=slice(128, 256))
+    lokr = KroneckerBranch(noise(4, 8), noise(256, 64), 2.0)
+    sliced_lokr = KroneckerBranch(noise(2, 8), noise(128, 64), 2.0, rows=slice(0, 256))
+    return {
+        "lora": LayerPatch((whole,)),
+        "stacked slices": LayerPatch((whole, rows, columns)),
+        "lokr and lora": LayerPatch((lokr, sliced_lokr, whole)),
+        "lora and bias": LayerPatch((whole,), bias=Doubling()),
+        "merge": LayerPatch(merge=Doubling(), bias=Doubling()),
+    }
+
+
+@pytest.mark.parametrize("format", ["none", "int8_convrot", "nvfp4"])
+@pytest.mark.parametrize("kind", patches())
+def test_a_patch_equals_the_patched_weight_at_any_watermark(paged, device, error, kind, format):
+    module, model = paged(blocks=2, quantize=format, matmul="exact")
+    linear, patch = module.blocks[1][1], patches()[kind]
+    x = torch.randn(3, 20, 512, device=device, dtype=torch.bfloat16)
+    plain = linear(x)
+    loaded = model.stats()["bytes_loaded"]
+
+    linear.layer.set_patch(patch)
+    weight = patch.apply(linear.layer.weight.dequantize(torch.float32).clone())
+    bias = linear.bias.float() * (2 if patch.bias else 1)
+    expected = functional.linear(x.float().cpu(), weight, bias)
+    patched = linear(x)
+    assert error(patched, expected) < 0.01 < 0.1 < error(plain, expected)
+    assert error(linear.weight.to(torch.float32), weight) < 1e-5
+    assert model.stats()["bytes_loaded"] == loaded
+
+    model.set_limits(Limits(0))
+    assert torch.equal(linear(x), patched)
+    linear.layer.set_patch(None)
+    assert torch.equal(linear(x), plain)
+    assert model.stats()["adapter_bytes"] == 0
+
+
+def test_adapters_are_counted(paged, tokens):
+    module, model = paged(blocks=2)
+    module.blocks[0][1].layer.set_patch(patches()["stacked slices"])
+    module(tokens)
+    assert model.stats()["adapter_bytes"] == 16 * (1024 + 512) * 2

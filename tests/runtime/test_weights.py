@@ -1,0 +1,85 @@
+"""Code that reads, saves, differentiates or compiles a paged layer."""
+
+import pytest
+import safetensors.torch
+import torch
+
+from paged_quant import quant, runtime
+from paged_quant.runtime import Limits
+
+PAGE = 2 << 20
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_reading_the_weight_decodes_it_from_the_pages(paged, tokens, device, inference):
+    module, model = paged(blocks=2, quantize="int8_convrot")
+    linear = module.blocks[0][1]
+    expected = linear.layer.weight.dequantize(torch.bfloat16)
+    with torch.inference_mode(inference):
+        module(tokens)
+        copied = model.stats()["bytes_loaded"] + model.stats()["bytes_streamed"]
+        assert (linear.weight.shape, linear.weight.device) == (expected.shape, device)
+        assert torch.equal((linear.weight * 1).cpu(), expected)
+        assert torch.equal(linear.weight.detach()[3].cpu(), expected[3])
+        assert torch.equal(torch.empty_like(expected).copy_(linear.weight), expected)
+    assert model.stats()["bytes_loaded"] + model.stats()["bytes_streamed"] == copied
+
+
+def test_the_weight_cannot_be_changed_in_place_or_through_a_copy(paged, tokens):
+    module, _ = paged(blocks=2)
+    expected = module(tokens)
+    weight = module.blocks[0][1].weight
+    with pytest.raises(RuntimeError, match="in place"):
+        weight.mul_(2)
+    weight.to(weight.device).zero_()
+    weight.to("cpu").zero_()
+    assert torch.equal(module(tokens), expected)
+
+
+def test_a_saved_model_is_paged_from_its_file(paged, network, tokens, device, tmp_path):
+    module, _ = paged(quantize="nvfp4")
+    path = tmp_path / "net.safetensors"
+    safetensors.torch.save_file({key: value.cpu() for key, value in module.state_dict().items()}, path)
+    with torch.device("meta"):
+        empty = network()
+    weights = quant.open_checkpoint(path).entries
+    model = runtime.page_module(empty, device, weights=weights, page_size=PAGE, watermark_bytes=PAGE)
+    assert torch.equal(empty(tokens), module(tokens))
+    assert model.stats()["bytes_streamed"] > 0
+
+
+def test_a_layer_without_values_is_named(network):
+    with torch.device("meta"):
+        empty = network()
+    with pytest.raises(ValueError, match="Layer embed has no values"):
+        runtime.page_module(empty, "cpu")
+
+
+def test_gradients_reach_the_input(paged, device, error):
+    module, _ = paged(blocks=1, quantize="float8_e4m3fn")
+    linear = module.blocks[0][1]
+    x = torch.randn(4, 512, device=device, dtype=torch.bfloat16, requires_grad=True)
+    linear(x).sum().backward()
+    assert error(x.grad[0], linear.weight.to(torch.float32).sum(0)) < 0.01
+
+
+def test_moving_pages_recompiles_nothing(paged, tokens):
+    module, model = paged(blocks=3, quantize="float8_e4m3fn")
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    class Block(torch.nn.Module):
+        def forward(self, block, x):
+            return x + block[3](block[2](block[1](block[0](x))))
+
+    compiled, x = torch.compile(Block(), backend=backend), module.embed(tokens)
+    expected = compiled(module.blocks[0], x)
+    count = len(graphs)
+    for cap in (0, PAGE, None):
+        model.set_limits(Limits(cap))
+        with model.step():
+            assert torch.equal(compiled(module.blocks[0], x), expected)
+    assert len(graphs) == count > 0
