@@ -18,8 +18,6 @@ _REPEATED_BLOCK = re.compile(r"(?:blocks?|layers?|refiner|(?:^|\.)h)\.\d+\.")
 _SENSITIVE = re.compile(
     r"(?:^|\.)(?:vae|first_stage_model|audio_vae|vocoder|final_layer|distilled_guidance_layer|router)\."
 )
-# ComfyUI renames the layers of an OpenCLIP encoder as it loads them, and leaves their scales behind.
-_RENAMED_BY_THE_HOST = re.compile(r"(?:^|\.)transformer\.resblocks\.")
 # ComfyUI detects a UNet from the width of this one, which 4-bit packing would halve.
 _MEASURED_BY_THE_HOST = re.compile(r"\.0\.attn2\.to_k\.weight$")
 
@@ -36,9 +34,7 @@ def should_quantize(name: str, shape: Sequence[int], format: str) -> bool:
     """
     if len(shape) != 2 or not name.endswith(".weight") or min(shape) < _SMALLEST_SIDE:
         return False
-    if not _REPEATED_BLOCK.search(name) or is_lookup_table(name):
-        return False
-    if _SENSITIVE.search(name) or _RENAMED_BY_THE_HOST.search(name):
+    if not _REPEATED_BLOCK.search(name) or is_lookup_table(name) or _SENSITIVE.search(name):
         return False
     layout, options = resolve_format(format)
     if layout.name == "nvfp4" and _MEASURED_BY_THE_HOST.search(name):

@@ -30,7 +30,7 @@ def _check_structure(raw: bytes) -> None:
     marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
     if len(marks) > MAX_VALUES:
         raise ValueError(f"it has more than the limit of {MAX_VALUES:,} values")
-    depth = np.cumsum(np.isin(marks, tuple(b"[{"))) - np.cumsum(np.isin(marks, tuple(b"]}")))
+    depth: np.ndarray = np.cumsum(np.isin(marks, tuple(b"[{"))) - np.cumsum(np.isin(marks, tuple(b"]}")))
     if depth.max(initial=0) > MAX_DEPTH:
         raise ValueError(f"it is nested deeper than the limit of {MAX_DEPTH}")
 

@@ -72,11 +72,13 @@ def _open_safetensors(file: MappedFile) -> Checkpoint:
     tensors, metadata = read_safetensors(file)
     notes: list[str] = []
     layers = gather_layers(file, tensors, metadata, notes)
+    origin = modelopt_origin(file, metadata, layers)
     identified = []
     for layer in layers:
+        if origin is not Origin.NONE and not layer.options:
+            layer.options["convrot"] = False  # ModelOpt has no ConvRot, so no flag was lost.
         with blaming(file, layer.name):
             identified.append((layer, identify(layer)))
-    origin = modelopt_origin(file, metadata, layers)
     restore_comfy_order(file, identified, origin, notes)
 
     entries: dict[str, Tensor | PackedWeight] = dict(tensors)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import logging
 import math
 import os
 import re
@@ -26,11 +27,17 @@ from .checkpoint import DECLARATION_KEYS, open_checkpoint
 from .kinds import guess_kind, has_diffusers_names
 from .writer import write_safetensors
 
+logger = logging.getLogger(__name__)
+
 Entries = Mapping[str, Tensor | PackedWeight]
 Progress = Callable[[int], None]
 
 # These describe the source's bytes, and would be false of the result.
 _STALE_METADATA = (*DECLARATION_KEYS, "modelspec.hash_sha256", "sshs_model_hash", "sshs_legacy_hash")
+
+# Stock ComfyUI builds CLIP encoders, and these kinds of model, from layers that ignore scales.
+_CLIP_LAYER = re.compile(r"(?:text|vision)_model\.encoder\.|transformer\.resblocks\.")
+_FLOAT_ONLY_KINDS = ("LoRA", "VAE", "ControlNet", "vision encoder")
 
 
 @dataclass(frozen=True)
@@ -74,13 +81,20 @@ def convert_file(
     """`save_quantized` for a file. `progress(total)` returns the callback."""
     checkpoint = open_checkpoint(source)
     entries = checkpoint.entries
-    if (kind := guess_kind(entries)) in ("LoRA", "VAE"):
+    if (kind := guess_kind(entries)) in _FLOAT_ONLY_KINDS:
         raise CheckpointError(source, f"this is a {kind}", "Convert a diffusion model or a text encoder.")
     if has_diffusers_names(entries):
         raise CheckpointError(
             source,
             "its layers have Diffusers names, and stock ComfyUI drops the scales when it renames those",
             "Load it in ComfyUI and save it with the SaveQuantizedModel node.",
+        )
+    if "encoder.block.0.layer.0.layer_norm.weight" in entries and not any(
+        "block.23." in key for key in entries
+    ):
+        logger.warning(
+            "%s: stock ComfyUI ignores the scales of a T5 this small. Load it with LoadQuantizedCLIP.",
+            checkpoint.name,
         )
     report_progress = progress(len(entries)) if progress else None
     values = list(entries.values())
@@ -200,6 +214,7 @@ def _choose(entries: Entries, path: Path, format: str, skip_layers: str) -> set[
         for key, value in entries.items()
         if (isinstance(value, PackedWeight) or value.dtype.is_floating_point)
         and should_quantize(key, value.shape, format)
+        and not _CLIP_LAYER.search(key)
     }
     if not chosen - skipped:
         raise CheckpointError(
@@ -207,13 +222,15 @@ def _choose(entries: Entries, path: Path, format: str, skip_layers: str) -> set[
             "no layer would be quantized",
             "Skip fewer layers."
             if chosen
-            else "Only linear layers of 64 x 64 or more in numbered blocks are.",
+            else "Only linear layers of 64 x 64 or more in numbered blocks are, and none of CLIP.",
         )
     return chosen - skipped
 
 
 def _stock_reads(key: str, weight: PackedWeight) -> bool:
     looked_up_by_row = weight.is_plain or issubclass(weight.layout, (Fp8Layout, Int8Layout))
+    if _CLIP_LAYER.search(key):
+        return weight.is_plain
     return weight.stock_readable and (looked_up_by_row or not is_lookup_table(key))
 
 

@@ -127,6 +127,7 @@ def _flattened(declaration: Any) -> dict[str, Any]:
     options = {**(nested if isinstance(nested, dict) else {}), **declaration}
     if not isinstance(options.get("format") or "", str):
         raise LayoutError(f"the format {excerpt(options['format'])} is not a name")
-    if not options.get("format"):
+    # ModelOpt gives every layer its name for the whole model, which may be either of these.
+    if not options.get("format") or options["format"] in ("mixed_precision", "unknown"):
         options.pop("format", None)
     return options

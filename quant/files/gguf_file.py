@@ -10,6 +10,7 @@ from gguf import GGUFValueType, ReaderTensor
 from torch import Tensor
 
 from ..errors import CheckpointError, LayoutError, excerpt
+from ..formats.gguf import GgufLayout
 from ..layout import QUANT_ALGOS
 from ..packed import PackedWeight
 from .declarations import blaming
@@ -57,7 +58,7 @@ def _entry(file: MappedFile, reader: BoundedReader, tensor: ReaderTensor) -> Ten
     if kind in DTYPES:
         return file.view(tensor.data_offset, DTYPES[kind], shape)
     layout = QUANT_ALGOS.get(f"gguf_{kind.lower()}")
-    if layout is None:
+    if layout is None or not issubclass(layout, GgufLayout):
         known = ", ".join(
             name.removeprefix("gguf_").upper() for name in QUANT_ALGOS if name.startswith("gguf_")
         )
@@ -65,6 +66,7 @@ def _entry(file: MappedFile, reader: BoundedReader, tensor: ReaderTensor) -> Ten
     if not tensor.n_bytes:
         return torch.empty(shape)
     blocks = file.view(tensor.data_offset, torch.uint8, (tensor.n_bytes,))
+    layout.check_first_factors(blocks)
     weight = replace(layout.read({"weight": blocks}, {"orig_shape": tuple(shape)}), source=file)
     # Only layers decode their weights. Anything else is used by the model as it is.
     return weight if tensor.name.endswith(".weight") and len(shape) > 1 else weight.dequantize(torch.float32)

@@ -69,7 +69,8 @@ def gather_layers(
             )
         layer.tensors["weight"] = tensors[layer.name + ".weight"]
         prefixes = [prefix for prefix in legacy if layer.name.startswith(prefix)]
-        if prefixes and not layer.declared_by and "weight_scale" in layer.tensors:
+        scaled_floats = "weight_scale" in layer.tensors and layer.tensors["weight"].dtype != torch.int8
+        if prefixes and scaled_floats and not layer.declared_by:
             layer.declare("legacy", legacy_declaration(legacy[max(prefixes, key=len)]))
     _check_leftovers(file, tensors, layers, notes)
     return list(layers.values())

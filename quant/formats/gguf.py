@@ -12,7 +12,9 @@ from torch import Tensor
 from ..layout import Layout, Options, Shape, Tensors
 from ..packed import PackedWeight
 from . import gguf_blocks
-from .checks import as_bytes, wrong_tensor
+from .checks import as_bytes, require_finite, wrong_tensor
+
+_CHECKED_BYTES = 1 << 16
 
 
 class GgufLayout(Layout):
@@ -22,6 +24,8 @@ class GgufLayout(Layout):
 
     block_values: ClassVar[int]
     block_bytes: ClassVar[int]
+    #: The bytes of a block that hold its fp16 factors.
+    factors: ClassVar[slice]
     decode_blocks: ClassVar[Callable[[Tensor], Tensor]]
     required = ("weight",)
 
@@ -41,6 +45,14 @@ class GgufLayout(Layout):
         return cls.decode_blocks(weight.tensors["weight"].reshape(-1, cls.block_bytes))
 
     @classmethod
+    def check_first_factors(cls, blocks: Tensor) -> None:
+        """Factors lie among the codes, so checking them all would mean reading the whole file."""
+        first = blocks.view(-1, cls.block_bytes)[: _CHECKED_BYTES // cls.block_bytes, cls.factors]
+        require_finite(
+            first.clone(memory_format=torch.contiguous_format).view(torch.float16), "a block's scale"
+        )
+
+    @classmethod
     def stored_shape(cls, weight: PackedWeight) -> Shape:
         return cls._value_shape(weight.tensors["weight"])
 
@@ -53,27 +65,30 @@ class GgufLayout(Layout):
         return (*blocks.shape[:-1], blocks.shape[-1] // cls.block_bytes * cls.block_values)
 
 
-def _layout(decode: Callable[[Tensor], Tensor], block_values: int, block_bytes: int) -> type[GgufLayout]:
+def _layout(
+    decode: Callable[[Tensor], Tensor], block_values: int, block_bytes: int, factors: slice
+) -> type[GgufLayout]:
     members = {
         "name": f"gguf_{decode.__name__}",
         "block_values": block_values,
         "block_bytes": block_bytes,
+        "factors": factors,
         "decode_blocks": staticmethod(decode),
     }
     return type(f"Gguf{decode.__name__.upper()}Layout", (GgufLayout,), members)
 
 
 GGUF_LAYOUTS = (
-    _layout(gguf_blocks.q8_0, 32, 34),
-    _layout(gguf_blocks.q5_1, 32, 24),
-    _layout(gguf_blocks.q5_0, 32, 22),
-    _layout(gguf_blocks.q4_1, 32, 20),
-    _layout(gguf_blocks.q4_0, 32, 18),
-    _layout(gguf_blocks.iq4_nl, 32, 18),
-    _layout(gguf_blocks.q6_k, 256, 210),
-    _layout(gguf_blocks.q5_k, 256, 176),
-    _layout(gguf_blocks.q4_k, 256, 144),
-    _layout(gguf_blocks.iq4_xs, 256, 136),
-    _layout(gguf_blocks.q3_k, 256, 110),
-    _layout(gguf_blocks.q2_k, 256, 84),
+    _layout(gguf_blocks.q8_0, 32, 34, slice(0, 2)),
+    _layout(gguf_blocks.q5_1, 32, 24, slice(0, 4)),
+    _layout(gguf_blocks.q5_0, 32, 22, slice(0, 2)),
+    _layout(gguf_blocks.q4_1, 32, 20, slice(0, 4)),
+    _layout(gguf_blocks.q4_0, 32, 18, slice(0, 2)),
+    _layout(gguf_blocks.iq4_nl, 32, 18, slice(0, 2)),
+    _layout(gguf_blocks.q6_k, 256, 210, slice(208, 210)),
+    _layout(gguf_blocks.q5_k, 256, 176, slice(0, 4)),
+    _layout(gguf_blocks.q4_k, 256, 144, slice(0, 4)),
+    _layout(gguf_blocks.iq4_xs, 256, 136, slice(0, 2)),
+    _layout(gguf_blocks.q3_k, 256, 110, slice(108, 110)),
+    _layout(gguf_blocks.q2_k, 256, 84, slice(80, 84)),
 )

@@ -31,6 +31,7 @@ def model(trained):
         "img_in.weight": trained(256, 64).bfloat16(),
         "blocks.0.attn.qkv.bias": trained(127).half(),
         "blocks.0.conv.weight": trained(64, 64, 3, 3),
+        "text_encoders.clip_l.transformer.text_model.encoder.layers.0.mlp.fc1.weight": trained(64, 256),
         "steps": torch.tensor(7),
         "nothing": torch.zeros(0, 3),
         "mask": torch.tensor([True, False, True]),
@@ -107,7 +108,6 @@ def test_packed_sources_are_kept_converted_or_decoded_for_stock(packed, trained,
         ("model.embed_tokens.weight", (151936, 2560), ()),
         ("blocks.0.modulation", (256, 256), ()),
         ("first_stage_model.decoder.up_blocks.0.to_q.weight", (512, 512), ()),
-        ("conditioner.embedders.1.model.transformer.resblocks.0.mlp.c_fc.weight", (5120, 1280), ()),
     ],
 )
 def test_the_default_choice_of_layers(name, shape, formats):
@@ -189,6 +189,7 @@ def test_a_weight_that_is_not_finite_is_named(model, target, format, value):
     ("key", "cause"),
     [
         ("blocks.0.q.lora_A.weight", "this is a LoRA"),
+        ("controlnet_blocks.0.weight", "this is a ControlNet"),
         ("single_transformer_blocks.0.proj_mlp.weight", "Diffusers"),
     ],
 )
@@ -202,7 +203,7 @@ def test_convert_then_inspect_on_the_command_line(model, write, capsys):
     assert run(convert, source, "--format", "nvfp4", "--skip-layers", "blocks.1.mlp") == 0
     printed = capsys.readouterr()
     assert "%  blocks.0.mlp.0\n" in printed.out and "3 layers became nvfp4" in printed.out
-    assert "10/10 tensors" in printed.err
+    assert "11/11 tensors" in printed.err
 
     result = source.with_name("my model-nvfp4.safetensors")
     assert run(inspect, result, "--json") == 0

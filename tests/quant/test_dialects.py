@@ -240,6 +240,14 @@ def test_nibble_order_comes_from_evidence_or_is_refused(layer, write, refusal):
     refusal(write(comfy, MODELOPT), "nibble order.*ModelOpt and also", LAYER)
 
 
+def test_a_modelopt_file_of_mixed_formats(packed, write):
+    clean = {"a": packed("int8_tensorwise"), "b": packed("float8_e4m3fn")}
+    tensors = {f"{name}.{suffix}": part for name in clean for suffix, part in clean[name].tensors.items()}
+    path = write(tensors, MODELOPT | header({name: {"format": "mixed_precision"} for name in clean}))
+    for name, weight in clean.items():
+        assert_same(quant.open_checkpoint(path).entries[name + ".weight"], weight)
+
+
 def test_one_layers_scale_order_settles_the_files(layer, packed, write):
     clean, tensors = layer("mxfp8")
     odd = packed("mxfp8", (32, 64)).state_dict("odd.")

@@ -46,19 +46,18 @@ def assert_equal(found, expected):
 
 
 @pytest.mark.parametrize("kind", TYPES)
-def test_random_blocks_decode_to_the_packages_bits(write_gguf, kind):
+def test_random_blocks_decode_to_the_packages_bits(write_gguf, refusal, kind):
     ggml_type = gguf.GGMLQuantizationType[kind]
-    block_values, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
-    blocks = np.random.default_rng(0).integers(
-        0, 256, (128, 512 // block_values * block_bytes), dtype=np.uint8
-    )
-    weight = quant.open_checkpoint(write_gguf({"a.weight": (torch.from_numpy(blocks), kind)})).entries[
-        "a.weight"
-    ]
+    blocks = np.random.default_rng(0).integers(0, 256, (2048, gguf.GGML_QUANT_SIZES[ggml_type][1]), np.uint8)
     with np.errstate(all="ignore"):
         expected = torch.from_numpy(gguf.quants.dequantize(blocks, ggml_type))
+    blocks, finite = torch.from_numpy(blocks), expected.isfinite().all(dim=1)
+
+    weight = quant.open_checkpoint(write_gguf({"a.weight": (blocks[finite], kind)})).entries["a.weight"]
     assert weight.source.offset_of(weight.tensors["weight"]) is not None
-    torch.testing.assert_close(weight.dequantize(F32), expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(weight.dequantize(F32), expected[finite])
+    for block in blocks[~finite][:8]:
+        refusal(write_gguf({"a.weight": (block[None], kind)}), "scale is not finite", "a.weight")
 
 
 def test_a_diffusion_model_with_floats_reshaped_convolutions_and_bare_parameters(write_gguf, trained):
