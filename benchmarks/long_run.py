@@ -15,6 +15,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with temporary_testbed() as testbed, testbed.server("long_run", env=testbed.small_pages) as server:
+        server.check_pack()
         report = Endurance(server, testbed.models, testbed.small_flux, args.seed).run(args.prompts)
         if report.problems:
             print(server.log()[-4000:])

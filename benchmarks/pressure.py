@@ -209,6 +209,7 @@ def main() -> int:
         other.hardlink_to(path)
         for server in servers.values():
             server.wait_ready()
+            server.check_pack()
         if card:
             card.admit(list(servers))
         for name, server in servers.items():

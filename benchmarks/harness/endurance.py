@@ -79,7 +79,9 @@ class Endurance:
 
     def _tour(self) -> Iterator[Job]:
         pairs = itertools.product(self._files, ADAPTERS)
-        return (Job(*file, *adapter, side) for (file, adapter), side in zip(pairs, itertools.cycle(SIDES)))
+        return (
+            Job._make((*file, *adapter, side)) for (file, adapter), side in zip(pairs, itertools.cycle(SIDES))
+        )
 
     def _random_prompt(self) -> None:
         choose = self._random.choice

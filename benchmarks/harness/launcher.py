@@ -103,6 +103,11 @@ class Server(Client):
         self.stop()
         raise ServerGoneError(f"ComfyUI did not start. Its log ends:\n{self.log()[-4000:]}")
 
+    def check_pack(self) -> None:
+        """ComfyUI starts all the same when a pack does not load."""
+        if not self.get("/object_info/LoadQuantizedModel"):
+            raise RuntimeError(f"ComfyUI did not load the pack. Its log ends:\n{self.log()[-4000:]}")
+
     def stop(self) -> None:
         # It holds nothing worth saving, and a server stuck in a driver call ignores gentler signals.
         if self._process is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,7 +33,8 @@ class Testbed:
 
 @contextmanager
 def temporary_testbed(parent: Path | None = None) -> Iterator[Testbed]:
-    """For scripts: exits with a message where there is no ComfyUI."""
+    """For scripts: exits with a message where there is no ComfyUI, and cleans up when it is terminated."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     comfy = find_comfy()
     if comfy is None:
         raise SystemExit("Found no ComfyUI. Set COMFYUI_PATH, and run this with ComfyUI's Python.")

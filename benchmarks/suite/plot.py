@@ -26,7 +26,7 @@ def plot_card_sizes(results: Results, path: Path) -> None:
             axes.annotate(f"{point[1]:.0f}", point, ha="center", color=colour, fontsize=9, **offset)  # type: ignore[arg-type]
 
     draw("Stock ComfyUI", [results.get(case.on("stock")) for case in cases], "#b3541e", "s-", 8)
-    draw("PagedQuant", [results.get(case) for case in cases], "#1f63b5", "o-", 8)
+    draw("PagedQuant", [results.get(case) for case in cases], "#1f63b5", "o-", -15)
     bound = [max(results.get(FP8_WHOLE), results.link_seconds(case)) for case in cases]
     draw("Limit: our resident step, or our copies at the link's rate", bound, "#666666", ":", 0)
 

@@ -83,6 +83,7 @@ class Runner:
         if servers_starting:
             for server in self.servers.values():
                 server.wait_ready()
+            self.servers["ours"].check_pack()
             self.machine["comfyui"] = server.get("/system_stats")["system"]["comfyui_version"]
             if self._card:
                 self._card.admit(list(self.servers))

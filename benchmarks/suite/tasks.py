@@ -129,6 +129,6 @@ def _fingerprint(output: torch.Tensor) -> Measurement:
     values = output.flatten()
     picks = torch.randint(len(values), (256,), generator=torch.Generator().manual_seed(0))
     return {
-        "sha256": hashlib.sha256(values.view(torch.uint8).numpy()).hexdigest(),
+        "sha256": hashlib.sha256(values.view(torch.uint8).numpy().data).hexdigest(),
         "output_sample": [round(value, 4) for value in values[picks].tolist()],
     }

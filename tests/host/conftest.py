@@ -32,6 +32,7 @@ def shared_host(testbed):
         host = Host(testbed, server)
         host.flux_file()  # while the server starts
         server.wait_ready()
+        server.check_pack()
         yield host
     finally:
         server.stop()

@@ -13,9 +13,10 @@ import torch
 
 from .timing import timed_euler
 
-ANY = ("*", {})
-NONCE = ("STRING", {})
-COUNT = ("INT", {"min": 0, "max": 2**31})
+Input = tuple[str, dict[str, Any]]
+ANY: Input = ("*", {})
+NONCE: Input = ("STRING", {})
+COUNT: Input = ("INT", {"min": 0, "max": 2**31})
 
 # A SAMPLER has no output of its own, so its report waits here for ProbeTiming.
 _last_report: dict[str, Any] = {}
@@ -25,7 +26,7 @@ class _Probe:
     CATEGORY = "probe"
     FUNCTION = "run"
     RETURN_TYPES: tuple[str, ...] = ()
-    INPUTS: dict[str, tuple[str, dict[str, Any]]]
+    INPUTS: dict[str, Input]
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
