@@ -73,8 +73,8 @@ INLINE Run divide(Run run, float divisor) {
     const float reciprocal = __frcp_rn(divisor);
     UNROLL for (int i = 0; i < RUN; ++i) {
         const float estimate = run[i] * reciprocal;
-        // With the remainder negated, a zero keeps its sign.
-        run[i] = fmaf(-fmaf(estimate, divisor, -run[i]), reciprocal, estimate);
+        // With the signs this way round, -0 stays -0.
+        run[i] = fmaf(fmaf(estimate, divisor, -run[i]), -reciprocal, estimate);
     }
     return run;
 }

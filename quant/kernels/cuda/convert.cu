@@ -21,7 +21,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) convert(const Params p) {
     // present for a rotation.
     const auto row = [&](int i) { return min(first_row + i, m.rows - 1u); };
     Run runs[ROWS_PER_WARP];
-    UNROLL for (int i = 0; i < ROWS_PER_WARP; ++i) runs[i] = READER::read(m, row(i), inside ? column : 0);
+    UNROLL for (int i = 0; i < ROWS_PER_WARP; ++i) runs[i] = READER::fetch(m, row(i), inside ? column : 0);
+    UNROLL for (int i = 0; i < ROWS_PER_WARP; ++i) runs[i] = READER::finish(m, row(i), inside ? column : 0, runs[i]);
     if (!inside) return;
     UNROLL for (int i = 0; i < ROWS_PER_WARP; ++i) {
         store_run<OUT, RAGGED_ROWS>(p.out, static_cast<i64>(row(i)) * m.columns + column, runs[i], m.columns - column);

@@ -94,6 +94,9 @@ INLINE void fetch_operands(const Params& p, Shared& shared) {
         fetch(&p.x, &p.w, p.problem.k);
         fetch(&p.hidden, &p.up, p.problem.rank * OUT::BYTES);
     });
+    // A block's shared memory must outlive its neighbours' last arrivals there.
+#pragma unroll 1
+    for (int i = 0; i < STAGES; ++i, cursor.advance()) barrier(shared.drained[cursor.stage]).wait(cursor.parity ^ 1);
 }
 
 INLINE void fetch_columns(const Problem& problem, Shared& shared) {
@@ -256,8 +259,4 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if (warp < MATH_WARPS) MathWarp{p, shared, warp, lane}.run();
     else if (warp > MATH_WARPS) fetch_columns(p.problem, shared);
     else if (lane == 0) fetch_operands(p, shared);
-
-    // A block's shared memory must outlive its neighbours' last arrivals there.
-    __syncwarp();
-    if constexpr (CLUSTER > 1) sync_cluster();
 }

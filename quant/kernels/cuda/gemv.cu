@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemv(const Params p) {
 
     for (u32 first = 0; first < runs; first += THREADS) {
         const u32 run = first + threadIdx.x;
-        const Run x = INPUT::read(p.input, input_row, run < runs ? run * RUN : 0);
+        const Run x = read<INPUT>(p.input, input_row, run < runs ? run * RUN : 0);
         if (run < runs) {
             planes[run] = make_float4(x[0], x[1], x[2], x[3]);
             planes[runs + run] = make_float4(x[4], x[5], x[6], x[7]);
@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemv(const Params p) {
         const float4 low = planes[run], high = planes[runs + run];
         const Run x = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
         UNROLL for (int i = 0; i < ROWS_PER_WARP; ++i) {
-            const Run weights = WEIGHT::read(p.weight, row(i), run * RUN);
+            const Run weights = read<WEIGHT>(p.weight, row(i), run * RUN);
             UNROLL for (int j = 0; j < RUN; ++j) sums[i] = fmaf(weights[j], x[j], sums[i]);
         }
     }

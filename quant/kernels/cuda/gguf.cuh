@@ -4,8 +4,8 @@
 #include "elements.cuh"
 
 template <class Block>
-struct Gguf {
-    static INLINE Run read(const Matrix& m, u32 row, u32 column) {
+struct Gguf : Stored {
+    static INLINE Run fetch(const Matrix& m, u32 row, u32 column) {
         return Block::decode(m.row(row) + column / Block::VALUES * Block::BYTES, column % Block::VALUES);
     }
 };

@@ -54,7 +54,7 @@ INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.clust
 // Makes this thread's writes to shared memory visible to the copy engine.
 INLINE void publish_to_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
 INLINE void load_box(u32 destination, const TensorMap* map, int byte, int row, Barrier done) {
     asm volatile(

@@ -33,13 +33,13 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) quantize_rows(const Pa
     const Matrix& m = p.source;
     const u32 row = blockIdx.x, lane = threadIdx.x % WARP;
     const auto column = [](int i) { return (i * blockDim.x + threadIdx.x) * RUN; };
+    const auto readable = [&](int i) { return column(i) < m.columns ? column(i) : 0; };
 
     Run runs[RUNS_PER_THREAD];
-    UNROLL for (int i = 0; i < RUNS_PER_THREAD; ++i) {
-        runs[i] = READER::read(m, row, column(i) < m.columns ? column(i) : 0);
-    }
+    UNROLL for (int i = 0; i < RUNS_PER_THREAD; ++i) runs[i] = READER::fetch(m, row, readable(i));
     float peak = 0.0f;
     UNROLL for (int i = 0; i < RUNS_PER_THREAD; ++i) {
+        runs[i] = READER::finish(m, row, readable(i), runs[i]);
         // A mask, where a condition would let the compiler delay each load until its branch.
         const u32 mask = static_cast<int>(column(i) - m.columns) >> 31;
         peak = larger_magnitude(peak, __uint_as_float(__float_as_uint(largest_magnitude(runs[i])) & mask));

@@ -1,10 +1,11 @@
-// A reader turns stored bytes into runs of f32: `static Run read(const Matrix&, u32 row, u32 column)`,
-// with `column` a multiple of 8. Readers nest, and every kernel is compiled for the nest that a layer needs:
+// A reader turns stored bytes into runs of f32, at columns that are multiples of 8. Readers nest, and
+// every kernel is compiled for the nest that a layer needs:
 //
 //   int8 ConvRot weight      Rotated<RowScaled<Elements<I8>>, 256>
 //   its activations          Rotated<Elements<Bf16>, 256>
 //
-// None branches on the data, so the compiler can start the loads of several runs together.
+// The innermost one's `fetch` loads a run, and each outer one adds its step to `finish`. Kernels fetch all
+// their runs before they finish any, since the compiler moves no load across a rotation's shuffles.
 #pragma once
 #include "elements.cuh"
 
@@ -25,9 +26,18 @@ struct Matrix {
     INLINE float row_scale(u32 index) const { return __ldg(row_scales + index * row_scale_stride); }
 };
 
+struct Stored {
+    static INLINE Run finish(const Matrix&, u32, u32, const Run& run) { return run; }
+};
+
+template <class Reader>
+INLINE Run read(const Matrix& m, u32 row, u32 column) {
+    return Reader::finish(m, row, column, Reader::fetch(m, row, column));
+}
+
 template <class T, bool RAGGED>
-struct Elements {
-    static INLINE Run read(const Matrix& m, u32 row, u32 column) {
+struct Elements : Stored {
+    static INLINE Run fetch(const Matrix& m, u32 row, u32 column) {
         return load_run<T, RAGGED>(m.row(row), column, m.columns - column);
     }
 };
@@ -42,8 +52,8 @@ INLINE Words<2> nibbles_to_bytes(u32 nibbles) {
     return {__byte_perm(even, odd, 0x5140), __byte_perm(even, odd, 0x7362)};
 }
 
-struct Nvfp4 {
-    static INLINE Run read(const Matrix& m, u32 row, u32 column) {
+struct Nvfp4 : Stored {
+    static INLINE Run fetch(const Matrix& m, u32 row, u32 column) {
         const u32 nibbles = load_nibbles(m, row, column);
         const float block_scale = load_one<E4m3>(m.block_scales, swizzled_index(row, column / 16, m.blocks_in_row));
         Run run;
@@ -57,26 +67,26 @@ struct Nvfp4 {
     }
 };
 
-struct Mxfp8 {
-    static INLINE Run read(const Matrix& m, u32 row, u32 column) {
+struct Mxfp8 : Stored {
+    static INLINE Run fetch(const Matrix& m, u32 row, u32 column) {
         const u32 exponent = __ldg(m.block_scales + swizzled_index(row, column / 32, m.blocks_in_row));
         return load_run<E4m3>(m.row(row), column) * __uint_as_float(exponent << 23);
     }
 };
 
 // Two's-complement nibbles.
-struct Int4 {
-    static INLINE Run read(const Matrix& m, u32 row, u32 column) {
+struct Int4 : Stored {
+    static INLINE Run fetch(const Matrix& m, u32 row, u32 column) {
         return bytes_to_run(nibbles_to_bytes(load_nibbles(m, row, column) ^ 0x88888888u), 8);
     }
 };
 
 // W4A8 and W6A8 as the int8 codes that they stand for.
 template <int BITS, int GROUP, class Scale, bool CODEBOOK>
-struct Grouped {
+struct Grouped : Stored {
     static_assert(GROUP % RUN == 0, "a run must lie in one group");
 
-    static INLINE Run read(const Matrix& m, u32 row, u32 column) {
+    static INLINE Run fetch(const Matrix& m, u32 row, u32 column) {
         const u32 nibbles = load_nibbles(m, row, column);
         const float scale = load_one<Scale>(m.block_scales, row * m.blocks_in_row + column / GROUP);
         Run run;
@@ -102,35 +112,35 @@ struct Grouped {
 };
 
 template <class Inner>
-struct RowScaled {
-    static INLINE Run read(const Matrix& m, u32 row, u32 column) {
-        return Inner::read(m, row, column) * m.row_scale(row);
+struct RowScaled : Inner {
+    static INLINE Run finish(const Matrix& m, u32 row, u32 column, const Run& run) {
+        return Inner::finish(m, row, column, run) * m.row_scale(row);
     }
 };
 
-// Over the matrix's one scale, on the way to fp8. An infinity stays one, so that it saturates.
+// Over the matrix's one scale, on the way to fp8. What overflows stays large, so that it saturates.
 template <class Inner>
-struct Divided {
-    static INLINE Run read(const Matrix& m, u32 row, u32 column) {
-        const Run run = Inner::read(m, row, column);
-        Run quotients = divide(run, m.row_scale(0));
-        UNROLL for (int i = 0; i < RUN; ++i) quotients[i] = quotients[i] == quotients[i] ? quotients[i] : run[i];
-        return quotients;
+struct Divided : Inner {
+    static INLINE Run finish(const Matrix& m, u32 row, u32 column, Run run) {
+        run = Inner::finish(m, row, column, run);
+        const Run quotients = divide(run, m.row_scale(0));
+        UNROLL for (int i = 0; i < RUN; ++i) run[i] = quotients[i] == quotients[i] ? quotients[i] : run[i];
+        return run;
     }
 };
 
 // An asymmetric format's offset for each group. They are stored [groups, rows].
 template <class Inner, int GROUP, class T>
-struct Corrected {
-    static INLINE Run read(const Matrix& m, u32 row, u32 column) {
-        return Inner::read(m, row, column) + load_one<T>(m.corrections, column / GROUP * m.rows + row);
+struct Corrected : Inner {
+    static INLINE Run finish(const Matrix& m, u32 row, u32 column, const Run& run) {
+        return Inner::finish(m, row, column, run) + load_one<T>(m.corrections, column / GROUP * m.rows + row);
     }
 };
 
 template <class Inner, bool RAGGED>
-struct ColumnScaled {
-    static INLINE Run read(const Matrix& m, u32 row, u32 column) {
-        Run run = Inner::read(m, row, column);
+struct ColumnScaled : Inner {
+    static INLINE Run finish(const Matrix& m, u32 row, u32 column, Run run) {
+        run = Inner::finish(m, row, column, run);
         const Run scales = load_run<F32, RAGGED>(m.column_scales, column, m.columns - column);
         UNROLL for (int i = 0; i < RUN; ++i) run[i] *= scales[i];
         return run;
@@ -144,7 +154,7 @@ struct ColumnScaled {
 // The three low bits of a column pick a register and the next five a lane, so the whole warp must read
 // one strip together.
 template <class Inner, int GROUP>
-struct Rotated {
+struct Rotated : Inner {
     static_assert(GROUP == 4 || GROUP == 16 || GROUP == 64 || GROUP == 256, "a group must fit in a strip");
 
     template <int BIT>
@@ -169,9 +179,9 @@ struct Rotated {
         }
     }
 
-    static INLINE Run read(const Matrix& m, u32 row, u32 column) {
+    static INLINE Run finish(const Matrix& m, u32 row, u32 column, const Run& run) {
         constexpr float NORM = GROUP == 4 ? 0.5f : GROUP == 16 ? 0.25f : GROUP == 64 ? 0.125f : 0.0625f;
-        return butterflies<1>(Inner::read(m, row, column)) * NORM;
+        return butterflies<1>(Inner::finish(m, row, column, run)) * NORM;
     }
 };
 

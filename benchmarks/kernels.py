@@ -1,0 +1,277 @@
+"""Times the decoders and the linear layers at Flux's shapes. docs/kernels.md has the method."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import importlib.util
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+if "paged_quant" not in sys.modules:
+    # The checkout's folder may have any name, so it is bound to the import name by hand.
+    _spec: Any = importlib.util.spec_from_file_location(
+        "paged_quant", Path(__file__).parents[1] / "__init__.py"
+    )
+    sys.modules["paged_quant"] = importlib.util.module_from_spec(_spec)
+
+from paged_quant.benchmarks.packed_weights import FORMATS, random_weight
+from paged_quant.quant import PackedWeight
+from paged_quant.quant.kernels import gemm, readers
+from paged_quant.quant.kernels.card import HOPPER, describe
+from paged_quant.quant.kernels.convert import RowQuantizer
+from paged_quant.quant.kernels.launcher import current_stream
+from paged_quant.quant.ops import LinearPlan, LowRank, Request, native, plan_decode, plan_linear
+from paged_quant.quant.ops.arithmetic import Arithmetic
+
+GPU, BF16, E4M3 = torch.device("cuda", 0), torch.bfloat16, torch.float8_e4m3fn
+DECODED_SHAPE = (21504, 3072)
+
+# (M, N, K) and how often a step of Flux.1 at 1024 px calls it.
+_DOUBLE_BLOCK = ((9216, 3072), (3072, 3072), (12288, 3072), (3072, 12288))
+FLUX = {
+    **{(m, n, k): 19 for m in (4096, 512) for n, k in _DOUBLE_BLOCK},
+    **dict.fromkeys(((4608, 21504, 3072), (4608, 3072, 15360), (1, 18432, 3072), (1, 9216, 3072)), 38),
+}
+
+Planner = Callable[[PackedWeight], LinearPlan]
+
+
+def measure(call: Callable[[], object], calls: int = 6, repeats: int = 3) -> tuple[float, float]:
+    """Median microseconds of the GPU and of the host for one call."""
+    call()
+    samples = []
+    for _ in range(repeats):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        # The GPU waits while the host queues the calls, so that neither time holds the other.
+        torch.cuda._sleep(400_000 * calls)
+        start.record()
+        began = time.perf_counter()
+        for _ in range(calls):
+            call()
+        host = time.perf_counter() - began
+        end.record()
+        end.synchronize()
+        samples.append((start.elapsed_time(end) * 1e3 / calls, host * 1e6 / calls))
+    gpu_times, host_times = zip(*samples, strict=True)
+    return statistics.median(gpu_times), statistics.median(host_times)
+
+
+@functools.cache
+def weight_of(format: str, n: int, k: int) -> PackedWeight:
+    if format == "bfloat16":
+        return PackedWeight.plain(torch.randn((n, k), dtype=BF16, device=GPU) * 0.02)
+    return random_weight(format, n, k, GPU, extras=("weight_codebook",))
+
+
+def in_parallel(jobs: list[Callable[[], Any]]) -> list[Any]:
+    """Most of planning is compiling, which releases the GIL."""
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda job: job(), jobs))
+
+
+def decoder_calls(weight: PackedWeight) -> dict[str, tuple[Callable[[], object], int]]:
+    """Each column's call, and the bytes that it writes for one value."""
+    calls = {"bf16": (plan_decode(weight, BF16, GPU, "native").bind(weight.tensors), 2)}
+    if not weight.format.startswith(("int8", "convrot", "asym", "w6a8")):
+        n, k = weight.shape
+        out = torch.empty(n * (k + 4), dtype=torch.uint8, device=GPU)
+        for name, dtype, group in (("fp8", E4M3, None), ("int8", torch.int8, 256)):
+            reader = readers.stored_values(weight).rotated(group)
+            kernel, matrix = RowQuantizer(reader, dtype, describe(GPU)), reader.matrix(weight.tensors)
+            launch = functools.partial(kernel, matrix, n, out.data_ptr(), out[n * k :].data_ptr())
+            calls[name] = (lambda launch=launch, _alive=out: launch(current_stream(0)), 1)  # type: ignore[misc]
+    return calls
+
+
+def kitchen_decoder(weight: PackedWeight) -> Callable[[], object] | None:
+    """comfy-kitchen's own choice of backend, as stock ComfyUI gets it."""
+    try:
+        from comfy_kitchen import tensor as layouts
+    except ImportError:
+        return None
+    tensors, scale = weight.tensors, weight.tensors.get("weight_scale")
+    known: dict[str, Callable[[], tuple[str, dict[str, Any]]]] = {
+        "float8_e4m3fn": lambda: ("TensorCoreFP8Layout", {"scale": scale}),
+        "float8_e5m2": lambda: ("TensorCoreFP8Layout", {"scale": scale}),
+        "int8_tensorwise": lambda: ("TensorWiseINT8Layout", {"scale": scale, **weight.options}),
+        "nvfp4": lambda: (
+            "TensorCoreNVFP4Layout",
+            {"scale": tensors["weight_scale_2"], "block_scale": scale},
+        ),
+        "mxfp8": lambda: (
+            "TensorCoreMXFP8Layout",
+            {"scale": tensors["weight_scale"].view(torch.float8_e8m0fnu)},
+        ),
+        "convrot_w4a4": lambda: ("TensorCoreConvRotW4A4Layout", {"scale": scale, **weight.options}),
+        "asym_w4a8_int8": lambda: (
+            "AsymW4A8Int8Layout",
+            {
+                "scale": tensors["weight_s_rel"],
+                "s_channel": tensors["weight_s_channel"],
+                "codebook": tensors["weight_codebook"],
+                **weight.options,
+            },
+        ),
+    }
+    if weight.format not in known:
+        return None
+    name, fields = known[weight.format]()
+    layout = getattr(layouts, name)
+    params = layout.Params(orig_dtype=BF16, orig_shape=weight.shape, **fields)
+    return lambda: layout.dequantize(tensors["weight"], params)
+
+
+def decoders() -> None:
+    n, k = DECODED_SHAPE
+    source = torch.randn((n, k), dtype=BF16, device=GPU)
+    copy_rate = 2 * source.nbytes / measure(source.clone)[0]
+    print(f"\nDecoding {n} x {k}: us, and share of the copy bandwidth of {copy_rate / 1e6:.2f} TB/s")
+    print(f"{'':16}{'kitchen':>8}{'to bf16':>13}{'to fp8':>13}{'to int8':>13}")
+    weights = [weight_of(format, n, k) for format in FORMATS]
+    jobs = in_parallel([functools.partial(decoder_calls, weight) for weight in weights])
+    for format, weight, calls in zip(FORMATS, weights, jobs, strict=True):
+        theirs = kitchen_decoder(weight)
+        line = f"{format:16}" + (f"{measure(theirs)[0]:8.0f}" if theirs else f"{'-':>8}")
+        for call, size in calls.values():
+            taken = measure(call)[0]
+            line += f"{taken:8.0f}{(weight.nbytes + n * k * size) / taken / copy_rate:5.0%}"
+        print(line, flush=True)
+
+
+def chosen(kernels: str, matmul: str = "auto", capability: tuple[int, int] | None = None) -> Planner:
+    return lambda weight: plan_linear(weight, BF16, GPU, matmul, kernels, capability=capability)
+
+
+def forced(kind: Callable[..., gemm.Gemm], *tuning: Any) -> Planner:
+    def plan(weight: PackedWeight) -> LinearPlan:
+        operands = "int8" if weight.format == "int8_tensorwise" else "fp8"
+        request = Request(weight, BF16, describe(GPU), Arithmetic(operands, ""))
+        return native.plan_with(kind(native.operands_of(request), request.card, *tuning), request)
+
+    return plan
+
+
+def linear_rows(tiles: bool) -> list[tuple[str, str, Planner, tuple[int, ...]]]:
+    """(format, label, planner, LoRA ranks)"""
+    fp8, int8, plain, ranks = "float8_e4m3fn", "int8_convrot", (0,), (0, 32, 128)
+    rows = [
+        ("bfloat16", "torch", chosen("torch"), ranks),
+        (fp8, "kitchen", chosen("kitchen"), ranks),
+        (int8, "kitchen", chosen("kitchen"), ranks),
+        ("nvfp4", "kitchen", chosen("kitchen"), plain),
+        ("asym_w4a8_int8", "kitchen", chosen("kitchen"), plain),
+        ("convrot_w4a4", "kitchen", chosen("kitchen"), plain),
+        ("nvfp4", "native", chosen("native"), plain),
+        (int8, "native as sm_75", chosen("native", capability=(7, 5)), plain),
+        (int8, "native as sm_86", chosen("native", capability=(8, 6)), ranks),
+        (fp8, "native as sm_89", chosen("native", capability=(8, 9)), plain),
+        (int8, "native", chosen("native"), ranks),
+        (fp8, "native", chosen("native"), ranks),
+        ("asym_w4a8_int8", "native", chosen("native"), plain),
+        ("convrot_w4a4", "native", chosen("native"), plain),
+        *(
+            (format, "native, fast", chosen("native", "fast"), plain)
+            for format in ("nvfp4", "mxfp8", "gguf_q4_k")
+        ),
+    ]
+    if tiles:
+        rows[9:9] = [
+            (int8, f"mma {size}", forced(gemm.AmpereGemm, *size), plain)
+            for size in ((128, 4), (256, 3), (256, 4))
+        ]
+    if tiles and describe(GPU).target == HOPPER:
+        rows.append((fp8, "wgmma", forced(gemm.HopperGemm), ranks))
+        sizes = [
+            (256, 4, 2, 2, 1),
+            (256, 4, 2, 2, 0),
+            (256, 3, 4, 2, 0),
+            (256, 4, 2, 1, 1),
+            (192, 4, 3, 2, 1),
+            (192, 5, 1, 2, 1),
+            (128, 6, 2, 2, 1),
+            (128, 6, 2, 1, 1),
+        ]
+        for size in sizes:
+            rows.append((fp8, f"wgmma {size}", forced(gemm.HopperGemm, (gemm.HopperTile(*size),)), plain))
+    return rows
+
+
+def linears(tiles: bool) -> None:
+    print("\nLinear layers: GPU us at each M, N, K; then GPU and host ms for all of a Flux step's calls")
+    for axis in range(3):
+        print(f"{'':40}" + "".join(f"{shape[axis]:6}" for shape in FLUX) + ("     GPU    host" * (axis == 2)))
+    rows = linear_rows(tiles)
+    in_parallel([functools.partial(planner, weight_of(format, 3072, 3072)) for format, _, planner, _ in rows])
+    for format, label, planner, ranks in rows:
+        for rank in ranks:
+            times = [time_linear(planner, weight_of(format, n, k), m, rank) for m, n, k in FLUX]
+            totals = [
+                sum(t[i] * count for t, count in zip(times, FLUX.values(), strict=True)) / 1e3 for i in (0, 1)
+            ]
+            name = f"{format} {label}" + (f", rank {rank}" if rank else "")
+            print(
+                f"{name:40}"
+                + "".join(f"{gpu:6.0f}" for gpu, _ in times)
+                + f"{totals[0]:8.1f}{totals[1]:8.1f}",
+                flush=True,
+            )
+
+
+def time_linear(planner: Planner, weight: PackedWeight, m: int, rank: int) -> tuple[float, float]:
+    n, k = weight.shape
+    x, bias, down, up = (
+        torch.randn(shape, dtype=BF16, device=GPU) for shape in ((1, m, k), n, (rank, k), (n, rank))
+    )
+    linear = planner(weight).bind(weight.tensors, bias, LowRank(down, up) if rank else None)
+    return measure(lambda: linear(x))
+
+
+def parts() -> None:
+    print("\nParts: GPU us at M x K")
+    for m, k in ((4608, 3072), (4608, 15360), (512, 3072), (512, 12288)):
+        x = torch.randn((m, k), dtype=BF16, device=GPU)
+        out = torch.empty(m * (k + 4), dtype=torch.uint8, device=GPU)
+        line = f"{m} x {k}: clone {measure(x.clone)[0]:.1f}"
+        for name, dtype, group in (("fp8", E4M3, None), ("int8", torch.int8, 256)):
+            reader = readers.dense(BF16, m, k).rotated(group)
+            kernel, matrix = RowQuantizer(reader, dtype, describe(GPU)), reader.matrix({"weight": x})
+            gpu, host = measure(
+                functools.partial(kernel, matrix, m, out.data_ptr(), out[m * k :].data_ptr(), 0)
+            )
+            line += f", rows to {name} {gpu:.1f} (host {host:.1f})"
+        for rank in (32, 128):
+            down = torch.randn((rank, k), dtype=BF16, device=GPU)
+            gpu, host = measure(functools.partial(torch.nn.functional.linear, x, down))
+            line += f", down {rank} {gpu:.1f} (host {host:.1f})"
+        print(line, flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--no-tiles", action="store_true", help="leave out the matmuls' other tile sizes")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a CUDA device.")
+    print(f"{torch.cuda.get_device_name(GPU)}, torch {torch.__version__}")
+    with torch.inference_mode():
+        for section in (decoders, parts, functools.partial(linears, not args.no_tiles)):
+            began = time.perf_counter()
+            try:
+                section()
+            except Exception:
+                import traceback
+
+                traceback.print_exc()
+            print(f"({time.perf_counter() - began:.0f} s)")
+
+
+if __name__ == "__main__":
+    main()

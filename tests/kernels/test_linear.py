@@ -1,0 +1,158 @@
+"""What every bound linear layer promises, whoever implements it."""
+
+import threading
+
+import pytest
+import torch
+
+from paged_quant.benchmarks.packed_weights import FORMATS, on_device, random_weight
+from paged_quant.quant import PackedWeight
+from paged_quant.quant.ops import plan_linear
+from paged_quant.tests.kernels.support import BF16, F16, F32, GPU, Layer, assert_same_bits, error, normal
+
+# The relative error of a product whose input is rounded to each type, with room to spare.
+TOLERANCES = {"float": 0.006, "int8": 0.03, "fp8": 0.05, "nvfp4": 0.13}
+
+
+def tolerance(plan):
+    if plan.kernel.endswith("float matmul"):
+        return TOLERANCES["float"]
+    return next((TOLERANCES[name] for name in ("nvfp4", "fp8") if name in plan.kernel), TOLERANCES["int8"])
+
+
+@pytest.mark.parametrize("capability", [None, (8, 6), (9, 0), (12, 0)])
+@pytest.mark.parametrize("matmul", ["auto", "exact", "fast"])
+def test_twins_of_every_format(matmul, capability):
+    x = normal(2, 9, 256)
+    for format in FORMATS:
+        layer = Layer(random_weight(format, 64, 256, extras=("pre_quant_scale",)), rank=16)
+        plan = plan_linear(layer.weight, BF16, "cpu", matmul, capability=capability)
+        assert error(layer.bind(plan, "cpu")(x), layer.exact(x)) < tolerance(plan), (format, plan.kernel)
+        assert not plan.fallback
+        if matmul == "exact" or capability is None:
+            assert plan.kernel.endswith("float matmul")
+
+
+def test_a_plain_layer_is_torch_itself(device):
+    layer, x = Layer(PackedWeight.plain(normal(24, 40))), normal(1, 40).to(device)
+    expected = torch.nn.functional.linear(x, layer.weight.tensors["weight"].to(device), layer.bias.to(device))
+    plan = plan_linear(layer.weight, BF16, device, "fast")
+    assert_same_bits(layer.bind(plan, device)(x), expected)
+    assert (plan.scratch_bytes, plan.fallback) == (0, False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", FORMATS)
+def test_few_rows_of_every_format(format):
+    layer = Layer(random_weight(format, 131, 768), F32)
+    linear = layer.bind(plan_linear(layer.weight, F32, GPU, "exact", "native"), GPU)
+    for rows in (1, 3):
+        x = normal(rows, 768, dtype=F32)
+        assert error(linear(x.to(GPU)), layer.exact(x)) < 1e-6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("format", "k", "dtype", "how"),
+    [
+        ("int8_convrot", 2368, BF16, {"convrot_groupsize": 64, "extras": ("pre_quant_scale",)}),
+        ("asym_w4a8_int8", 16384, F16, {"extras": ("weight_correction", "weight_codebook")}),
+        ("nvfp4", 40, BF16, {}),
+    ],
+)
+def test_few_rows_with_a_low_rank_term(format, k, dtype, how):
+    layer, x = Layer(random_weight(format, 37, k, **how), dtype, rank=48), normal(2, 1, k, dtype=dtype)
+    linear = layer.bind(plan_linear(layer.weight, dtype, GPU, "exact", "native"), GPU)
+    assert error(linear(x.to(GPU)), layer.exact(x)) < 0.004
+
+
+CASES = [
+    ("float8_e4m3fn", "auto", ("input_scale",)),
+    ("float8_e4m3fn", "auto", ("row_scales",)),
+    ("float8_e5m2", "auto", ()),
+    ("int8_convrot", "auto", ("pre_quant_scale",)),
+    ("int8_tensorwise", "auto", ("one_scale",)),
+    ("convrot_w4a4", "auto", ()),
+    ("asym_w4a8_int8", "auto", ("weight_codebook",)),
+    ("nvfp4", "auto", ()),
+    ("nvfp4", "fast", ("pre_quant_scale",)),
+]
+
+
+@pytest.fixture(params=["torch", "kitchen", "native"])
+def kernels(request):
+    if request.param == "kitchen":
+        pytest.importorskip("comfy_kitchen")
+    return request.param
+
+
+def planned(format, matmul, extras, kernels, dtype=BF16, capability=None):
+    options = {"linear_dtype": "int8"} if format == "convrot_w4a4" else {}
+    layer = Layer(random_weight(format, 160, 512, extras=extras, **options), dtype, rank=32)
+    return layer, plan_linear(layer.weight, dtype, GPU, matmul, kernels, capability=capability)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "matmul", "extras"), CASES)
+def test_any_layout_of_the_input(format, matmul, extras, kernels):
+    layer, plan = planned(format, matmul, extras, kernels, capability=(8, 9))
+    linear, wide = layer.bind(plan, GPU), normal(2, 70, 1040).to(GPU)
+    inputs = {
+        "contiguous": wide[..., :512].contiguous(),
+        "strided rows": wide[..., 512:1024],
+        "part of each batch": wide[:, 3:, :512],
+        "unaligned": wide.flatten()[3 : 3 + 40 * 512].view(40, 512),
+        "strided columns": wide[0, :, :1024:2],
+        "transposed": wide.flatten()[: 512 * 24].view(512, 24).t(),
+        "broadcast": wide[0, :1, :512].expand(20, 512),
+        "vector": wide[0, 0, :512],
+    }
+    before = wide.clone()
+    for name, x in inputs.items():
+        y = linear(x)
+        assert (y.shape, y.dtype) == ((*x.shape[:-1], 160), BF16), name
+        assert error(y, layer.exact(x)) < tolerance(plan), (name, plan.kernel)
+    assert linear(wide[:, :0, :512]).shape == (2, 0, 160)
+    assert_same_bits(wide, before)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [F16, F32])
+@pytest.mark.parametrize("format", ["float8_e4m3fn", "int8_convrot"])
+def test_other_dtypes(format, dtype, kernels):
+    layer, plan = planned(format, "auto", (), kernels, dtype, capability=(8, 9))
+    x = normal(33, 512, dtype=dtype)
+    y = layer.bind(plan, GPU)(x.to(GPU))
+    assert y.dtype == dtype and not plan.kernel.endswith("float matmul"), plan.reason
+    assert error(y, layer.exact(x)) < tolerance(plan)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+def test_blackwell_matmul_works_or_says_why_not(format, kernels):
+    layer, plan = planned(format, "auto", (), kernels, capability=(12, 0))
+    x = normal(33, 512)
+    assert error(layer.bind(plan, GPU)(x.to(GPU)), layer.exact(x)) < tolerance(plan)
+    if torch.cuda.get_device_capability(GPU) < (10, 0):
+        assert plan.kernel.endswith("float matmul") and "trial" in plan.reason
+
+
+@pytest.mark.gpu
+def test_a_wrong_input_is_refused():
+    layer, plan = planned("int8_convrot", "auto", (), "native", capability=(8, 6))
+    linear = plan.bind(on_device(layer.weight.tensors, GPU), None, None)
+    for x in (normal(9, 512, dtype=F16).to(GPU), normal(9, 256).to(GPU), normal(9, 512)):
+        with pytest.raises(ValueError, match=r"takes torch.bfloat16 \[..., 512\] on cuda:0"):
+            linear(x)
+
+
+@pytest.mark.gpu
+def test_a_thread_that_has_never_used_cuda():
+    layer, plan = planned("int8_convrot", "auto", (), "native", capability=(8, 6))
+    linear, x = plan.bind(on_device(layer.weight.tensors, GPU), None, None), normal(9, 512).to(GPU)
+    linear(x)  # Leaves blocks in torch's cache, so that the thread makes no CUDA call before ours.
+    results = []
+    thread = threading.Thread(target=lambda: results.append(linear(x)))
+    thread.start()
+    thread.join()
+    assert_same_bits(results[0], linear(x))
