@@ -62,6 +62,8 @@ def random_weight(
     else:
         tensors = _tensors(draw, format, n, k, extras, options.get("group_size", 16))
         options = {"convrot": format == "int8_convrot", **options}
+    # Scales are checked on the CPU, where a file has them.
+    tensors = {suffix: tensor if suffix == "weight" else tensor.cpu() for suffix, tensor in tensors.items()}
     weight = layout.read(tensors, options).fit((n, k))
     inputs = {"pre_quant_scale": draw.near(1.0, k), "input_scale": draw.near(0.03)}
     tensors = {**weight.tensors, **{suffix: inputs[suffix] for suffix in extras if suffix in inputs}}
