@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import readers
+from ..kernels.card import HOPPER
 from ..kernels.convert import Converter, RowQuantizer
 from ..kernels.errors import Unsupported
 from ..kernels.gemm import CublasGemm, Gemm, Operands, best_gemm
@@ -22,13 +23,13 @@ from .registry import register_layout_op
 from .trial import tried_first
 from .twins import CODE_DTYPES
 
-GEMV_CHOICES = ("native",)
+GEMV_CHOICES = ("auto", "native")
 
 #: From a stream, to a tensor that starts with the weight's 8-bit codes and the address of their scales.
 WeightCodes = Callable[[int], tuple[Tensor, int]]
 
 
-@register_layout_op("decode")
+@register_layout_op("decode", goes_first=lambda _: True)
 def decode(request: Request) -> DecodePlan | None:
     weight, dtype, card = request.weight, request.dtype, request.card
     # torch casts between the wider floats at full speed.
@@ -50,7 +51,7 @@ def decode(request: Request) -> DecodePlan | None:
     return DecodePlan(kernel="decode", scratch_bytes=math.prod(shape) * dtype.itemsize, bind=bind)
 
 
-@register_layout_op("linear")
+@register_layout_op("linear", goes_first=lambda request: request.card.generation == HOPPER)
 def row_scaled_linear(request: Request) -> LinearPlan | None:
     if not request.card.is_cuda or request.arithmetic.operands not in CODE_DTYPES:
         return None
