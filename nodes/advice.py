@@ -53,7 +53,7 @@ def advise(model: Entry) -> Advice:
             "paged-quant doctor says what to install.",
         )
     detail = (
-        f"streaming {size_text(copied)} takes only {_stall_share(step):.0%} of a step"
+        f"a step streams {size_text(copied)} and waits for it {_stall_share(step):.0%} of the time"
         if streams
         else "no weight has to be streamed"
     )

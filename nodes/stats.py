@@ -52,16 +52,15 @@ def _device_entry(name: str, models: list[runtime.PagedModel], census: stock_pag
         working = process.rss - getattr(process, "shared", 0) - paged
 
     # The parts are read at slightly different moments; each is clipped so that they add up to the total.
-    entry = {"device": name, "total_bytes": total, "free_bytes": free}
-    rest = total - free
+    parts, rest = {}, total - free
     for part, size in (
         ("paged_bytes", paged),
         ("host_bytes", hosts_pages + hosts_tensors),
         ("activation_bytes", working - hosts_tensors),
     ):
-        entry[part] = max(0, min(size, rest))
-        rest -= entry[part]
-    return {**entry, "other_bytes": rest}
+        parts[part] = max(0, min(size, rest))
+        rest -= parts[part]
+    return {"device": name, "total_bytes": total, "free_bytes": free, **parts, "other_bytes": rest}
 
 
 class VBARStats(io.ComfyNode):

@@ -213,8 +213,9 @@ def _remember(patcher: Any, vbar: Any) -> _Known:
 
 def _layers(model: torch.nn.Module, vbar: Any) -> Iterator[dict[str, Any]]:
     for name, module in model.named_modules():
-        owner, address, size = getattr(module, "_v", (None, 0, 0))
-        if owner is vbar:
+        allocation = getattr(module, "_v", None)
+        if allocation is not None and allocation[0] is vbar:
+            _, address, size = allocation
             dtype = getattr(getattr(module, "weight", None), "dtype", "unknown")
             yield {
                 "name": name,

@@ -66,7 +66,7 @@ sys.argv[1:] = ["--cpu", "--base-directory", base]
 import comfy.options
 comfy.options.enable_args_parsing()
 import utils.install_util  # before `nodes` puts comfy/ on the path, as in main.py
-import nodes, server, torch
+import comfy_config.config_parser, nodes, server, torch
 
 async def load():
     server.PromptServer(asyncio.get_running_loop())

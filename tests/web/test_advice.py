@@ -18,7 +18,7 @@ FALLBACK = {"fallback_layers": 12, "fallback_reason": "NVRTC is missing."}
         (model(steps=[WAITING], cap_pages=24), "link", "a higher watermark_gb"),
         (model(steps=[WAITING], cap_pages=30), "link", "more free VRAM"),
         (model(steps=[step(stall=0.1, ram=2 * GIB, disk=GIB)]), "disk", "1.0 GiB from disk"),
-        (model(steps=[FILL, HIDDEN]), "nothing", "4.0 GiB takes only 2%"),
+        (model(steps=[FILL, HIDDEN]), "nothing", "4.0 GiB and waits for it 2%"),
         (model(steps=[FILL], resident=40), "nothing", "no weight has to be streamed"),
         (model(steps=[step(seconds=0)]), "nothing", "Nothing"),
         (model(steps=[HIDDEN], **FALLBACK), "kernel", "12 layers run in plain torch (NVRTC is missing)"),

@@ -4,7 +4,7 @@ import { deviceName, size, sizeOf } from "./format.js";
 // [field, label, meaning], in the bar's order.
 const PARTS = [
   ["paged", "PagedQuant", "Our models' pages, staging buffers and LoRAs"],
-  ["host", "ComfyUI weights", "Weights that ComfyUI manages itself"],
+  ["host", "Stock weights", "Weights that ComfyUI manages itself"],
   ["activation", "Activations", "Working memory that torch holds, in use or cached"],
   ["other", "Other programs", "Other programs, the display and the driver"],
   ["free", "Free", "Not in use"],

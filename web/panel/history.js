@@ -34,6 +34,7 @@ export class History {
 
   update({ steps, recent_evictions, evictions }, now) {
     this.#steps.hidden = !steps.length;
+    this.#chart.hidden = steps.length < 2;
     this.#evictions.hidden = !recent_evictions.length;
     this.element.hidden = this.#steps.hidden && this.#evictions.hidden;
     this.#fillChart(steps.slice(-STEPS_DRAWN));

@@ -1,7 +1,7 @@
 import { Callout } from "./callout.js";
 import { h, setText, ViewList } from "./dom.js";
 import { PageGrid } from "./page_grid.js";
-import { largestFirst, modelKey, pageLegend, residentText } from "./pages.js";
+import { busiestFirst, modelKey, pageLegend, residentText } from "./pages.js";
 
 const GRID_AREA = 20_000;
 
@@ -12,13 +12,13 @@ export class NodeMap {
 
   constructor(client) {
     this.#models = new ViewList(modelKey, () => new CompactModel(client));
-    const content = h("div", { class: "pq-scroll" }, this.#models.element, this.#callout.element);
+    const content = h("div", { class: "pq-scroll" }, this.#callout.element, this.#models.element);
     this.element = h("div", { class: "pq pq-node" }, content, pageLegend());
     this.#callout.show("neutral", "Run the workflow to see each model's pages here.");
   }
 
   update(snapshot) {
-    this.#models.update(largestFirst(snapshot.models));
+    this.#models.update(busiestFirst(snapshot.models));
     this.#callout.showAdvice(snapshot.advice);
   }
 }

@@ -27,9 +27,10 @@ export function residentText(model) {
   return sizeOf(Math.min(model.resident_bytes, model.total_bytes), model.total_bytes);
 }
 
-/** The big model is the one that people come to look at. */
-export function largestFirst(models) {
-  return [...models].sort((a, b) => b.total_bytes - a.total_bytes || a.id - b.id);
+/** Puts the diffusion model on top, in an order that stays put while models take turns. */
+export function busiestFirst(models) {
+  const stepsRun = (model) => (model.steps.at(-1)?.index ?? -1) + 1;
+  return [...models].sort((a, b) => stepsRun(b) - stepsRun(a) || b.total_bytes - a.total_bytes);
 }
 
 /** Ids start again when the server does, so the name is part of a model's identity. */

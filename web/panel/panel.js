@@ -4,7 +4,7 @@ import { Refusal } from "./client.js";
 import { filler, h, setText, ViewList } from "./dom.js";
 import { size } from "./format.js";
 import { ModelView } from "./model_view.js";
-import { largestFirst, modelKey, pageLegend } from "./pages.js";
+import { busiestFirst, modelKey, pageLegend } from "./pages.js";
 import { pollWhileVisible } from "./poller.js";
 
 /** The sidebar tab. It polls by itself whenever its element can be seen. */
@@ -63,7 +63,7 @@ export class Panel {
     this.#callout.element.hidden = this.#legend.hidden = empty;
     this.#callout.showAdvice(snapshot.advice);
     this.#devices.update(snapshot.devices);
-    this.#models.update(largestFirst(snapshot.models), snapshot);
+    this.#models.update(busiestFirst(snapshot.models), snapshot);
     this.#fillUnpaged(snapshot.unpaged_models);
   }
 
