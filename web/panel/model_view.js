@@ -107,7 +107,7 @@ function markEntry([kind, label, value]) {
 function remark(model, snapshot) {
   const age = snapshot.time - (model.sampled_at ?? snapshot.time);
   if (age > STALE_SECONDS) {
-    return `As seen ${ago(age)}. Pass the model through Set VRAM Watermark to follow it during a run.`;
+    return `As seen ${ago(age)}. It updates between prompts, and between steps if it passes through Set VRAM Watermark.`;
   }
   if (model.replay?.disabled) return `Replay is off: ${model.replay.disabled}`;
   const limited = !["nothing", "unknown"].includes(model.advice.limit);
