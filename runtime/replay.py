@@ -68,8 +68,12 @@ def _capture(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             yield
-        finally:
+        except BaseException:
             graph.capture_end()
+            # Under cudaMallocAsync, freeing a tensor of a graph that never ran aborts the process.
+            graph.replay()
+            raise
+        graph.capture_end()
     finally:
         torch.cuda.set_sync_debug_mode(sync_mode)
         if collecting:
@@ -85,6 +89,7 @@ class Replayer:
         self._seen: set[Hashable] = set()
         self._address_version = -1
         self._stream: torch.cuda.Stream | None = None
+        self._launched: Any = None
         self._refusal: str | None = None
         self._replays = 0
         self._captures = 0
@@ -101,7 +106,7 @@ class Replayer:
         if self.graphs:
             torch.cuda.current_stream(self._model.device).synchronize()
             with warnings.catch_warnings():
-                # cudaMallocAsync remarks on freeing a graph's output, which is what is meant.
+                # cudaMallocAsync remarks on every tensor that outlived the capture.
                 warnings.simplefilter("ignore")
                 for captured in self.graphs.values():
                     captured.graph.reset()
@@ -134,7 +139,9 @@ class Replayer:
         if key in self.graphs:
             self._replays, self._idle_captures = self._replays + 1, 0
             with pager.replayed():
-                return self.graphs[key].replay(leaves)
+                output = self.graphs[key].replay(leaves)
+            self._keep_pace()
+            return output
         if key not in self._seen or not pager.can_capture():
             if len(self._seen) > 16 * _MOST_GRAPHS:
                 self._seen.clear()
@@ -148,6 +155,15 @@ class Replayer:
         if len(self.graphs) >= _MOST_GRAPHS:
             self.reset()
         return self._capture_and_check(key, call_with, leaves)
+
+    def _keep_pace(self) -> None:
+        """Stays at most one step ahead of the GPU, or progress would lie and an interrupt would wait."""
+        previous, self._launched = (
+            self._launched,
+            torch.cuda.current_stream(self._model.device).record_event(),
+        )
+        if previous is not None:
+            previous.synchronize()
 
     def _capture_and_check(
         self, key: Hashable, call: Callable[[list[Any]], Tensor], leaves: list[Any]
@@ -163,35 +179,31 @@ class Replayer:
             with torch.cuda.stream(side):
                 expected = call(static)
                 self._captures, self._idle_captures = self._captures + 1, self._idle_captures + 1
-                try:
-                    with pager.replayed():
-                        captured = self._record(call, static)
-                        matches = torch.equal(captured.replay(leaves), expected)
-                except Exception as error:
-                    self._refuse(f"the step cannot be captured ({str(error).splitlines()[0]})")
-                    pager.repeat_step()
-                    return expected
+                captured = _Graph(torch.cuda.CUDAGraph(), static, torch.empty_like(expected))
+                with pager.replayed():
+                    problem = self._record(captured, call)
+                    if not problem and not torch.equal(captured.replay(leaves), expected):
+                        problem = "a replayed step differed from the eager one"
         finally:
             main.wait_stream(side)
-        expected.record_stream(main)
         self.graphs[key] = captured
-        if not matches:
-            self._refuse("a replayed step differed from the eager one")
-        elif self._idle_captures >= _MOST_IDLE_CAPTURES:
-            self._refuse("the steps keep changing")
+        if problem or self._idle_captures >= _MOST_IDLE_CAPTURES:
+            self._refuse(problem or "the steps keep changing")
         return expected
 
-    def _record(self, call: Callable[[list[Any]], Tensor], static: list[Any]) -> _Graph:
-        graph = torch.cuda.CUDAGraph()
-        # Graphs run one after another and their outputs are copied, so they can share their memory.
-        pool = next((captured.graph.pool() for captured in self.graphs.values()), None)
+    def _record(self, captured: _Graph, call: Callable[[list[Any]], Tensor]) -> str | None:
+        """Says what went wrong, if anything did."""
+        # Graphs run one after another and keep nothing, so they can share their memory.
+        pool = next((other.graph.pool() for other in self.graphs.values()), None)
         self.capturing = True
         try:
-            with _capture(graph, pool), self._model.pager.captured():
-                output = call(static)
+            with _capture(captured.graph, pool), self._model.pager.captured():
+                captured.output.copy_(call(captured.leaves))
+        except Exception as error:
+            return f"the step cannot be captured ({str(error).partition(chr(10))[0]})"
         finally:
             self.capturing = False
-        return _Graph(graph, static, output)
+        return None
 
     def _refuse(self, reason: str) -> None:
         log.warning("PagedQuant: %s runs without replay: %s.", self._model.name, reason)

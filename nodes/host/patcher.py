@@ -6,17 +6,13 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-import comfy.model_management
 import comfy.model_patcher
 import torch
-from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from ...runtime import Limits, PagedModel, registry
-from ...runtime.modules import input_shape, run_as_steps
-from . import export, safe_point
+from . import export, safe_point, steps
 from .layers import Paged
-from .memory import adopt_entry
 from .options import LIMITS, REPLAY
 from .patches import HostMerge, layer_patch, merge_of, unchanged
 
@@ -206,49 +202,4 @@ def install(patcher: Any, paging: Paging) -> None:
     patcher.__class__ = PagedPatcher
     # The layers and their model refer to each other, and the card should not wait for the collector.
     weakref.finalize(model, paging.paged.close).atexit = False
-    if not patcher.is_clip:
-        patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, "paged_quant", _diffusion_step)
-        return
-    owner, device = weakref.ref(model), patcher.load_device
-
-    def size(tokens: Any, *_: Any, **__: Any) -> tuple[Any, int]:
-        encoder: Any = owner()
-        _before_step(encoder)
-        estimate = getattr(encoder, "memory_estimation_function", lambda *_, **__: 0)(tokens, device=device)
-        batches = tokens.values() if isinstance(tokens, dict) else [tokens]
-        return tuple(len(row) for rows in batches if isinstance(rows, list) for row in rows), int(estimate)
-
-    for method in ("encode_token_weights", "generate"):
-        if hasattr(type(model), method):
-            run_as_steps(model, method, paging.paged, size)
-
-
-def _before_step(model: Any) -> None:
-    if not model.paging.paged.stepping:
-        safe_point.drain()
-        adopt_entry(model)
-
-
-def _diffusion_step(executor: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    model = executor.class_obj
-    if not hasattr(model, "paging"):  # some packs run another model under this one's options
-        return executor(x, *args, **kwargs)
-    _before_step(model)
-    if model.paging.bound is None and model.current_patcher is not None:
-        # Another node has unloaded the model in mid-sampling, and its patches with it.
-        comfy.model_management.load_models_gpu([model.current_patcher])
-    paged: PagedModel = model.paging.paged
-    shape = input_shape(x, args[:3], kwargs)
-    estimate = int(model.memory_required(x.shape))
-    if not paged.replayer.enabled:
-        return paged.run(lambda: executor(x, *args, **kwargs), shape, estimate)
-
-    *inputs, options = args
-    # The prompt's identifiers are new every time, and a replayed step runs no code that could read them.
-    identifiers = {key: options[key] for key in ("uuids",) if key in options}
-    stable = {key: value for key, value in options.items() if key not in identifiers}
-
-    def step(inputs: list[Any], stable: dict[str, Any], kwargs: dict[str, Any]) -> Any:
-        return executor(*inputs, stable | identifiers, **kwargs)
-
-    return paged.run(lambda: paged.replayer.call(step, [x, *inputs], stable, kwargs), shape, estimate)
+    steps.wrap(patcher)
