@@ -41,7 +41,10 @@ def advise(model: Entry) -> Advice:
     copied = step["ram_bytes"] + step["disk_bytes"]
     # Once every page is resident, whatever the last steps copied will not be copied again.
     streams = copied > 0 and not all(model["pages"])
-    if streams and _stall_share(step) >= _NOTICEABLE_STALL:
+    stalls = streams and _stall_share(step) >= _NOTICEABLE_STALL
+    if stalls and step["index"] == 0:
+        return Advice(limit="unknown", text="The first step also filled the pages; the next shows the limit.")
+    if stalls:
         return _advise_on_stall(model, step)
     if model["fallback_layers"]:
         count = model["fallback_layers"]
@@ -52,10 +55,11 @@ def advise(model: Entry) -> Advice:
             text=f"A fallback kernel limits this run: {layers} in plain torch ({reason}); "
             "paged-quant doctor says what to install.",
         )
+    cost = f"{_stall_share(step):.0%}" if _stall_share(step) >= 0.01 else "under 1%"
     detail = (
-        f"a step streams {size_text(copied)} and waits for it {_stall_share(step):.0%} of the time"
+        f"a step streams {size_text(copied)} and waits {cost} of its time"
         if streams
-        else "no weight has to be streamed"
+        else "no weight is streamed"
     )
     return Advice(limit="nothing", text=f"Nothing but compute limits this run: {detail}.")
 

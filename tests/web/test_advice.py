@@ -3,7 +3,7 @@ import pytest
 from paged_quant.nodes.advice import advise, advise_run
 from paged_quant.tests.web.samples import GIB, NOW, model, step
 
-FILL = step(seconds=4, stall=3.8, disk=8 * GIB)
+FILL = step(index=0, seconds=4, stall=3.8, disk=8 * GIB)
 HIDDEN = step(stall=0.004, ram=4 * GIB)
 WAITING = step(stall=0.08, ram=4 * GIB)
 FALLBACK = {"fallback_layers": 12, "fallback_reason": "NVRTC is missing."}
@@ -18,8 +18,9 @@ FALLBACK = {"fallback_layers": 12, "fallback_reason": "NVRTC is missing."}
         (model(steps=[WAITING], cap_pages=24), "link", "a higher watermark_gb"),
         (model(steps=[WAITING], cap_pages=30), "link", "more free VRAM"),
         (model(steps=[step(stall=0.1, ram=2 * GIB, disk=GIB)]), "disk", "1.0 GiB from disk"),
-        (model(steps=[FILL, HIDDEN]), "nothing", "4.0 GiB and waits for it 2%"),
-        (model(steps=[FILL], resident=40), "nothing", "no weight has to be streamed"),
+        (model(steps=[FILL, HIDDEN]), "nothing", "4.0 GiB and waits 2%"),
+        (model(steps=[FILL], resident=40), "nothing", "no weight is streamed"),
+        (model(steps=[FILL]), "unknown", "first step"),
         (model(steps=[step(seconds=0)]), "nothing", "Nothing"),
         (model(steps=[HIDDEN], **FALLBACK), "kernel", "12 layers run in plain torch (NVRTC is missing)"),
         (model(steps=[WAITING], **FALLBACK), "link", "link"),

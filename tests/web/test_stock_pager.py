@@ -31,60 +31,64 @@ def test_without_the_hosts_pager_the_model_passes_and_both_nodes_say_so(harness,
     assert snapshot["devices"][0]["host_bytes"] == entry["loaded_bytes"] > 0
 
 
+@pytest.fixture(scope="module")
+def gpu_server(harness, comfy_path, models, tmp_path_factory):
+    with harness.Server(comfy_path, tmp_path_factory.mktemp("gpu"), models.root, cpu=False) as server:
+        if "DynamicVRAM support detected" not in server.log():
+            pytest.skip("this ComfyUI runs without dynamic VRAM")
+        yield server
+
+
+@pytest.fixture
+def run(harness, gpu_server, models):
+    def run(**limits):
+        latent, snapshot = sample(harness, gpu_server, models.model("flux_small"), **limits)
+        (entry,) = snapshot["models"]
+        return latent, entry
+
+    return run
+
+
 @pytest.mark.gpu
-class TestWithDynamicVram:
-    @pytest.fixture(scope="class")
-    def gpu_server(self, harness, comfy_path, models, tmp_path_factory):
-        with harness.Server(comfy_path, tmp_path_factory.mktemp("gpu"), models.root, cpu=False) as server:
-            if "DynamicVRAM support detected" not in server.log():
-                pytest.skip("this ComfyUI runs without dynamic VRAM")
-            yield server
+def test_pages_layers_and_the_cards_bar_are_reported(run, gpu_server, models):
+    _, entry = run()
+    assert (entry["owner"], entry["name"]) == ("comfy", models.model("flux_small"))
+    assert entry["bytes_loaded"] is None
+    assert len(entry["pages"]) >= 4
+    assert entry["resident_bytes"] == sum(flags & 1 for flags in entry["pages"]) * PAGE > 2 * PAGE
 
-    @pytest.fixture
-    def run(self, harness, gpu_server, models):
-        def run(**limits):
-            latent, snapshot = sample(harness, gpu_server, models.model("flux_small"), **limits)
-            (entry,) = snapshot["models"]
-            print(limits, snapshot)
-            return latent, entry
+    layers = gpu_server.get(f"/paged_quant/layers/{entry['id']}")["layers"]
+    assert layers[0]["offset"] == 0
+    assert layers[-1]["offset"] + layers[-1]["bytes"] == entry["total_bytes"]
+    assert any(layer["name"].endswith("img_attn.qkv") for layer in layers)
 
-        return run
+    (card,) = gpu_server.stats()["devices"]
+    assert card["paged_bytes"] == 0
+    assert entry["resident_bytes"] <= card["host_bytes"] < entry["resident_bytes"] + PAGE
 
-    def test_pages_layers_and_the_cards_bar_are_reported(self, run, gpu_server, models):
-        _, entry = run()
-        assert (entry["owner"], entry["name"]) == ("comfy", models.model("flux_small"))
-        assert entry["bytes_loaded"] is None
-        assert len(entry["pages"]) >= 4
-        assert entry["resident_bytes"] == sum(flags & 1 for flags in entry["pages"]) * PAGE > 2 * PAGE
 
-        layers = gpu_server.get(f"/paged_quant/layers/{entry['id']}")["layers"]
-        assert layers[0]["offset"] == 0
-        assert layers[-1]["offset"] + layers[-1]["bytes"] == entry["total_bytes"]
-        assert any(layer["name"].endswith("img_attn.qkv") for layer in layers)
+@pytest.mark.gpu
+def test_a_cap_holds_across_prompts_and_stays_with_its_clone(run):
+    whole, _ = run()
+    for pages in (2, 2, 0):
+        latent, entry = run(gb=(pages + 0.5) * PAGE_GB, keep_gb=pages * PAGE_GB / 2, priority="low")
+        assert (entry["watermark_pages"], entry["floor_pages"]) == (pages, pages // 2)
+        assert entry["resident_bytes"] == pages * PAGE
+        torch.testing.assert_close(latent, whole)
+    assert run()[1]["resident_bytes"] > 2 * PAGE
 
-        (card,) = gpu_server.stats()["devices"]
-        assert card["paged_bytes"] == 0
-        assert entry["resident_bytes"] <= card["host_bytes"] < entry["resident_bytes"] + PAGE
 
-    def test_a_cap_holds_across_prompts_and_stays_with_its_clone(self, run):
-        whole, _ = run()
-        for pages in (2, 2, 0):
-            latent, entry = run(gb=(pages + 0.5) * PAGE_GB, keep_gb=pages * PAGE_GB / 2, priority="low")
-            assert (entry["watermark_pages"], entry["floor_pages"]) == (pages, pages // 2)
-            assert entry["resident_bytes"] == pages * PAGE
-            torch.testing.assert_close(latent, whole)
-        assert run()[1]["resident_bytes"] > 2 * PAGE
+@pytest.mark.gpu
+def test_release_and_prioritize_work_on_an_idle_server(run, gpu_server):
+    before, entry = run(gb=3 * PAGE_GB)
 
-    def test_release_and_prioritize_work_on_an_idle_server(self, run, gpu_server):
-        before, entry = run(gb=3 * PAGE_GB)
+    def after(action):
+        # The host collects garbage after a prompt, which can outlast the first request's wait.
+        answers = (gpu_server.post(f"/paged_quant/{action}/{entry['id']}", {}) for _ in range(10))
+        assert {"status": "done"} in answers
+        return gpu_server.stats()["models"][0]
 
-        def after(action):
-            # The host collects garbage after a prompt, which can outlast the first request's wait.
-            answers = (gpu_server.post(f"/paged_quant/{action}/{entry['id']}", {}) for _ in range(10))
-            assert {"status": "done"} in answers
-            return gpu_server.stats()["models"][0]
-
-        assert entry["resident_bytes"] > 0
-        assert after("release")["resident_bytes"] == 0
-        assert after("prioritize")["watermark_pages"] == 3
-        torch.testing.assert_close(run(gb=3 * PAGE_GB)[0], before)
+    assert entry["resident_bytes"] > 0
+    assert after("release")["resident_bytes"] == 0
+    assert after("prioritize")["watermark_pages"] == 3
+    torch.testing.assert_close(run(gb=3 * PAGE_GB)[0], before)
