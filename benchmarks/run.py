@@ -28,7 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--only", nargs="+", default=[], metavar="FIGURE", help="figures to measure; * matches anything")
     add("--quick", action="store_true", help="the main fp8 and int8 figures, with --no-fast and --repeats 1")
     add("--no-fast", action="store_true", help="leave out stock with --fast")
-    add("--repeats", type=int, default=3, help="samples of each time to the first step (default: 3)")
+    add("--repeats", type=int, default=2, help="loads and whole prompts to time (default: 2)")
     add("--profile", action="store_true", help="add kernel and Python profiles of our steps")
     add("--tiny", action="store_true", help="miniature models, to try the benchmark itself; needs no GPU")
     add("--deadline", type=float, default=math.inf, metavar="SECONDS", help="start no case after this time")

@@ -40,7 +40,9 @@ class Speedup:
 
     @property
     def cases(self) -> tuple[Case, ...]:
-        return self.ours, self.ours.on("stock"), *([self.ours.on("fast")] if self.target else [])
+        # Each case with --fast costs another load of the model, so the secondary figures go without.
+        with_fast = self.target is not None and self.ours.task != "prompt"
+        return self.ours, self.ours.on("stock"), *([self.ours.on("fast")] if with_fast else [])
 
 
 @dataclass(frozen=True)

@@ -66,14 +66,14 @@ class Trial:
         """From queueing to the end of the first step, when nothing but a LoRA's strength has changed."""
         self._sample(1)
         self._settle()
-        strengths = [0.9 - 0.01 * index for index in range(max(self.repeats, 2))]
+        strengths = [0.9 - 0.01 * index for index in range(self.repeats + 1)]
         return _median([_to_first_step(self._sample(1, strength=value)) for value in strengths])
 
     def prompt(self) -> Measurement:
         """From queueing to the decoded picture, with new text, after a prompt that loaded all the models."""
         self._run(self.workloads.text_to_image(self.case, 2, "a lighthouse at dusk"))
         self._settle()
-        texts = [f"a harbour with {count + 2} boats at dawn" for count in range(min(self.repeats, 2))]
+        texts = [f"a harbour with {count + 2} boats at dawn" for count in range(self.repeats)]
         results = [self._run(self.workloads.text_to_image(self.case, 20, text)) for text in texts]
         return {
             **_median([result.seconds for result in results]),

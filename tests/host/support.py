@@ -12,6 +12,9 @@ from paged_quant.benchmarks.harness import Graph, Sampling, newest_entry, write_
 GIB = 2**30
 PICTURE = Sampling(96, 96)
 RESIDENT, PINNED = 1, 2
+# A LoRA strength that changes each weight by an eighth. At 1, the patched model itself amplifies
+# the file's error by some 15%, with exact arithmetic too. Stock's requantizing adds 70% or more at either.
+MILD = 0.5
 
 
 def error(value, reference):
@@ -75,6 +78,11 @@ class Host:
         version = self.server.get("/system_stats")["system"]["comfyui_version"]
         if "int8" in format and tuple(map(int, version.split(".")[:2])) < (0, 33):
             pytest.skip(f"the stock loader of ComfyUI {version} does not read int8")
+
+    def skip_unless_stock_runs(self, format):
+        self.skip_unless_stock_reads(format)
+        if "e5m2" in format and self.on_gpu and torch.cuda.get_device_capability() >= (8, 9):
+            pytest.skip("stock multiplies e5m2 by e5m2 on this card, which torch refuses")
 
     def run(self, build, size=PICTURE):
         """Samples the model that `build(graph)` returns, and takes the statistics after it."""

@@ -4,7 +4,7 @@ import pytest
 import safetensors.torch
 
 from paged_quant.benchmarks.harness import Graph, Sampling, write_adapter
-from paged_quant.tests.host.support import PICTURE, assert_same_bits, decoded_fp8, error
+from paged_quant.tests.host.support import MILD, PICTURE, assert_same_bits, decoded_fp8, error
 
 pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("emptied")]
 
@@ -46,7 +46,7 @@ def test_convolutions_are_paged(host):
 def test_quantized_wan_whose_feed_forward_reads_weights_without_calling_the_layer(host, format):
     host.skip_unless_stock_reads(format)
     name, bf16 = host.models.model("wan_tiny", format), host.models.model("wan_tiny")
-    loras = [write_adapter(host.models, "wan_tiny")]
+    loras = [(write_adapter(host.models, "wan_tiny"), MILD)]
     stock = error(host.stock_latent(name, size=VIDEO), host.stock_latent(bf16, size=VIDEO))
     plain = error(host.latent(name, size=VIDEO), host.stock_latent(bf16, size=VIDEO))
     patched = host.latent(name, size=VIDEO, loras=loras)

@@ -3,7 +3,7 @@
 import pytest
 
 from paged_quant.benchmarks.harness import FORMATS
-from paged_quant.tests.host.support import GIB, RESIDENT, assert_same_bits, error
+from paged_quant.tests.host.support import GIB, RESIDENT, assert_same_bits, decoded_fp8, error
 
 pytestmark = pytest.mark.comfy
 
@@ -28,7 +28,7 @@ def test_an_unquantized_model_matches_stock(host):
 
 @pytest.mark.parametrize("format", QUANTIZED)
 def test_as_close_to_bf16_as_stock(host, format):
-    host.skip_unless_stock_reads(format)
+    host.skip_unless_stock_runs(format)
     name = host.flux_file(format)
     ours, stock = (
         error_against_bf16(host, host.latent(name)),
@@ -95,6 +95,8 @@ def test_a_saved_model_opens_in_the_stock_loader(host, format):
         graph.add("SaveQuantizedModel", model=model, format=format, filename_prefix=prefix, skip_layers="")
 
     saved, kitchens = host.saved_by(save), host.flux_file(WRITABLE[format])
+    if format == "float8_e5m2":  # stock cannot run comfy-kitchen's file on a card with fp8
+        kitchens = host.save(decoded_fp8(host.tensors(kitchens)))
     allowed = 1.1 * error_against_bf16(host, host.stock_latent(kitchens))
     assert error_against_bf16(host, host.stock_latent(saved)) <= allowed
     assert host.path(saved).stat().st_size < 0.75 * host.path(host.flux_file()).stat().st_size

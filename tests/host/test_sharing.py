@@ -20,8 +20,11 @@ def test_limits_hold_across_prompts_and_other_models(host):
         return graph.watermark(graph.model(name), cap, keep_gb=cap / 2, priority="high")
 
     first = host.entry(name, host.run(limited))
-    host.latent(other)
-    host.latent(other, paged=False)
+    graph = Graph()
+    graph.stats(limited(graph))  # not sampled, but the host forgets a model that a prompt does not name
+    for paged in (True, False):
+        graph.record(graph.sample(graph.model(other, paged=paged), PICTURE))
+    host.server.run(graph)
     between = host.entry(name)
     again = host.entry(name, host.run(limited))  # the watermark node is cached and does not run
 
