@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer, T5EncoderModel
 
 from paged_quant import quant
+from paged_quant.quant.rounding import cast_to_fp8
 
 Quantizer = Callable[[Tensor], quant.PackedWeight]
 
@@ -122,8 +123,25 @@ def measure(encoder: Encoder, quantize: Quantizer) -> list[str]:
         if kernel not in by_kernel:
             linears = {layer: plan.bind(weights[layer].tensors, None, None) for layer, plan in plans.items()}
             by_kernel[kernel] = encoder.errors(linears)
-        cells.append("{:.2f} / {:.1f}".format(*(100 * value for value in by_kernel[kernel])))
+        cells.append(cell(by_kernel[kernel]))
     return cells
+
+
+def unscaled_input_errors(encoder: Encoder) -> tuple[float, float]:
+    """e4m3 as cuBLAS takes it from a file with no `input_scale`: inputs are cast at scale 1, so they clip."""
+
+    def linear(weight: Tensor, x: Tensor) -> Tensor:
+        return cast_to_fp8(x, torch.float8_e4m3fn).float() @ weight.T
+
+    decoded = {
+        layer: quant.quantize(layer.weight, "float8_e4m3fn").dequantize(torch.float32)
+        for layer in encoder.layers
+    }
+    return encoder.errors({layer: partial(linear, weight) for layer, weight in decoded.items()})
+
+
+def cell(errors: tuple[float, float]) -> str:
+    return f"{100 * errors[0]:.2f} / {100 * errors[1]:.1f}"
 
 
 def main() -> None:
@@ -144,6 +162,7 @@ def main() -> None:
             )
             continue
         print("| " + " | ".join([name, *measure(encoder, quantize)]) + " |", flush=True)
+    print(f"\nfloat8_e4m3fn with inputs at scale 1: {cell(unscaled_input_errors(encoder))}")
 
 
 if __name__ == "__main__":

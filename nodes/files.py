@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import logging
+from typing import Any
 
-import comfy.model_management
-from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io, ui
 
 from .. import quant
 from .host import export, folders
 from .host.progress import progress
+from .host.stock_pager import main_device
 
 logger = logging.getLogger(__name__)
 
@@ -52,9 +52,7 @@ class SaveQuantizedModel(io.ComfyNode):
         )
 
     @classmethod
-    def execute(
-        cls, model: ModelPatcher, format: str, filename_prefix: str, skip_layers: str
-    ) -> io.NodeOutput:
+    def execute(cls, model: Any, format: str, filename_prefix: str, skip_layers: str) -> io.NodeOutput:
         tensors = export.model_tensors(model)
         report = quant.save_quantized(
             tensors,
@@ -91,5 +89,5 @@ class InspectCheckpoint(io.ComfyNode):
     @classmethod
     def execute(cls, file: str) -> io.NodeOutput:
         path = folders.model_path(*file.split("/", 1))
-        text = quant.report_text(quant.inspect_checkpoint(path, comfy.model_management.get_torch_device()))
+        text = quant.report_text(quant.inspect_checkpoint(path, main_device()))
         return io.NodeOutput(text, ui=ui.PreviewText(text))

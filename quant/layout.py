@@ -32,8 +32,12 @@ class Layout:
     #: The tensors that a layer must have, and those that it may have, by key suffix.
     required: ClassVar[tuple[str, ...]] = ("weight", "weight_scale")
     optional: ClassVar[tuple[str, ...]] = ()
+    #: Added to each marker that is written.
+    written_options: ClassVar[Options] = {}
     #: Rows and columns are padded to a multiple of this.
     padding: ClassVar[int] = 1
+    #: Set this if the tensors can be cut at multiples of so many rows. The twins then work in small pieces.
+    granule: ClassVar[int | None] = None
 
     @classmethod
     def read(cls, tensors: Tensors, options: Options) -> PackedWeight:
@@ -62,8 +66,8 @@ class Layout:
 
     @classmethod
     def row_granule(cls, weight: PackedWeight) -> int | None:
-        """The tensors can be cut at multiples of this many rows; None if nowhere."""
-        return 1
+        """`granule`, for a layout where it depends on the weight."""
+        return cls.granule
 
     @classmethod
     def label(cls, weight: PackedWeight) -> str:
@@ -80,6 +84,7 @@ class PlainLayout(Layout):
     """Floats with no scale, fp8 included."""
 
     name = "plain"
+    granule = 1
     required = ("weight",)
 
     @classmethod

@@ -138,7 +138,7 @@ class PackedWeight:
         entries = {prefix + suffix: tensor for suffix, tensor in self.tensors.items()}
         if self.is_plain:
             return entries
-        marker = {"format": self.format, **self.options}
+        marker = {"format": self.format, **self.options, **self.layout.written_options}
         if self.shape != self.layout.stored_shape(self):
             marker["orig_shape"] = self.shape
         entries[prefix + MARKER] = torch.frombuffer(bytearray(json.dumps(marker), "utf-8"), dtype=torch.uint8)

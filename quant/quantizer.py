@@ -10,7 +10,6 @@ from torch import Tensor
 from .layout import Layout, Options, resolve_format
 from .packed import PackedWeight, rows_per_chunk
 from .rounding import Scale
-from .swizzle import TILE_ROWS
 
 WRITABLE_FORMATS = ("float8_e4m3fn", "float8_e5m2", "nvfp4", "mxfp8", "int8_convrot")
 
@@ -82,7 +81,7 @@ def _pack(
 def _pack_matrix(
     matrix: Tensor, layout: type[Layout], options: Options, scale: Scale, seed: int | None
 ) -> PackedWeight:
-    step = rows_per_chunk(matrix.shape[1], TILE_ROWS, matrix.device)
+    step = rows_per_chunk(matrix.shape[1], layout.granule or len(matrix), matrix.device)
     if len(matrix) <= step:
         return layout.quantize(matrix, options, scale, seed)
     scale = layout.shared_scale(matrix, scale)

@@ -17,6 +17,7 @@ class Fp8Layout(Layout):
     """weight: fp8, in the logical shape. weight_scale: f32, a scalar or broadcastable by rows."""
 
     dtype: ClassVar[torch.dtype]
+    granule = 1
 
     @classmethod
     def read(cls, tensors: Tensors, options: Options) -> PackedWeight:
@@ -61,6 +62,8 @@ class Fp8E4M3Layout(Fp8Layout):
 class Fp8E5M2Layout(Fp8Layout):
     name = "float8_e5m2"
     dtype = torch.float8_e5m2
+    # Otherwise stock ComfyUI casts the input to e5m2 too, and no card multiplies two e5m2 matrices.
+    written_options = {"full_precision_matrix_mult": True}
     aliases = {alias: {} for alias in ("e5m2", "f8_e5m2", "fp8_e5m2", "float8_e5m2_rowwise")}
 
 

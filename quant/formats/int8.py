@@ -16,6 +16,8 @@ from .checks import as_bytes, broadcast_scale, flag, rotation_option
 class IntegerLayout(Layout):
     """A format that widens to int8 with a scale for each row, and so can use the int8 matmul."""
 
+    granule = 1
+
     @classmethod
     def integers(cls, weight: PackedWeight) -> tuple[Tensor, Tensor]:
         """The int8 codes, still rotated, and the f32 scales: a scalar or [N, 1]."""

@@ -34,6 +34,7 @@ class Mxfp8Layout(Layout):
     name = "mxfp8"
     aliases = {alias: {} for alias in ("mx_fp8", "mxfp8_e4m3", "mxfp8_e4m3fn")}
     padding = BLOCK
+    granule = TILE_ROWS
 
     @classmethod
     def read(cls, tensors: Tensors, options: Options) -> PackedWeight:
@@ -64,10 +65,6 @@ class Mxfp8Layout(Layout):
         exponents = encode_e8m0(divide(blocks.abs().amax(dim=2), torch.finfo(torch.float8_e4m3fn).max))
         codes = cast_to_fp8(divide_blocks(blocks, decode_e8m0(exponents)), torch.float8_e4m3fn, seed)
         return PackedWeight(cls, tuple(matrix.shape), {"weight": codes, "weight_scale": swizzle(exponents)})
-
-    @classmethod
-    def row_granule(cls, weight: PackedWeight) -> int:
-        return TILE_ROWS
 
     @classmethod
     def stock_reads(cls, weight: PackedWeight) -> bool:

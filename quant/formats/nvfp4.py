@@ -43,6 +43,7 @@ class Nvfp4Layout(Layout):
     aliases = {alias: {} for alias in ("nv_fp4", "nvfp4_awq", "nvfp4_awq_lite", "w4a16_nvfp4")}
     required = ("weight", "weight_scale", "weight_scale_2")
     padding = BLOCK
+    granule = TILE_ROWS
 
     @classmethod
     def read(cls, tensors: Tensors, options: Options) -> PackedWeight:
@@ -91,10 +92,6 @@ class Nvfp4Layout(Layout):
     def stored_shape(cls, weight: PackedWeight) -> Shape:
         *leading, row_bytes = weight.tensors["weight"].shape
         return (*leading, row_bytes * 2)
-
-    @classmethod
-    def row_granule(cls, weight: PackedWeight) -> int:
-        return TILE_ROWS
 
     @classmethod
     def stock_reads(cls, weight: PackedWeight) -> bool:

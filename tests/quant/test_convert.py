@@ -56,6 +56,7 @@ def test_the_file_holds_the_quantized_blocks_and_all_else_unchanged(model, write
         if (layer := key.removesuffix(".weight")) in QUANTIZED:
             decoded = found.dequantize(F32)
             assert found.label == format and found.stock_readable
+            assert found.options.get("full_precision_matrix_mult", False) == (format == "float8_e5m2")
             assert torch.equal(decoded, quant.quantize(exact, format).dequantize(F32))
             assert report.errors[layer] == pytest.approx(
                 float((decoded - exact).norm() / exact.float().norm()), rel=1e-4

@@ -44,12 +44,16 @@ def assert_same(found, clean):
 
 
 @pytest.fixture
-def layer(packed):
+def layer(packed, marker):
     """A clean weight and its entries in a file. It is square, so that a scale fits either axis."""
 
     def make(format, shape=(256, 256)):
         weight = packed(format, shape)
-        return weight, weight.state_dict(LAYER + ".")
+        tensors = weight.state_dict(LAYER + ".")
+        return weight, {
+            **tensors,
+            MARKER: marker(without(declaration(tensors), *weight.layout.written_options)),
+        }
 
     return make
 
