@@ -3,7 +3,7 @@
 from .allocator import get_torch_allocator
 from .arena import set_device_budget
 from .backends import Backend, device_memory, get_backend, resolve_device
-from .errors import AimdoError, CorruptPage, DriverError, OutOfDeviceMemory, UnsupportedDevice
+from .errors import AimdoError, CorruptPage, DriverError, OutOfDeviceMemory, ReadError, UnsupportedDevice
 from .pager import Pager
 from .ram import DEFAULT_LOCK_BUDGET, LockBudget
 from .sources import Block, Extent
@@ -34,6 +34,7 @@ __all__ = [
     "ModelVBAR",
     "OutOfDeviceMemory",
     "Pager",
+    "ReadError",
     "UnsupportedDevice",
     "aimdo_to_tensor",
     "device_memory",

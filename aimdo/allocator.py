@@ -1,4 +1,4 @@
-"""A torch allocator whose allocations evict pages instead of failing. Experimental; see docs/reliability.md."""
+"""A torch allocator whose allocations evict pages instead of failing. docs/reliability.md has its limits."""
 
 from __future__ import annotations
 

@@ -1,10 +1,16 @@
-"""Copies from RAM that is not locked, or from disk: threads read into a few pinned slots."""
+"""Copies from RAM that is not locked, or from disk: threads read into a few slots.
+
+A file is read and not touched through its mapping, so a failing disk is an error and not a crash.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+import numpy as np
 
 from .backends import Backend
 from .errors import DriverError
@@ -22,14 +28,14 @@ class Bounce:
         self._backend = backend
         self._budget = budget
         self._buffer = 0
+        self._unpinned: np.ndarray | None = None
         self._emptied: list[int] = []
         self._next = 0
 
     def copy(self, target: int, extent: Extent) -> None:
         """Returns when the last piece is queued on the copy stream."""
-        if not self._buffer and not self._open():
-            self._backend.copy_to_device(target, extent.address, extent.size, self._backend.copy_stream)
-            return
+        if not self._buffer:
+            self._open()
         reading: deque[tuple[Future[None], int, int, int]] = deque()
         try:
             for start in range(0, extent.size, _SLOT):
@@ -48,8 +54,9 @@ class Bounce:
     def close(self) -> None:
         if self._buffer:
             self._backend.fence([self._backend.copy_stream])
-            self._backend.free_host(self._buffer)
-            self._buffer = 0
+            if self._unpinned is None:
+                self._backend.free_host(self._buffer)
+            self._buffer, self._unpinned = 0, None
         while self._emptied:
             self._backend.destroy_event(self._emptied[-1])
             self._emptied.pop()
@@ -59,13 +66,13 @@ class Bounce:
         self._backend.copy_to_device(target, self._buffer + slot * _SLOT, size, self._backend.copy_stream)
         self._backend.record(self._emptied[slot], self._backend.copy_stream)
 
-    def _open(self) -> bool:
-        if not self._budget.limit():
-            return False
+    def _open(self) -> None:
+        """The slots are pinned where that is allowed and possible. Otherwise the driver stages each one."""
         while len(self._emptied) < _SLOTS:
             self._emptied.append(self._backend.create_event())
-        try:
-            self._buffer = self._backend.allocate_host(_SLOT * _SLOTS)
-        except DriverError:
-            return False
-        return True
+        if self._budget.limit():
+            with contextlib.suppress(DriverError):
+                self._buffer = self._backend.allocate_host(_SLOT * _SLOTS)
+        if not self._buffer:
+            self._unpinned = np.empty(_SLOT * _SLOTS, dtype=np.uint8)
+            self._buffer = self._unpinned.ctypes.data

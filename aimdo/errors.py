@@ -30,3 +30,7 @@ class OutOfDeviceMemory(DriverError):
 
 class CorruptPage(AimdoError):
     """Verification found resident bytes that differ from their source."""
+
+
+class ReadError(AimdoError):
+    """A block's bytes could not be read from its file."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .backends import Backend
+from .backends import Backend, address_space
 from .errors import AimdoError
 from .policy.pages import round_up
 from .ram import LockBudget
@@ -20,6 +20,8 @@ log = logging.getLogger("paged_quant")
 # An extent has two neighbours in its file, so one of three views is free of both.
 _VIEWS_PER_FILE = 3
 _TINY = 2 * mmap.PAGESIZE
+_READ_AT_ONCE = 1 << 20
+_THREAD_NAME = "paged-quant-lock"
 
 
 class _FileView:
@@ -33,6 +35,13 @@ class _FileView:
         self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self.address = int(np.frombuffer(self._mapping, dtype=np.uint8).ctypes.data)
         self.edge_pages: set[int] = set()
+
+
+def _read_through(extent: Extent) -> None:
+    """Leaves the extent in the operating system's cache."""
+    scratch = np.empty(_READ_AT_ONCE, dtype=np.uint8)
+    for start in range(0, extent.size, _READ_AT_ONCE):
+        extent.read(scratch.ctypes.data, start, min(_READ_AT_ONCE, extent.size - start))
 
 
 class Locker:
@@ -63,17 +72,21 @@ class Locker:
         self._set_charge(sum(extent.size for extent in wanted))
         if pending := [extent for extent in wanted if extent not in self._undo]:
             self._thread = threading.Thread(
-                target=self._lock_all, args=(pending, set(streamed)), name="paged-quant-lock", daemon=True
+                target=self._lock_all, args=(pending, set(streamed)), name=_THREAD_NAME, daemon=True
             )
             self._thread.start()
 
     def wait(self) -> None:
         """Returns once everything asked for is locked or given up."""
-        if self._thread is not None and self._thread is not threading.current_thread():
+        if self._thread is not None:
             self._thread.join()
         self._thread = None
 
     def release(self) -> None:
+        if self._thread is threading.current_thread():
+            # The collector closed the pager from here, with a lock half made. It has to be undone afterwards.
+            threading.Thread(target=self.release, name=_THREAD_NAME, daemon=True).start()
+            return
         self._stop()
         self._unlock(set(self._undo))
         self._set_charge(0)
@@ -138,6 +151,9 @@ class Locker:
                 return 0
             view = _FileView(file)
             views.append(view)
+        # The driver holds up every CUDA call of the process while it locks, so it must not wait for the disk.
+        if not address_space.populate(view.address + start, end - start):
+            _read_through(extent)
         self._backend.lock(view.address + start, end - start, read_only=True)
         view.edge_pages |= edges
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 
@@ -21,6 +22,14 @@ from .sources import Block, Extent
 from .vbar import PAGE_SIZE, ModelVBAR, Signature
 
 log = logging.getLogger("paged_quant")
+
+
+def _give_back(prefetcher: Prefetcher, meter: Meter, locker: Locker) -> None:
+    try:
+        prefetcher.close()
+        meter.close()
+    finally:
+        locker.release()
 
 
 class Pager:
@@ -47,7 +56,7 @@ class Pager:
         try:
             self.vbar = ModelVBAR(self.total_bytes, device, page_size)
         except AimdoError as error:
-            log.warning("PagedQuant streams every layer on every step: %s.", error)
+            log.warning("PagedQuant streams every layer on every step: %s.", str(error))
             self.vbar = ModelVBAR(0, device, page_size)
         self.vbar.alloc(self.vbar.max_size)
         self.meter = Meter(self.backend)
@@ -65,6 +74,9 @@ class Pager:
         self._pinned_bytes = 0
         self._trace: list[int] = []
         self._taken = False
+        # RAM that stayed locked after its owner went would give stale bytes to whatever lay there next.
+        self._cleanup = weakref.finalize(self, _give_back, self._prefetcher, self.meter, self.locker)
+        self._cleanup.atexit = False
 
     @property
     def ring_bytes(self) -> int:
@@ -211,9 +223,11 @@ class Pager:
         self.address_version += 1
 
     def close(self) -> None:
-        self.drop_staging()
-        self.locker.release()
+        """Frees everything now. If a call fails, the rest is freed when the pager is collected."""
+        self.address_version += 1
+        _give_back(self._prefetcher, self.meter, self.locker)
         self.vbar.close()
+        self._cleanup.detach()
 
     def _unpin(self) -> None:
         size, self._pinned_bytes = self._pinned_bytes, 0

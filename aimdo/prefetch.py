@@ -138,11 +138,14 @@ class Prefetcher:
         return all(extent.locked_address for _, extent in self._blocks[block].parts)
 
     def close(self) -> None:
+        """Closing again calls no driver."""
         self.set_ring(0)
-        self.drain()
+        self._drop(list(self._queue))
+        self._rewind()
         self._bounce.close()
-        self._backend.destroy_event(self._handover)
-        self._handover = 0
+        if self._handover:
+            self._backend.destroy_event(self._handover)
+            self._handover = 0
 
     def _ring_need(self, block: int) -> int:
         return self._blocks[block].size if self._blocks[block].streamable and not self.homes[block] else 0

@@ -77,7 +77,7 @@ class LockBudget:
 
     def __init__(self, limit: int | None = None) -> None:
         self._limit = limit
-        self._guard = threading.Lock()
+        self._guard = threading.RLock()  # the collector may close a pager at any moment
         self.used = 0
 
     def limit(self) -> int:

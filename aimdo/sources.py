@@ -5,14 +5,17 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Protocol
 
-from .errors import AimdoError
+from .errors import ReadError
 from .policy.pages import round_up
 from .vbar import ALIGNMENT
 
 
 class OpenFile(Protocol):
+    path: Path
+
     def fileno(self) -> int: ...
 
 
@@ -39,9 +42,14 @@ class Extent:
         rest = memoryview((ctypes.c_char * size).from_address(target))
         position = self.file_offset + start
         while rest:
-            count = os.preadv(self.file.fileno(), [rest], position)
+            try:
+                count = os.preadv(self.file.fileno(), [rest], position)
+            except OSError as error:
+                raise ReadError(
+                    f"{self.file.path} could not be read ({error.strerror}). Check its disk, and run again."
+                ) from error
             if not count:
-                raise AimdoError("the checkpoint was shortened while it was being read; load it again")
+                raise ReadError(f"{self.file.path} was shortened while it was being read. Load it again.")
             rest, position = rest[count:], position + count
 
 

@@ -1,4 +1,4 @@
-"""The operating system's reserve, commit and release, which Python's `mmap` does not offer."""
+"""The operating system's calls on address ranges, which Python's `mmap` lacks or makes under the GIL."""
 
 from __future__ import annotations
 
@@ -39,14 +39,18 @@ if sys.platform == "win32":
     def release(address: int, size: int) -> None:
         _checked("VirtualFree", _kernel.VirtualFree(address, 0, _RELEASE))
 
+    def populate(address: int, size: int) -> bool:
+        return False
+
 else:
-    _PROT_NONE, _MAP_FIXED = 0, 0x10
+    _PROT_NONE, _MAP_FIXED, _MADV_POPULATE_READ = 0, 0x10, 22
     _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 
     _libc = ctypes.CDLL(None, use_errno=True)
     _libc.mmap.argtypes = (c_void_p, c_size_t, c_int, c_int, c_int, ctypes.c_int64)
     _libc.mmap.restype = ctypes.c_ssize_t
     _libc.mprotect.argtypes = (c_void_p, c_size_t, c_int)
+    _libc.madvise.argtypes = (c_void_p, c_size_t, c_int)
     _libc.munmap.argtypes = (c_void_p, c_size_t)
 
     def _checked(call: str, result: int) -> int:
@@ -68,3 +72,7 @@ else:
 
     def release(address: int, size: int) -> None:
         _checked("munmap", _libc.munmap(address, size))
+
+    def populate(address: int, size: int) -> bool:
+        """Brings a mapped file's pages into RAM. False if that failed, as it does before Linux 5.14."""
+        return sys.platform == "linux" and _libc.madvise(address, size, _MADV_POPULATE_READ) == 0

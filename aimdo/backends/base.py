@@ -99,12 +99,6 @@ class Backend(ABC):
     def seconds_between(self, first: int, second: int) -> float:
         """Negative if the second came first. Both are timed events, and done."""
 
+    @abstractmethod
     def fence(self, streams: Iterable[int]) -> None:
         """Returns once the work queued so far on these streams is done. Other streams run on."""
-        event = self.create_event()
-        try:
-            for stream in streams:
-                self.record(event, stream)
-                self.synchronize(event)
-        finally:
-            self.destroy_event(event)

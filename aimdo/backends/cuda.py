@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -161,3 +162,7 @@ class CudaBackend(Backend):
 
     def seconds_between(self, first: int, second: int) -> float:
         return float(self._call("cuEventElapsedTime", first, second)) / 1000
+
+    def fence(self, streams: Iterable[int]) -> None:
+        for stream in streams:
+            self._call("cuStreamSynchronize", stream)

@@ -6,6 +6,7 @@ import ctypes
 import itertools
 import mmap
 import time
+from collections.abc import Iterable
 
 import torch
 
@@ -97,3 +98,6 @@ class HostBackend(Backend):
 
     def seconds_between(self, first: int, second: int) -> float:
         return self._event_times[second] - self._event_times[first]
+
+    def fence(self, streams: Iterable[int]) -> None:
+        """See `wait`."""

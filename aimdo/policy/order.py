@@ -28,7 +28,7 @@ class ExecutionOrder:
         return changed
 
     def next_use(self, block: int, start: int) -> int | None:
-        """The first position at or after `start` that uses `block`. Positions count on through later steps."""
+        """The first position from `start` on that uses `block`. Positions count on through later steps."""
         here = start % max(len(self.blocks), 1)
         try:
             return start - here + self.blocks.index(block, here)

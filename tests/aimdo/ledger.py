@@ -1,6 +1,5 @@
 """Wraps a real backend, to list what it has handed out and to make any one call fail."""
 
-import inspect
 import threading
 
 from paged_quant.aimdo import Backend
@@ -15,12 +14,7 @@ UNDO = {
     "create_event": "destroy_event",
 }
 MADE_BY = {undo: make for make, undo in UNDO.items()}
-# `current_stream` asks torch, and `fence` is made of the others.
-CALLS = sorted(
-    name
-    for name, _ in inspect.getmembers(Backend, inspect.isfunction)
-    if name not in ("current_stream", "fence")
-)
+CALLS = sorted(Backend.__abstractmethods__ - {"current_stream"})  # that one asks torch, not the driver
 
 
 class Ledger:

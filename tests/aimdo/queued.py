@@ -33,6 +33,9 @@ class QueuedBackend(HostBackend):
         self._pinned = {}
         self._hurried = None
 
+    def hold_up(self, stream):
+        self._hurried = self.copy_stream if stream == self.current_stream() else self.current_stream()
+
     def _queue(self, work):
         self._queues[work.stream].append(work)
         if self._random.random() < 0.02:
@@ -109,3 +112,7 @@ class QueuedBackend(HostBackend):
 
     def is_done(self, event):
         return event not in self._recorded or self._recorded[event].done
+
+    def fence(self, streams):
+        for stream in streams:
+            self._finish(self._queue(Work(stream)))

@@ -1,6 +1,13 @@
 """Page sizes, and reading and writing device memory without waiting for it."""
 
+import os
+
 import torch
+
+from paged_quant.tests.aimdo.queued import QueuedBackend
+
+#: Turns on the GPU tests that are slow, or that need the card to themselves.
+EXHAUSTIVE = os.environ.get("PAGED_QUANT_EXHAUSTIVE") == "1"
 
 
 def small_page(backend):
@@ -10,7 +17,9 @@ def small_page(backend):
 
 def hold_up(backend, stream):
     """Queues a slow kernel, so that whatever should wait for the stream and does not will overtake it."""
-    if backend.device.type == "cuda":
+    if isinstance(backend, QueuedBackend):
+        backend.hold_up(stream)
+    elif backend.device.type == "cuda":
         side = stream != backend.current_stream()
         with torch.cuda.stream(torch.cuda.ExternalStream(stream) if side else None):
             torch.cuda._sleep(600_000)

@@ -6,7 +6,7 @@ import torch
 
 from paged_quant import aimdo
 from paged_quant.aimdo.arena import get_arena
-from paged_quant.tests.aimdo.support import small_page
+from paged_quant.tests.aimdo.support import EXHAUSTIVE, small_page
 from paged_quant.tests.conftest import ROOT
 
 
@@ -43,9 +43,10 @@ def test_without_a_gpu_there_is_no_allocator():
 
 SCRIPT = """
 import contextlib, sys, torch
+from cuda.bindings import driver
 from paged_quant import aimdo, runtime
 
-GIB, pooled = 1 << 30, sys.argv[1] == "pool"
+GIB, pooled, alone = 1 << 30, sys.argv[1] == "pool", sys.argv[2] == "True"
 allocator = aimdo.get_torch_allocator()
 assert not torch.cuda.is_initialized()
 if pooled:
@@ -72,18 +73,22 @@ with torch.cuda.use_mem_pool(pool) if pooled else contextlib.nullcontext():
     pinned, rest = vbar.alloc(aimdo.PAGE_SIZE), vbar.alloc(2 * GIB - aimdo.PAGE_SIZE)
     aimdo.vbar_fault(pinned), aimdo.vbar_fault(rest), aimdo.vbar_unpin(rest)
     weights = aimdo.aimdo_to_tensor(pinned, 0).fill_(3)
-    large = torch.empty(aimdo.device_memory(0)[0] + GIB, dtype=torch.uint8, device="cuda")
+    free, total = aimdo.device_memory(0)
+    if not alone:  # a headroom that nothing satisfies makes the card look full
+        free, aimdo.arena.get_arena(0).headroom = 0, total
+    large = torch.empty(free + GIB, dtype=torch.uint8, device="cuda")
     assert large[-GIB:].fill_(5)[-1] == 5 and 0 < vbar.loaded_size() <= GIB and weights.min() == 3
     print("a tensor larger than the free memory evicts", flush=True)
 
     if pooled:
         try:
-            torch.empty(8 * GIB, dtype=torch.uint8, device="cuda")
+            torch.empty(total, dtype=torch.uint8, device="cuda")
         except torch.cuda.OutOfMemoryError:
             print("what cannot fit raises", flush=True)
     else:
+        address = large.data_ptr()
         del large
-        print("freed", aimdo.device_memory(0)[0] > 4 * GIB, flush=True)
+        print("freed", bool(driver.cuMemGetAddressRange(address)[0]), flush=True)
 # Tensors are still alive here: the exit must be clean.
 """
 
@@ -93,9 +98,9 @@ with torch.cuda.use_mem_pool(pool) if pooled else contextlib.nullcontext():
     ("mode", "last_line"), [("pool", "what cannot fit raises"), ("global", "freed True")]
 )
 def test_torch_allocations_evict_pages(mode, last_line, tmp_path):
-    """In a process of its own, since torch's allocator cannot be changed back. It fills the card briefly."""
+    """In a process of its own, since torch's allocator cannot be changed back."""
     (tmp_path / "paged_quant").symlink_to(ROOT, target_is_directory=True)
-    command = [sys.executable, "-X", "faulthandler", "-c", SCRIPT, mode]
+    command = [sys.executable, "-X", "faulthandler", "-c", SCRIPT, mode, str(EXHAUSTIVE)]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=90)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.splitlines()[-1] == last_line

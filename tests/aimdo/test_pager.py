@@ -1,12 +1,18 @@
 """Whatever the order, the watermark or the rivals do, an acquired block holds its source's bytes."""
 
+import ctypes
+import mmap
+import os
 import random
+import sys
+import threading
 
 import numpy as np
 import pytest
 import torch
 
 from paged_quant import aimdo
+from paged_quant.aimdo.backends import address_space
 from paged_quant.quant import MappedFile
 from paged_quant.tests.aimdo.support import finish, hold_up, small_page, snapshot
 
@@ -44,11 +50,15 @@ class Model:
             self.reads.append((block.name, extent, snapshot(self.backend, address + offset, extent.size)))
         self.pager.release()
 
-    def step(self, resident_bytes, order):
-        self.pager.begin(resident_bytes)
-        for index in order:
-            self.use(index)
-        self.pager.end()
+    def step(self, resident_bytes, order, slow=None):
+        try:
+            self.pager.begin(resident_bytes)
+            for index in order:
+                if slow is not None:
+                    hold_up(self.backend, slow)
+                self.use(index)
+        finally:
+            self.pager.end()
 
     def __enter__(self):
         return self
@@ -162,3 +172,102 @@ def test_a_block_larger_than_all_the_read_slots_arrives_whole(backend, ledger, t
         for _ in range(50):
             hold_up(backend, backend.copy_stream)
         model.step(PLENTY, [0])
+
+
+def test_blocks_move_to_better_pages_only_after_the_kernels_that_read_the_old_ones(backend, ledger, tmp_path):
+    page = small_page(backend)
+    with Model(backend, tmp_path, [[page]] * 24, PLENTY) as model:
+        pager = model.pager
+        pager.lock_sources()
+        pager.locker.wait()
+        by_address = sorted(range(24), key=pager.offsets.__getitem__)
+        order = by_address[16:] + by_address[:8]  # half of the first pages hold blocks that are never used
+        for _ in range(3):
+            model.step(16 * page, order, slow=backend.current_stream())
+        assert pager.layout_version == backend.asynchronous
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_bytes_stay_right_when_calls_keep_failing_under_queued_work(backend, ledger, tmp_path, seed):
+    """The fault matrix fails one call in a run. Here failures follow each other, in recovery too."""
+    chance, page, failed = random.Random(seed), small_page(backend), 0
+
+    def sometimes_fail(call):
+        if call != "copy_on_device" and chance.random() < 0.006:  # that one is the test's own
+            raise chance.choice([aimdo.DriverError, aimdo.OutOfDeviceMemory])(call, 999, "INJECTED")
+
+    with Model(backend, tmp_path, [[page // 2, 700]] * 16, [PLENTY, 4 * page, 0][seed]) as model:
+        order = chance.sample(range(16), 16)
+        ledger.before = sometimes_fail
+        for _ in range(60):
+            try:
+                slow = chance.choice([backend.current_stream(), backend.copy_stream])
+                model.step(chance.choice([0, 4, 4, 4, 9]) * page, order, slow)
+                if chance.random() < 0.2:
+                    chance.choice([model.pager.drop_staging, model.pager.unlock_sources])()
+            except aimdo.DriverError:
+                failed += 1
+            assert 3 not in model.pager.vbar.get_residency()
+        ledger.before = lambda call: None
+    assert 5 < failed < 58
+
+
+def test_a_pager_that_is_dropped_gives_everything_back(backend, ledger, tmp_path):
+    """A lock that outlived its mapping would make the driver copy stale bytes for the next one there."""
+    page = small_page(backend)
+    model = Model(backend, tmp_path, [[page]] * 8, lock_limit=4 * page)
+    model.step(2 * page, range(8))
+    model.pager.locker.wait()
+    assert all(ledger.count(call) for call in ("map", "allocate", "allocate_host", "create_event"))
+    finish(backend)
+    del model.pager
+    ledger.assert_empty()
+    assert model.lock_budget.used == 0
+
+
+def test_a_pager_may_be_collected_on_its_own_locking_thread(backend, ledger, tmp_path):
+    model, dropped = Model(backend, tmp_path, [[small_page(backend)]] * 8, PLENTY), threading.Event()
+    last_reference = [model.pager]
+
+    def collect_here(call):
+        if call == "lock" and dropped.wait():
+            last_reference.clear()
+
+    ledger.before = collect_here
+    model.pager.lock_sources()
+    del model.pager
+    dropped.set()
+    while threads := [thread for thread in threading.enumerate() if thread.name == "paged-quant-lock"]:
+        threads[0].join()
+    ledger.assert_empty()
+    assert not last_reference and model.lock_budget.used == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="asks Linux what it has cached")
+@pytest.mark.parametrize("kernel_populates", [True, False])
+def test_a_cold_file_is_read_before_the_driver_locks_it(
+    backend, ledger, tmp_path, monkeypatch, kernel_populates
+):
+    """While the driver locks, every other CUDA call waits. It must not wait for a disk."""
+    size, cached_when_locked = 4 << 20, []
+    if not kernel_populates:
+        monkeypatch.setattr(address_space, "populate", lambda *_: False)
+    with Model(backend, tmp_path, [[size]], PLENTY) as model:
+        extent = model.pager.blocks[0].parts[0][1]
+
+        def cached():
+            flags = ctypes.create_string_buffer(size // mmap.PAGESIZE)
+            assert (
+                ctypes.CDLL(None).mincore(ctypes.c_void_p(extent.address), ctypes.c_size_t(size), flags) == 0
+            )
+            return all(flag & 1 for flag in flags.raw)
+
+        os.fsync(extent.file.fileno())
+        os.posix_fadvise(extent.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if cached():
+            pytest.skip("this file system keeps everything in RAM")
+        ledger.before = lambda call: call == "lock" and cached_when_locked.append(cached())
+        model.pager.lock_sources()
+        model.pager.locker.wait()
+        model.step(0, [0])
+    assert cached_when_locked == [True]
