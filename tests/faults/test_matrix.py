@@ -1,0 +1,163 @@
+"""Each call fails in turn, at every point of a small run."""
+
+import errno
+import functools
+import gc
+import os
+from collections import Counter
+
+import pytest
+import torch
+
+from paged_quant import aimdo, runtime
+from paged_quant.quant.kernels import launcher
+from paged_quant.quant.kernels.errors import BuildError
+from paged_quant.tests.aimdo.ledger import CALLS
+from paged_quant.tests.aimdo.support import EXHAUSTIVE
+from paged_quant.tests.faults.rig import Interrupt
+
+ERRORS = {
+    "driver error": lambda call: aimdo.DriverError(call, 999, "INJECTED"),
+    "out of memory": lambda call: aimdo.OutOfDeviceMemory(call, 2, "INJECTED"),
+    "interrupt": Interrupt,
+}
+READ_ERRORS = {"driver error": errno.EIO, "out of memory": errno.ENOMEM}
+# Only the main thread is ever interrupted, and these calls are made on others.
+IN_THE_BACKGROUND = {"lock", "read"}
+STREAMING_CALLS = [call for call in CALLS if call not in ("fill", "copy_to_host", "copy_on_device")]
+
+
+class Run:
+    """Loads, streams, grows, gives memory back and closes. The `turn`th `call` fails, once."""
+
+    def __init__(self, rig, kind=None, call=None, turn=None):
+        self.rig, self.kind, self.fault = rig, kind, (call, turn)
+        self.calls = Counter()
+        self.raised = False
+
+    def before(self, call):
+        self.calls[call] += 1
+        if (call, self.calls[call]) == self.fault:
+            if call == "read":
+                raise OSError(READ_ERRORS[self.kind], os.strerror(READ_ERRORS[self.kind]))
+            raise ERRORS[self.kind](call)
+
+    def attempt(self, action, again=True):
+        """A failure must be clear and leave no pin, and then the same thing must work."""
+        try:
+            return action()
+        except (Interrupt, aimdo.AimdoError, torch.cuda.OutOfMemoryError) as error:
+            call = self.fault[0]
+            clues = (self.rig.path.name,) if call == "read" else (call, "ran out of memory")
+            assert not self.raised and any(clue in str(error) for clue in clues), error
+            assert isinstance(error, Interrupt) == (self.kind == "interrupt")
+        self.raised = True
+        self.rig.assert_nothing_is_pinned()
+        return action() if again else None
+
+    def play(self):
+        rig = self.rig
+        rig.ledger.before = self.before
+        module, model = self.attempt(rig.load)
+        self.attempt(lambda: rig.check(module))
+        self.attempt(lambda: rig.check(module))
+        self.attempt(model.release)
+        self.attempt(lambda: model.set_limits(runtime.Limits(2 * rig.page)))
+        self.attempt(lambda: rig.check(module))
+        aimdo.vbars_analyze(rig.device)
+        self.attempt(model.close, again=False)  # nobody closes twice: what is left goes with the model
+        rig.ledger.before = lambda call: None
+
+
+@pytest.fixture
+def count(rig, record_property):
+    """Adds a fault that was survived to the summary that conftest.py prints."""
+    return lambda kind, raised: record_property("fault", (rig.device.type, kind, raised))
+
+
+@pytest.fixture
+def play_every_fault(rig, count, monkeypatch):
+    if real_read := getattr(os, "preadv", None):
+        monkeypatch.setattr(os, "preadv", lambda *args: rig.ledger.before("read") or real_read(*args))
+
+    def play(kind, call):
+        clean = Run(rig)
+        clean.play()
+        assert clean.calls.keys() <= {*STREAMING_CALLS, "read"}
+        turns = range(1, clean.calls[call] + 1)
+        assert turns or not real_read, f"the run never calls {call}"
+        if rig.device.type == "cuda" and not EXHAUSTIVE:
+            turns = turns[:: len(turns) // 3 + 1]
+        for turn in turns:
+            print(f"{call} number {turn}")  # shown if the test fails
+            run = Run(rig, kind, call, turn)
+            run.play()
+            if rig.ledger.held:
+                gc.collect()
+            rig.assert_clean()
+            if run.calls[call] >= turn:  # a few calls depend on the pace of the device or of a thread
+                count(kind, run.raised)
+
+    return play
+
+
+@pytest.mark.parametrize(
+    ("kind", "call"),
+    [
+        (kind, call)
+        for kind in ERRORS
+        for call in (*STREAMING_CALLS, "read")
+        if kind != "interrupt" or call not in IN_THE_BACKGROUND
+    ],
+)
+def test_every_backend_call_and_read_may_fail(rig, play_every_fault, kind, call):
+    if kind == "interrupt" and rig.device.type == "cuda" and not EXHAUSTIVE:
+        pytest.skip("set PAGED_QUANT_EXHAUSTIVE=1")
+    # Room to lock one layer, so that the others are read through the file.
+    rig.surroundings.lock_budget = aimdo.LockBudget(rig.page * 3 // 4)
+    play_every_fault(kind, call)
+
+
+@pytest.mark.parametrize("kind", READ_ERRORS)
+@pytest.mark.parametrize("call", ["allocate_host", "free_host", "read"])
+def test_every_pinned_copy_may_fail_where_files_cannot_be_locked(
+    rig, play_every_fault, kind, call, monkeypatch
+):
+    monkeypatch.setattr(aimdo.get_backend(rig.device), "locks_files", False)
+    monkeypatch.setattr(rig, "load", functools.partial(rig.load, pages=0))
+    play_every_fault(kind, call)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", [torch.device("cuda", 0)], ids=["cuda"])
+@pytest.mark.parametrize(
+    ("stage", "error"),
+    [
+        ("build", BuildError("injected")),
+        ("_load_binary", RuntimeError("cuModuleLoadData failed: INJECTED")),
+        ("_load_binary", torch.cuda.OutOfMemoryError("cuModuleLoadData failed: out of memory")),
+    ],
+)
+def test_every_kernel_may_fail_to_compile_or_load(rig, stage, error, monkeypatch, count):
+    real, calls, turn = getattr(launcher, stage), [], 0
+
+    def failing(*args):
+        calls.append(args)
+        if len(calls) == turn:
+            raise error
+        return real(*args)
+
+    monkeypatch.setattr(launcher, stage, failing)
+    try:
+        while len(calls) >= turn:
+            turn += 1
+            calls.clear()
+            launcher._load.cache_clear()
+            module, model = rig.load(kernels="native")
+            rig.check(module)
+            model.close()
+            if len(calls) >= turn:
+                count("kernel", raised=False)
+    finally:
+        launcher._load.cache_clear()
+    assert turn > 1 and not model.stats()["fallback_layers"]
