@@ -1,0 +1,1 @@
+"""The `paged-quant` command."""
