@@ -200,21 +200,14 @@ class Pager:
             prefetcher.wraps = True
 
     def verify(self) -> None:
-        """In a step: checks each resident block against its source. A bad one is refilled on its next use."""
-        backend, stream = self.backend, self.backend.current_stream()
-        for index, address in enumerate(self._ready):
-            for offset, extent in self.blocks[index].parts if address else ():
-                scratch = np.empty(extent.size, dtype=np.uint8)
-                backend.copy_to_host(scratch.ctypes.data, address + offset, extent.size, stream)
-                backend.fence([stream])
-                resident = zlib.crc32(scratch.data)
-                extent.read(scratch.ctypes.data, 0, extent.size)
-                if resident != zlib.crc32(scratch.data):
-                    self._ready[index] = 0
-                    page = (self.offsets[index] + offset) // self.vbar.page_size
-                    raise CorruptPage(
-                        f"the resident bytes of {self.blocks[index].name} (page {page}) were altered"
-                    )
+        """In a step: checks each resident block against its source. Bad ones are refilled when next used."""
+        altered = [block for block, address in enumerate(self._ready) if address and self._differs(block)]
+        for block in altered:
+            self._ready[block] = 0
+        if altered:
+            name, page = self.blocks[altered[0]].name, self.offsets[altered[0]] // self.vbar.page_size
+            others = f" and of {len(altered) - 1} more" if altered[1:] else ""
+            raise CorruptPage(f"the resident bytes of {name} (page {page}){others} were altered")
 
     def drop_staging(self) -> None:
         """Between steps: frees the ring and the other means of copying. The next step makes them again."""
@@ -228,6 +221,18 @@ class Pager:
         _give_back(self._prefetcher, self.meter, self.locker)
         self.vbar.close()
         self._cleanup.detach()
+
+    def _differs(self, block: int) -> bool:
+        backend, stream = self.backend, self.backend.current_stream()
+        for offset, extent in self.blocks[block].parts:
+            scratch = np.empty(extent.size, dtype=np.uint8)
+            backend.copy_to_host(scratch.ctypes.data, self._ready[block] + offset, extent.size, stream)
+            backend.fence([stream])
+            resident = zlib.crc32(scratch.data)
+            extent.read(scratch.ctypes.data, 0, extent.size)
+            if resident != zlib.crc32(scratch.data):
+                return True
+        return False
 
     def _unpin(self) -> None:
         size, self._pinned_bytes = self._pinned_bytes, 0

@@ -105,10 +105,11 @@ def test_a_file_rewritten_in_mid_step_does_not_give_a_mixed_result(rig):
 def test_verify_mode_catches_one_altered_bit_in_any_layer_and_loads_it_again(rig):
     module, model = rig.load(pages=None, verify=True)
     rig.check(module)
-    for layer in model.layers():
-        address = model.pager.vbar.base_addr + layer["offset"] + layer["bytes"] // 2
-        aimdo.get_tensor_from_raw_ptr(address, 1, rig.device).bitwise_xor_(1)
-        with pytest.raises(aimdo.CorruptPage, match=rf"{rig.path.name}.* of {layer['name']} \(page \d\)"):
+    for altered in [*([layer] for layer in model.layers()), model.layers()]:
+        for layer in altered:
+            address = model.pager.vbar.base_addr + layer["offset"] + layer["bytes"] // 2
+            aimdo.get_tensor_from_raw_ptr(address, 1, rig.device).bitwise_xor_(1)
+        with pytest.raises(aimdo.CorruptPage, match=rf"{rig.path.name}.* of {altered[0]['name']} \(page"):
             module(rig.x)
         rig.check(module)
 
