@@ -90,7 +90,7 @@ class Encoder:
         self.seen: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         self.exact = self._run(lambda layer, inputs, output: self.seen.update({layer: (inputs[0], output)}))
 
-    def errors(self, linears: Mapping[nn.Module, Callable[[Tensor], Tensor]]) -> tuple[float, float]:
+    def errors(self, linears: Mapping[Any, Callable[[Tensor], Tensor]]) -> tuple[float, float]:
         """The mean error of a layer that is given its exact input, and the error of the whole encoder."""
         by_layer = statistics.fmean(error(linears[layer](x), y) for layer, (x, y) in self.seen.items())
         return by_layer, error(self._run(lambda layer, inputs, _: linears[layer](inputs[0])), self.exact)
