@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,7 +8,8 @@ import torch
 from paged_quant import aimdo
 from paged_quant.aimdo.arena import get_arena
 from paged_quant.tests.aimdo.support import EXHAUSTIVE, small_page
-from paged_quant.tests.conftest import ROOT
+
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def test_an_allocation_evicts_from_the_lowest_rank_and_spares_pins_and_floors(backend, ledger, monkeypatch):

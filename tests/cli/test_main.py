@@ -1,10 +1,12 @@
 import re
+from pathlib import Path
 
 import pytest
 
 from paged_quant.cli import doctor
 from paged_quant.cli.main import main
-from paged_quant.tests.conftest import ROOT
+
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def test_the_version_is_the_projects(capsys):
