@@ -31,8 +31,12 @@ class Surroundings:
         """Wraps allocations that are made during a step and outlive it."""
         return contextlib.nullcontext()
 
+    def allocates_activations(self) -> bool:
+        """Whether the step that just ran got activations from the application, unseen by torch's counters."""
+        return False
+
     def before_retry(self) -> None:
-        """Called when a step ran out of memory and is about to start again."""
+        """Called when a step broke off and is about to start again."""
 
 
 def _keeps_cache(device: torch.device) -> bool:

@@ -61,7 +61,7 @@ class PagedLayer:
     def small_tensors(self) -> dict[str, Tensor]:
         paged = self.paged_tensors()
         small = {name: tensor for name, tensor in self.weight.tensors.items() if name not in paged}
-        return small if self.bias is None else {**small, "bias": self.bias.to(self.model.dtype)}
+        return small if self.bias is None else {**small, "bias": self.bias}
 
     def block(self) -> aimdo.Block:
         extents, file = [], self.weight.source
@@ -129,11 +129,10 @@ class PagedLayer:
     def decoded_bias(self, device: torch.device, dtype: torch.dtype) -> Tensor | None:
         if self.bias is None:
             return None
+        bias = self.constants.get("bias", self.bias)
         if self.patch is not None and self.patch.bias is not None:
-            return self.patch.bias(self.bias.to(device, torch.float32, copy=True)).to(dtype)
-        return (self.constants.get("bias", self.bias) if dtype == self.model.dtype else self.bias).to(
-            device, dtype
-        )
+            bias = self.patch.bias(bias.to(device, torch.float32, copy=True))
+        return bias.to(device, dtype)
 
     def lazy_weight(self, device: torch.device, dtype: torch.dtype, patched: bool = True) -> LazyWeight:
         shape = self.shape if patched else self.weight.shape

@@ -20,12 +20,13 @@ class LazyWeight(Tensor):
     """Stands in for `.weight`, for code that reads it without calling the layer.
 
     Packed bytes in that place would be cast by value and give a wrong picture without a word. This gives
-    the decoded values to any torch operation, and refuses to be written.
+    the decoded values to any torch operation, and refuses to be written. A slice or other view is a copy.
     """
 
     load: Loader
     #: Set where the values are exactly one packed weight's, so that a layer can adopt its bytes.
     packed: PackedWeight | None
+    writes_are_ignored = False
 
     @staticmethod
     def __new__(
@@ -54,14 +55,24 @@ class LazyWeight(Tensor):
         device, dtype, *_ = torch._C._nn._parse_to(*args[:3], **kwargs)
         return self.load(device or self.device, dtype or self.dtype)
 
+    def contiguous(self, *_: Any, **__: Any) -> Tensor:
+        """Callers ask for this just before they take a pointer."""
+        return self.to(self.device)
+
+    def data_ptr(self) -> int:
+        raise RuntimeError("A paged weight has no address until it is decoded: use `weight.contiguous()`.")
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.contiguous().__dlpack__(*args, **kwargs)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyWeight({list(self.shape)}, {self.dtype}, {self.device})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.to(self.device).__reduce_ex__(protocol)
+        return self.contiguous().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.to(self.device)
+        return self.contiguous()
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -73,13 +84,15 @@ class LazyWeight(Tensor):
         for position, argument in enumerate(func._schema.arguments):
             value = args[position] if position < len(args) else kwargs.get(argument.name)
             if isinstance(value, cls) and argument.alias_info is not None and argument.alias_info.is_write:
+                if cls.writes_are_ignored:
+                    return value
                 raise RuntimeError(
                     f"{func} tried to change a paged weight in place, but pages are a cache of the file. "
                     "Apply the change as a patch, or load this model with the stock loader."
                 )
         # Torch goes on to tie a view to its base, which is a normal tensor, so the view must be one too.
         with torch.inference_mode(False) if func.is_view else contextlib.nullcontext():
-            args, kwargs = tree_map_only(cls, lambda lazy: lazy.to(lazy.device), (args, kwargs))
+            args, kwargs = tree_map_only(LazyWeight, LazyWeight.contiguous, (args, kwargs))
             return func(*args, **kwargs)
 
 

@@ -64,6 +64,7 @@ class PagedModel:
         #: Whether the model is in use, so that reading a weight may bring pages in.
         self.active = False
         self.stepping = False
+        self.has_foreign_activations = False
         self.adapter_bytes = 0
         self.constant_bytes = 0
         self._page_size = page_size or settings().page_size
@@ -164,6 +165,10 @@ class PagedModel:
         registry.unregister(self)
         self.unstage()
         self.pager.close()
+        # The file should close with the last layer that is still in use, not at the next collection.
+        for references in (self.pager.blocks, self.paged_layers, self.plans, self._files):
+            references.clear()
+        self._constants = Constants([])
 
     def run(self, function: Callable[[], Result], shape: Hashable = None, estimate: int = 0) -> Result:
         """Calls `function` as one step, and again with fewer pages if it runs out of memory."""
@@ -211,6 +216,7 @@ class PagedModel:
             yield
             if self._verify and whole:
                 self._verify_pages()
+            self.has_foreign_activations |= self.surroundings.allocates_activations()
             completed = whole
         except aimdo.OutOfDeviceMemory as error:
             raise self._explain() from error
@@ -261,6 +267,8 @@ class PagedModel:
         ring = pager.full_ring_bytes
         ideal = cap + (ring if pager.needs_ring(cap) else 0)
         need = self._activations.expected(shape, estimate)
+        if fresh and self.has_foreign_activations:  # from the second step on, the free memory shows them
+            need = max(need, estimate)
         apart = self.surroundings.headroom(self.device) + self._unstaged_bytes() + self.replayer.reserve(need)
 
         def available() -> int:

@@ -125,8 +125,13 @@ class Replayer:
     def call(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         """In a step: `function(*args, **kwargs)`, from a graph once the same call has come twice."""
         pager = self._model.pager
-        if self.enabled and not self._refusal and self._model.device.type != "cuda":
-            self._refuse("it needs a CUDA device")
+        if self.enabled and not self._refusal:
+            if self._model.device.type != "cuda":
+                self._refuse("it needs a CUDA device")
+            elif self._model.has_foreign_activations:
+                self._refuse(
+                    "ComfyUI records this model's allocations; start it with --disable-comfy-compiler"
+                )
         if not self.enabled or self._refusal:
             return function(*args, **kwargs)
         if self._address_version != pager.address_version:
@@ -200,6 +205,7 @@ class Replayer:
             with _capture(captured.graph, pool), self._model.pager.captured():
                 captured.output.copy_(call(captured.leaves))
         except Exception as error:
+            self._model.surroundings.before_retry()
             return f"the step cannot be captured ({str(error).partition(chr(10))[0]})"
         finally:
             self.capturing = False

@@ -47,7 +47,7 @@ def describe(model: PagedModel) -> dict[str, Any]:
 
 
 def describe_layers(model: PagedModel) -> list[dict[str, Any]]:
-    rows = zip(model.paged_layers, model.plans, model.pager.offsets, model.pager.blocks, strict=True)
+    rows = zip(model.paged_layers, model.plans, model.pager.offsets, model.pager.blocks, strict=False)
     return [
         {
             "name": layer.name,

@@ -27,7 +27,7 @@ def _is_paged(module: Any) -> bool:
 
 
 def weight_keys(root: torch.nn.Module) -> list[str]:
-    """The state dict's keys, less the scales and markers of quantized layers."""
+    """The state dict's keys, less the scales and markers of stock's quantized layers."""
     keys = list(root.state_dict())
     quantized = {key.rpartition(".")[0] for key in keys if key.endswith(".comfy_quant")}
     return [
@@ -45,6 +45,8 @@ def base_tensor(patcher: Any, key: str) -> Tensor:
         base = patcher.backup[key].weight
     else:
         base = patcher.hook_backup[key][0] if key in patcher.hook_backup else getattr(module, leaf)
+    if not isinstance(base, Tensor):  # a setting, such as an attention layer's, that its module serializes
+        base = module.state_dict()[leaf]
     if leaf != "weight" or getattr(module, "layout_type", None) is None:
         return base
 

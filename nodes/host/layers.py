@@ -31,8 +31,14 @@ class Adoption:
     missing_keys: list[str] = field(repr=False)
 
 
+class _Placeholder(LazyWeight):
+    """A parameter before the file is read. On `meta`, it would lead models to build more layers there."""
+
+    writes_are_ignored = True  # some constructors initialize their weights
+
+
 class Paged(nn.Module):
-    """`weight` and `bias` give the patched values to whoever reads them. `state_dict()` is the file's."""
+    """`weight`, `bias` and `state_dict()` give the decoded and patched values to whoever reads them."""
 
     weight: Tensor
     bias: Any
@@ -54,12 +60,12 @@ class Paged(nn.Module):
             bound.arguments["device"] = "meta"
             args, kwargs = bound.args[1:], bound.kwargs
         torch_class.__init__(self, *args, **kwargs)  # type: ignore[misc]
-        self._reset()
+        self._await_file()
 
-    def _reset(self) -> None:
+    def _await_file(self) -> None:
         self.weight_function: list[Any] = []
         self.bias_function: list[Any] = []
-        self._stored: dict[str, Tensor] = {}
+        self.stand_in(lambda shape, device, dtype: torch.zeros(shape, device=device, dtype=dtype))
 
     def _load_from_state_dict(  # type: ignore[override]
         self,
@@ -85,8 +91,16 @@ class Paged(nn.Module):
             self.adoption = Adoption(values["weight"], values.get("bias"), prefix, missing)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        for key, value in self._stored.items():
-            destination[prefix + key] = value
+        """Never packed codes: Control-LoRA and others would cast them by value, without their scales."""
+        layer = self.layer
+        if layer is None:
+            return
+        untouched = layer.patch is None
+        stored = layer.weight.tensors
+        is_whole = layer.weight.is_plain and len(stored) == 1 and stored["weight"].shape == layer.weight.shape
+        destination[prefix + "weight"] = stored["weight"] if untouched and is_whole else self.weight
+        if layer.bias is not None:
+            destination[prefix + "bias"] = layer.bias if untouched else self.bias
 
     def _apply(self, *args: Any, **kwargs: Any) -> Paged:
         return self
@@ -100,20 +114,17 @@ class Paged(nn.Module):
         layer = self._layer()
         layer.model = model
         dtype = self.weight.dtype if self.weight.dtype.itemsize > 1 else model.dtype
-        # Kept, because the host asks for the state dict several times for each LoRA that it loads.
-        self._stored = layer.weight.state_dict("")
         self._set_view("weight", layer.lazy_weight(model.device, dtype))
         if layer.bias is not None:
-            self._stored["bias"] = layer.bias
             self._set_view("bias", layer.lazy_bias(model.device, dtype))
         vars(self)["_view"] = self.weight  # past nn.Module, which would register one more parameter
 
     def stand_in(self, load: Callable[[torch.Size, torch.device, torch.dtype], Tensor]) -> None:
-        """For a module that got no weight: whoever uses it calls `load`."""
+        """While the module has no weight: whoever uses it calls `load`."""
         for name, own in self._parameters.items():
             if own is not None:
                 loader = functools.partial(load, own.shape)
-                self._set_view(name, LazyWeight(own.shape, own.dtype, torch.device("cpu"), loader))
+                self._set_view(name, _Placeholder(own.shape, own.dtype, torch.device("cpu"), loader))
 
     def set_patch(self, patch: LayerPatch | None) -> None:
         layer = self._layer()
@@ -188,7 +199,7 @@ class ExpertBank(Paged, comfy.ops.CastWeightBiasOp):
         self.bias = (
             nn.Parameter(torch.empty(num_experts, out_features, device="meta", dtype=dtype)) if bias else None
         )
-        self._reset()
+        self._await_file()
         self.experts: list[PagedLayer] = []
         self._patched: tuple[Tensor, Tensor | None] | None = None
 
@@ -230,6 +241,9 @@ class ExpertBank(Paged, comfy.ops.CastWeightBiasOp):
 class PagedOperations(manual_cast):
     class Linear(Paged, manual_cast.Linear):
         role = "linear"
+        # Without these, newer hosts skip `forward` and pass `weight` to a kernel of their own.
+        _full_precision_mm = True
+        comfy_force_forward = True
 
         @outside_graphs
         def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ... import quant
+from ...quant.files.kinds import has_diffusers_names
 from ...runtime import LazyWeight
 from . import folders, probe
 from .options import LoadOptions
@@ -22,6 +24,7 @@ log = logging.getLogger("paged_quant")
 
 # In an all-in-one file, what lies under these goes to our layers. The rest, such as the VAE, is stock's.
 _PAGED_PARTS = ("model.", "net.", "cond_stage_model.", "conditioner.", "text_encoders.")
+_CONTEXT_MODULATION = re.compile(r"\.(\d+)\.norm1_context\.linear\.")
 _LOADERS = {
     "LoRA": "Load it with a LoRA loader.",
     "VAE": "Load it with Load VAE.",
@@ -125,20 +128,36 @@ def _state_dict(
 ) -> dict[str, Tensor]:
     """A quantized layer is one lazy tensor of its true shape, so no renaming can part it from its scales."""
     state: dict[str, Tensor] = {}
+    rewritten = _rewritten_by_the_host(file)
     for key, value in file.entries.items():
-        ours = paging and key.startswith(paged_parts)
+        ours = paging and key.startswith(paged_parts) and key not in rewritten
         if isinstance(value, Tensor):
             # Stock layers may adopt a tensor and write to it, and the mapping is read-only.
             state[key] = value if ours else value.clone()
         elif ours:
             state[key] = LazyWeight.of(value, torch.bfloat16)
-        elif value.stock_readable and key.startswith(paged_parts):
+        elif not paging and value.stock_readable and key.startswith(paged_parts) and not rewritten:
             state.update(
                 {name: part.clone() for name, part in value.state_dict(key.removesuffix("weight")).items()}
             )
         else:
             state[key] = value.dequantize(torch.bfloat16)
     return state
+
+
+def _rewritten_by_the_host(file: quant.Checkpoint) -> set[str]:
+    """Its converter for Diffusers' names swaps the halves of the last modulation layers, in place."""
+    if not has_diffusers_names(file.entries):
+        return set()
+    log.info(
+        "PagedQuant: %s has Diffusers' names. ComfyUI joins its q, k and v, which stay decoded in RAM.",
+        file.name,
+    )
+    contexts = [found for key in file.entries if (found := _CONTEXT_MODULATION.search(key))]
+    last = max((int(found[1]) for found in contexts), default=None)
+    return {key for key in file.entries if "norm_out.linear." in key} | {
+        found.string for found in contexts if int(found[1]) == last
+    }
 
 
 def _build(files: Sequence[quant.Checkpoint], wanted: str, build: Callable[[], Any]) -> Any:

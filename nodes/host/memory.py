@@ -16,6 +16,8 @@ from ...runtime.limits import GIB
 
 # What the host asks for when it wants every model gone: /free, "unload models", --disable-smart-memory.
 _EVERYTHING = 1e29
+# Nearer the brim, Windows moves memory to RAM without a word. Newer hosts keep this much free too.
+_WINDOWS_RESERVE = 768 << 20
 
 
 class _SharedLockBudget(aimdo.LockBudget):
@@ -41,7 +43,10 @@ class HostSurroundings(Surroundings):
     lock_budget = _SharedLockBudget()
 
     def headroom(self, device: torch.device) -> int:
-        return int(management.extra_reserved_memory() + (getattr(args, "vram_headroom", 0) or 0) * GIB)
+        reserve = management.extra_reserved_memory()
+        if sys.platform == "win32" and args.reserve_vram is None:
+            reserve = max(reserve, _WINDOWS_RESERVE)
+        return int(reserve + (getattr(args, "vram_headroom", 0) or 0) * GIB)
 
     def make_room(self, device: torch.device, size: int) -> None:
         """Trims the host's idle models, least recently used first.
@@ -62,6 +67,9 @@ class HostSurroundings(Surroundings):
 
     def lasting_allocations(self) -> contextlib.AbstractContextManager[object]:
         return (_host_prefetch("pause_malloc_graph") or contextlib.nullcontext)()
+
+    def allocates_activations(self) -> bool:
+        return bool(_host_prefetch("MALLOC_GRAPH_USED"))
 
     def before_retry(self) -> None:
         if cleanup := _host_prefetch("cleanup_malloc_graph"):

@@ -152,7 +152,12 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
     def get_key_patches(self, filter_prefix: str | None = None) -> dict[str, list[Any]]:
         """For merges and hooks: each weight, decoded and unpatched, then its patches."""
         keys = (key for key in export.weight_keys(self.model) if key.startswith(filter_prefix or ""))
-        return {key: [(export.base_tensor(self, key), unchanged), *self.patches.get(key, ())] for key in keys}
+        bases = {key: export.base_tensor(self, key) for key in keys}
+        return {
+            key: [(base, unchanged), *self.patches.get(key, ())]
+            for key, base in bases.items()
+            if base.is_floating_point()
+        }
 
     def model_state_dict_for_saving(self, model: Any = None, prefix: str = "") -> dict[str, Tensor]:
         return export.stock_state_dict(self, self.model if model is None else model, prefix)
@@ -175,7 +180,11 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
 
         def merge(key: str, base: Any) -> HostMerge | None:
             patches = [*self.patches.get(key, ()), *hooked.get(key, ())]
-            return merge_of(key, patches, self.weight_wrapper_patches.get(key, ()), base)
+            wrappers = self.weight_wrapper_patches.get(key, ())
+            for wrapper in wrappers:
+                if hasattr(wrapper, "move_to"):  # the training nodes' wrappers are made on the CPU
+                    wrapper.move_to(device=self.paged.device)
+            return merge_of(key, patches, wrappers, base)
 
         names = {key.rpartition(".")[0] for key in (*self.patches, *hooked, *self.weight_wrapper_patches)}
         self._set_merges(

@@ -36,6 +36,15 @@ def test_the_weight_cannot_be_changed_in_place_or_through_a_copy(paged, tokens):
     assert torch.equal(module(tokens), expected)
 
 
+def test_foreign_kernels_never_get_a_null_pointer(paged):
+    module, _ = paged(blocks=1, quantize="float8_e4m3fn")
+    weight = module.blocks[0][1].weight
+    assert weight.contiguous().data_ptr()
+    assert torch.equal(torch.from_dlpack(weight), weight.to(weight.device))
+    with pytest.raises(RuntimeError, match="no address"):
+        weight.data_ptr()
+
+
 def test_a_saved_model_is_paged_from_its_file(paged, network, tokens, device, tmp_path):
     module, _ = paged(quantize="nvfp4")
     path = tmp_path / "net.safetensors"
