@@ -22,7 +22,7 @@ from .versions import installed_version, own_version
 
 Rows = Iterator[tuple[str, str]]
 
-_PACKAGES = ("cuda-bindings", "comfy-kitchen", "gguf", "safetensors", "numpy")
+_PACKAGES = ("cuda-bindings", "nvidia-ml-py", "comfy-kitchen", "gguf", "safetensors", "numpy")
 _LINK_BYTES = 64 << 20
 _LINK_REPEATS = 5
 _SAMPLE_SIDE = 256

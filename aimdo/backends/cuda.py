@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +11,7 @@ from cuda.bindings import driver
 
 from ..errors import DriverError, OutOfDeviceMemory
 from .base import Backend
+from .nvml import FreeMemoryBound
 
 _Attribute = driver.CUdevice_attribute
 _API_VERSION = 12000
@@ -32,7 +34,7 @@ def free_function() -> int:
 class CudaBackend(Backend):
     asynchronous = True
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, ask_nvml: bool = sys.platform == "win32") -> None:
         self.device = torch.device("cuda", index)
         self._index = index
         torch.cuda.init()
@@ -61,6 +63,7 @@ class CudaBackend(Backend):
         self.copy_stream = int(
             self._call("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         )
+        self._bound = FreeMemoryBound(str(torch.cuda.get_device_properties(index).uuid)) if ask_nvml else None
 
     def _call(self, name: str, *args: Any) -> Any:
         """Any thread may call, and its current device stays what it was."""
@@ -74,7 +77,7 @@ class CudaBackend(Backend):
 
     def memory(self) -> tuple[int, int]:
         free, total = self._call("cuMemGetInfo")
-        return free, total
+        return (self._bound.apply(free) if self._bound else free), total
 
     def reserve(self, size: int) -> int:
         return int(self._call("cuMemAddressReserve", size, 0, 0, 0))

@@ -2,6 +2,8 @@
 
 import gc
 import pickle
+import sys
+import uuid
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +11,7 @@ import pytest
 import torch
 
 from paged_quant import aimdo
+from paged_quant.aimdo.backends.nvml import FreeMemoryBound
 from paged_quant.tests.aimdo.support import finish, hold_up, small_page
 
 
@@ -122,3 +125,30 @@ def test_a_page_that_fails_half_way_through_mapping_is_given_back(failing, monke
     assert free - backend.memory()[0] > size // 2
     backend.unmap(address, size)
     backend.unreserve(address, size)
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_without_nvml_or_its_card_one_line_is_logged_and_the_drivers_figure_stands(
+    installed, monkeypatch, caplog
+):
+    if installed:
+        pytest.importorskip("pynvml")
+    else:
+        monkeypatch.setitem(sys.modules, "pynvml", None)
+    bound = FreeMemoryBound(str(uuid.UUID(int=0)))
+    assert [bound.apply(1 << 60), bound.apply(5)] == [1 << 60, 5]
+    (line,) = caplog.messages
+    assert ("NVML answered" if installed else "nvidia-ml-py") in line
+
+
+@pytest.mark.gpu
+def test_nvml_finds_the_card_and_bounds_its_free_memory(caplog):
+    """As on Windows."""
+    pytest.importorskip("pynvml")
+    from paged_quant.aimdo.backends.cuda import CudaBackend
+
+    backend = CudaBackend(0, ask_nvml=True)
+    free, total = backend.memory()
+    assert not caplog.messages
+    assert 0 < free <= total and backend._bound.apply(1) == 1
+    assert backend._bound.apply(1 << 60) == pytest.approx(aimdo.device_memory(0)[0], abs=total / 20)

@@ -181,7 +181,8 @@ def test_blocks_move_to_better_pages_only_after_the_kernels_that_read_the_old_on
         pager.lock_sources()
         pager.locker.wait()
         by_address = sorted(range(24), key=pager.offsets.__getitem__)
-        order = by_address[16:] + by_address[:8]  # half of the first pages hold blocks that are never used
+        # Half of the first pages are never used. The step ends on reads that no copy has reason to wait for.
+        order = by_address[16:] + 2 * by_address[4:12]
         for _ in range(3):
             model.step(16 * page, order, slow=backend.current_stream())
         assert pager.layout_version == backend.asynchronous
