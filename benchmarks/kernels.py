@@ -24,10 +24,15 @@ if "paged_quant" not in sys.modules:
 
 from paged_quant.benchmarks.packed_weights import FORMATS, random_weight
 from paged_quant.quant import PackedWeight
-from paged_quant.quant.kernels import gemm, readers
+from paged_quant.quant.formats.int8 import IntegerLayout
+from paged_quant.quant.kernels import readers
 from paged_quant.quant.kernels.card import HOPPER, describe
 from paged_quant.quant.kernels.convert import RowQuantizer
+from paged_quant.quant.kernels.gemm import AmpereGemm, Gemm
+from paged_quant.quant.kernels.gemm_hopper import TILES, HopperGemm, Tile
 from paged_quant.quant.kernels.launcher import current_stream
+from paged_quant.quant.kernels.project import bind_projection
+from paged_quant.quant.layout import Tensors
 from paged_quant.quant.ops import LinearPlan, LowRank, Request, native, plan_decode, plan_linear
 from paged_quant.quant.ops.arithmetic import Arithmetic
 
@@ -68,7 +73,7 @@ def measure(call: Callable[[], object], calls: int = 6, repeats: int = 3) -> tup
 def weight_of(format: str, n: int, k: int) -> PackedWeight:
     if format == "bfloat16":
         return PackedWeight.plain(torch.randn((n, k), dtype=BF16, device=GPU) * 0.02)
-    return random_weight(format, n, k, GPU, extras=("weight_codebook",))
+    return random_weight(format, n, k, GPU, extras=("weight_codebook", "input_scale"))
 
 
 def in_parallel(jobs: list[Callable[[], Any]]) -> list[Any]:
@@ -77,17 +82,24 @@ def in_parallel(jobs: list[Callable[[], Any]]) -> list[Any]:
         return list(pool.map(lambda job: job(), jobs))
 
 
-def decoder_calls(weight: PackedWeight) -> dict[str, tuple[Callable[[], object], int]]:
+def to_8_bits(reader: readers.Reader, tensors: Tensors, name: str) -> Callable[[], object]:
+    """As a layer does it: rotated on the way to int8."""
+    dtype, group = (torch.int8, 256) if name == "int8" else (E4M3, None)
+    kernel, matrix = RowQuantizer(reader.rotated(group), dtype, describe(GPU)), reader.matrix(tensors)
+    codes = torch.empty((reader.rows, reader.columns), dtype=dtype, device=GPU)
+    scales = torch.empty(reader.rows, device=GPU)
+    return lambda: kernel(matrix, reader.rows, codes.data_ptr(), scales.data_ptr(), current_stream(GPU.index))
+
+
+def decoder_calls(weight: PackedWeight) -> list[tuple[Callable[[], object], int]]:
     """Each column's call, and the bytes that it writes for one value."""
-    calls = {"bf16": (plan_decode(weight, BF16, GPU, "native").bind(weight.tensors), 2)}
-    if not weight.format.startswith(("int8", "convrot", "asym", "w6a8")):
-        n, k = weight.shape
-        out = torch.empty(n * (k + 4), dtype=torch.uint8, device=GPU)
-        for name, dtype, group in (("fp8", E4M3, None), ("int8", torch.int8, 256)):
-            reader = readers.stored_values(weight).rotated(group)
-            kernel, matrix = RowQuantizer(reader, dtype, describe(GPU)), reader.matrix(weight.tensors)
-            launch = functools.partial(kernel, matrix, n, out.data_ptr(), out[n * k :].data_ptr())
-            calls[name] = (lambda launch=launch, _alive=out: launch(current_stream(0)), 1)  # type: ignore[misc]
+    calls: list[tuple[Callable[[], object], int]] = [
+        (plan_decode(weight, BF16, GPU, "native").bind(weight.tensors), 2)
+    ]
+    if not issubclass(weight.layout, IntegerLayout):
+        calls += [
+            (to_8_bits(readers.stored_values(weight), weight.tensors, name), 1) for name in ("fp8", "int8")
+        ]
     return calls
 
 
@@ -140,7 +152,7 @@ def decoders() -> None:
     for format, weight, calls in zip(FORMATS, weights, jobs, strict=True):
         theirs = kitchen_decoder(weight)
         line = f"{format:16}" + (f"{measure(theirs)[0]:8.0f}" if theirs else f"{'-':>8}")
-        for call, size in calls.values():
+        for call, size in calls:
             taken = measure(call)[0]
             line += f"{taken:8.0f}{(weight.nbytes + n * k * size) / taken / copy_rate:5.0%}"
         print(line, flush=True)
@@ -150,7 +162,7 @@ def chosen(kernels: str, matmul: str = "auto", capability: tuple[int, int] | Non
     return lambda weight: plan_linear(weight, BF16, GPU, matmul, kernels, capability=capability)
 
 
-def forced(kind: Callable[..., gemm.Gemm], *tuning: Any) -> Planner:
+def forced(kind: Callable[..., Gemm], *tuning: Any) -> Planner:
     def plan(weight: PackedWeight) -> LinearPlan:
         operands = "int8" if weight.format == "int8_tensorwise" else "fp8"
         request = Request(weight, BF16, describe(GPU), Arithmetic(operands, ""))
@@ -172,7 +184,7 @@ def linear_rows(tiles: bool) -> list[tuple[str, str, Planner, tuple[int, ...]]]:
         ("nvfp4", "native", chosen("native"), plain),
         (int8, "native as sm_75", chosen("native", capability=(7, 5)), plain),
         (int8, "native as sm_86", chosen("native", capability=(8, 6)), ranks),
-        (fp8, "native as sm_89", chosen("native", capability=(8, 9)), plain),
+        (fp8, "native as sm_89", chosen("native", capability=(8, 9)), ranks[:2]),
         (int8, "native", chosen("native"), ranks),
         (fp8, "native", chosen("native"), ranks),
         ("asym_w4a8_int8", "native", chosen("native"), plain),
@@ -183,31 +195,24 @@ def linear_rows(tiles: bool) -> list[tuple[str, str, Planner, tuple[int, ...]]]:
         ),
     ]
     if tiles:
-        rows[9:9] = [
-            (int8, f"mma {size}", forced(gemm.AmpereGemm, *size), plain)
-            for size in ((128, 4), (256, 3), (256, 4))
-        ]
+        for size in ((128, 3), (128, 4), (256, 4)):
+            rows.append((int8, "mma, {} columns, {} stages".format(*size), forced(AmpereGemm, *size), plain))
     if tiles and describe(GPU).target == HOPPER:
-        rows.append((fp8, "wgmma", forced(gemm.HopperGemm), ranks))
-        sizes = [
-            (256, 4, 2, 2, 1),
-            (256, 4, 2, 2, 0),
-            (256, 3, 4, 2, 0),
-            (256, 4, 2, 1, 1),
-            (192, 4, 3, 2, 1),
-            (192, 5, 1, 2, 1),
-            (128, 6, 2, 2, 1),
-            (128, 6, 2, 1, 1),
-        ]
-        for size in sizes:
-            rows.append((fp8, f"wgmma {size}", forced(gemm.HopperGemm, (gemm.HopperTile(*size),)), plain))
+        for tile in (
+            *TILES,
+            Tile(192, 192, 3, 3, 2),
+            Tile(192, 192, 4, 1, 1),
+            Tile(192, 128, 5, 1, 1),
+            Tile(128, 192, 5, 1, 1),
+        ):
+            rows.append((fp8, f"wgmma {tuple(tile)}", forced(HopperGemm, (tile,)), plain))
     return rows
 
 
 def linears(tiles: bool) -> None:
     print("\nLinear layers: GPU us at each M, N, K; then GPU and host ms for all of a Flux step's calls")
     for axis in range(3):
-        print(f"{'':40}" + "".join(f"{shape[axis]:6}" for shape in FLUX) + ("     GPU    host" * (axis == 2)))
+        print(f"{'':48}" + "".join(f"{shape[axis]:6}" for shape in FLUX) + ("     GPU    host" * (axis == 2)))
     rows = linear_rows(tiles)
     in_parallel([functools.partial(planner, weight_of(format, 3072, 3072)) for format, _, planner, _ in rows])
     for format, label, planner, ranks in rows:
@@ -218,7 +223,7 @@ def linears(tiles: bool) -> None:
             ]
             name = f"{format} {label}" + (f", rank {rank}" if rank else "")
             print(
-                f"{name:40}"
+                f"{name:48}"
                 + "".join(f"{gpu:6.0f}" for gpu, _ in times)
                 + f"{totals[0]:8.1f}{totals[1]:8.1f}",
                 flush=True,
@@ -235,42 +240,35 @@ def time_linear(planner: Planner, weight: PackedWeight, m: int, rank: int) -> tu
 
 
 def parts() -> None:
-    print("\nParts: GPU us at M x K")
-    for m, k in ((4608, 3072), (4608, 15360), (512, 3072), (512, 12288)):
-        x = torch.randn((m, k), dtype=BF16, device=GPU)
-        out = torch.empty(m * (k + 4), dtype=torch.uint8, device=GPU)
-        line = f"{m} x {k}: clone {measure(x.clone)[0]:.1f}"
-        for name, dtype, group in (("fp8", E4M3, None), ("int8", torch.int8, 256)):
-            reader = readers.dense(BF16, m, k).rotated(group)
-            kernel, matrix = RowQuantizer(reader, dtype, describe(GPU)), reader.matrix({"weight": x})
-            gpu, host = measure(
-                functools.partial(kernel, matrix, m, out.data_ptr(), out[m * k :].data_ptr(), 0)
-            )
-            line += f", rows to {name} {gpu:.1f} (host {host:.1f})"
-        for rank in (32, 128):
-            down = torch.randn((rank, k), dtype=BF16, device=GPU)
-            gpu, host = measure(functools.partial(torch.nn.functional.linear, x, down))
-            line += f", down {rank} {gpu:.1f} (host {host:.1f})"
-        print(line, flush=True)
+    print("\nSteps before the matmul: GPU us / host us")
+    for m, k in ((4608, 3072), (4608, 15360), (512, 3072), (512, 12288), (1, 3072)):
+        x, down = (torch.randn((rows, k), dtype=BF16, device=GPU) for rows in (m, 32))
+        calls: dict[str, Callable[[], object]] = {
+            "copy": x.clone,
+            **{
+                f"to {name}": to_8_bits(readers.dense(BF16, m, k), {"weight": x}, name)
+                for name in ("fp8", "int8")
+            },
+            "rank 32 by cuBLAS": functools.partial(torch.mm, x, down.t()),
+            "by ours": functools.partial(bind_projection(down, describe(GPU)), x),
+        }
+        times = ("{} {:.1f} / {:.1f}".format(name, *measure(call)) for name, call in calls.items())
+        print(f"{m} x {k}: " + ", ".join(times), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--no-tiles", action="store_true", help="leave out the matmuls' other tile sizes")
+    parser.add_argument(
+        "--no-tiles", dest="tiles", action="store_false", help="leave out each tile size alone"
+    )
     args = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA device.")
     print(f"{torch.cuda.get_device_name(GPU)}, torch {torch.__version__}")
     with torch.inference_mode():
-        for section in (decoders, parts, functools.partial(linears, not args.no_tiles)):
-            began = time.perf_counter()
-            try:
-                section()
-            except Exception:
-                import traceback
-
-                traceback.print_exc()
-            print(f"({time.perf_counter() - began:.0f} s)")
+        decoders()
+        parts()
+        linears(args.tiles)
 
 
 if __name__ == "__main__":

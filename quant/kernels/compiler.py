@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,13 @@ class Source:
     macros: tuple[tuple[str, str | int], ...]
 
     @classmethod
-    def of(cls, name: str, **macros: str | int) -> Source:
-        return cls(name, tuple(macros.items()))
+    def of(cls, name: str, params: struct.Struct, **macros: str | int) -> Source:
+        """`params` packs the kernel's one argument, and the kernel checks at compile time that they agree."""
+        return cls(name, (("PARAMS_BYTES", params.size), *macros.items()))
+
+    def number(self, macro: str) -> int:
+        """The value of a numeric macro, or 0 as in the preprocessor."""
+        return int(dict(self.macros).get(macro, 0))
 
 
 def build(source: Source, generation: int, target: int) -> bytes:

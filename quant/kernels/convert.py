@@ -1,6 +1,6 @@
-"""Launchers of the kernels that rewrite a matrix: the decoders and the quantizers.
+"""Launchers of the kernels that go once through a matrix: the decoders and the quantizers.
 
-Each is built for a reader and called with a packed `Matrix`, its number of rows, addresses and a stream.
+Each is built for a reader, and called with a packed `Matrix`, its number of rows, addresses and a stream.
 """
 
 from __future__ import annotations
@@ -16,75 +16,102 @@ from .errors import Unsupported
 from .launcher import load
 from .readers import MATRIX, RUN, STRIP, Reader, element_type
 
-_THREADS = 256
 _WARP = 32
-_ONE_OUTPUT = struct.Struct(f"{MATRIX.size}sQ")
-_TWO_OUTPUTS = struct.Struct(f"{MATRIX.size}s2Q")
+_THREADS = 256
+_ROWS_PER_WARP = 4
+_PATCH_MACROS = {"THREADS": _THREADS, "ROWS_PER_WARP": _ROWS_PER_WARP}
+_CODES_AND_SCALES = struct.Struct(f"{MATRIX.size}s2Q")
+
+
+def _patch_blocks(rows: int, columns: int) -> int:
+    """The grid that patch.cuh needs."""
+    warps = -(-rows // _ROWS_PER_WARP) * -(-columns // STRIP)
+    return -(-warps * _WARP // _THREADS)
 
 
 class Converter:
     """Writes a reader's values as a dense matrix of `dtype`."""
 
-    ROWS_PER_WARP = 4
+    _PARAMS = struct.Struct(f"{MATRIX.size}sQ")
+
+    @classmethod
+    def source(cls, reader: Reader, dtype: torch.dtype) -> Source:
+        out = element_type(dtype)
+        return Source.of(
+            "convert", cls._PARAMS, READER=reader.type, OUT=out, RAGGED_ROWS=reader.ragged, **_PATCH_MACROS
+        )
 
     def __init__(self, reader: Reader, dtype: torch.dtype, card: Card) -> None:
-        source = Source.of(
-            "convert",
-            READER=reader.type,
-            OUT=element_type(dtype),
-            RAGGED_ROWS=reader.ragged,
-            ROWS_PER_WARP=self.ROWS_PER_WARP,
-            THREADS=_THREADS,
-            PARAMS_BYTES=_ONE_OUTPUT.size,
-        )
-        self._launch = load(source, card).launch
-        self._strips = -(-reader.columns // STRIP)
+        self._launch, self._columns = load(self.source(reader, dtype), card).launch, reader.columns
 
     def __call__(self, matrix: bytes, rows: int, out: int, stream: int) -> None:
-        warps = -(-rows // self.ROWS_PER_WARP) * self._strips
-        self._launch(-(-warps * _WARP // _THREADS), _THREADS, 0, stream, _ONE_OUTPUT.pack(matrix, out))
+        self._launch(_patch_blocks(rows, self._columns), _THREADS, 0, stream, self._PARAMS.pack(matrix, out))
+
+
+class ScaleFinder:
+    """Raises an f32 that starts at zero to the scale that brings a reader's values within `limit`."""
+
+    _PARAMS = struct.Struct(f"{MATRIX.size}sQf4x")
+
+    @classmethod
+    def source(cls, reader: Reader) -> Source:
+        return Source.of("find_scale", cls._PARAMS, READER=reader.type, **_PATCH_MACROS)
+
+    def __init__(self, reader: Reader, limit: float, card: Card) -> None:
+        self._launch, self._columns, self._limit = (
+            load(self.source(reader), card).launch,
+            reader.columns,
+            limit,
+        )
+
+    def __call__(self, matrix: bytes, rows: int, scale: int, stream: int) -> None:
+        params = self._PARAMS.pack(matrix, scale, self._limit)
+        self._launch(_patch_blocks(rows, self._columns), _THREADS, 0, stream, params)
 
 
 class RowQuantizer:
     """Writes int8 or e4m3 codes, and an f32 scale for each row."""
 
-    RUNS_PER_THREAD = 4
-    MAX_THREADS = 1024
+    _RUNS_PER_THREAD = 4
+    _MAX_THREADS = 1024
 
-    def __init__(self, reader: Reader, dtype: torch.dtype, card: Card) -> None:
-        self._threads = round_up(-(-reader.columns // (RUN * self.RUNS_PER_THREAD)), _WARP)
-        if self._threads > self.MAX_THREADS:
-            raise Unsupported(f"rows of {reader.columns} values do not fit in a block's registers")
-        source = Source.of(
+    @classmethod
+    def source(cls, reader: Reader, dtype: torch.dtype) -> Source:
+        return Source.of(
             "quantize_rows",
+            _CODES_AND_SCALES,
             READER=reader.type,
             OUT=element_type(dtype),
             RAGGED_ROWS=reader.ragged,
-            RUNS_PER_THREAD=self.RUNS_PER_THREAD,
-            MAX_THREADS=self.MAX_THREADS,
-            PARAMS_BYTES=_TWO_OUTPUTS.size,
+            ADJACENT_RUNS=reader.reads_parts,
+            RUNS_PER_THREAD=cls._RUNS_PER_THREAD,
+            MAX_THREADS=cls._MAX_THREADS,
         )
-        self._launch = load(source, card).launch
+
+    def __init__(self, reader: Reader, dtype: torch.dtype, card: Card) -> None:
+        self._threads = round_up(-(-reader.columns // (RUN * self._RUNS_PER_THREAD)), _WARP)
+        if self._threads > self._MAX_THREADS:
+            raise Unsupported(f"rows of {reader.columns} values do not fit in a block's registers")
+        self._launch = load(self.source(reader, dtype), card).launch
 
     def __call__(self, matrix: bytes, rows: int, codes: int, scales: int, stream: int) -> None:
-        self._launch(rows, self._threads, 0, stream, _TWO_OUTPUTS.pack(matrix, codes, scales))
+        self._launch(rows, self._threads, 0, stream, _CODES_AND_SCALES.pack(matrix, codes, scales))
 
 
 class BlockQuantizer:
     """Writes the padded codes and swizzled scales of nvfp4 (`block` 16) or mxfp8 (`block` 32)."""
 
-    def __init__(self, reader: Reader, block: int, card: Card) -> None:
-        source = Source.of(
-            "quantize_blocks",
-            READER=reader.type,
-            BLOCK=block,
-            THREADS=_THREADS,
-            PARAMS_BYTES=_TWO_OUTPUTS.size,
+    @staticmethod
+    def source(reader: Reader, block: int) -> Source:
+        return Source.of(
+            "quantize_blocks", _CODES_AND_SCALES, READER=reader.type, BLOCK=block, THREADS=_THREADS
         )
-        self._launch = load(source, card).launch
+
+    def __init__(self, reader: Reader, block: int, card: Card) -> None:
+        self._launch = load(self.source(reader, block), card).launch
         self._block, self._blocks_in_row = block, -(-reader.columns // block)
 
     def __call__(self, matrix: bytes, rows: int, codes: int, scales: int, stream: int) -> None:
         padded_rows, padded_blocks = swizzled_shape(rows, self._blocks_in_row)
         runs = padded_rows * padded_blocks * self._block // RUN
-        self._launch(runs // _THREADS, _THREADS, 0, stream, _TWO_OUTPUTS.pack(matrix, codes, scales))
+        self._launch(runs // _THREADS, _THREADS, 0, stream, _CODES_AND_SCALES.pack(matrix, codes, scales))

@@ -26,31 +26,30 @@ _SHARED_BYTES = 64 * 1024
 
 
 class Gemv:
-    def __init__(self, weight: PackedWeight, dtype: torch.dtype, card: Card) -> None:
-        self._reader = reader = readers.stored_values(weight)
-        if (
-            (reader.rows, reader.columns) != weight.shape
-            or reader.ragged
-            or 4 * reader.columns > _SHARED_BYTES
-        ):
-            raise Unsupported("the rows are ragged or too long")
-        inputs = readers.dense(dtype, 0, reader.columns).smoothed(weight).rotated(readers.rotation_of(weight))
-        source = Source.of(
+    @staticmethod
+    def source(weight: PackedWeight, dtype: torch.dtype) -> Source:
+        inputs = (
+            readers.dense(dtype, 0, weight.shape[1]).smoothed(weight).rotated(readers.rotation_of(weight))
+        )
+        return Source.of(
             "gemv",
-            WEIGHT=reader.type,
+            _PARAMS,
+            WEIGHT=readers.stored_values(weight).type,
             INPUT=inputs.type,
             OUT=readers.element_type(dtype),
             ROWS_PER_WARP=_ROWS_PER_WARP,
             THREADS=_THREADS,
             SHARED_BYTES=_SHARED_BYTES,
-            PARAMS_BYTES=_PARAMS.size,
         )
-        self._kernel = load(source, card)
+
+    def __init__(self, weight: PackedWeight, dtype: torch.dtype, card: Card) -> None:
+        self._reader = reader = readers.stored_values(weight)
+        if reader.ragged or reader.columns != weight.shape[1] or 4 * reader.columns > _SHARED_BYTES:
+            raise Unsupported("the rows are ragged or too long")
+        self._kernel = load(self.source(weight, dtype), card)
         self._dtype, self._device_index = dtype, card.device.index
 
-    def bind(
-        self, tensors: Tensors, bias: Tensor | None, up: Tensor | None
-    ) -> Callable[[Tensor, Tensor | None], Tensor]:
+    def bind(self, tensors: Tensors, bias: Tensor | None, up: Tensor | None) -> Callable[..., Tensor]:
         """The result takes x, and x through the low-rank term's down projection if there is an `up`."""
         n, k = self._reader.rows, self._reader.columns
         weight, locate = self._reader.matrix(tensors), Inputs(self._dtype, k, tensors).locate

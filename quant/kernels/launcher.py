@@ -29,7 +29,7 @@ _pack_config = struct.Struct("7I4xQ16x").pack
 _DRIVER_API_VERSION = 12000
 
 TENSOR_MAP_BYTES = 128
-_BOX_BYTES = 128
+BOX_BYTES = 128
 
 # The public route builds a Stream object on every call, which takes longer than the launch.
 current_stream: Callable[[int], int] = getattr(
@@ -74,6 +74,8 @@ def _load(source: Source, card: Card) -> Kernel | str:
     try:
         binary = build(source, card.generation, card.target)
         return _load_binary(source, binary, card.device.index)
+    except torch.cuda.OutOfMemoryError:
+        raise  # The caller frees memory and asks again. A full card must not change the arithmetic.
     except BuildError as error:
         problem = str(error)
     except (ImportError, RuntimeError) as error:
@@ -92,7 +94,7 @@ def _load_binary(source: Source, binary: bytes, device_index: int) -> Kernel:
     with _context_of(device_index):
         module = _call("cuModuleLoadData", binary)
         function = _call("cuModuleGetFunction", module, source.name.encode())
-        shared_bytes = dict(source.macros).get("SHARED_BYTES")
+        shared_bytes = source.number("SHARED_BYTES")
         if shared_bytes:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _call("cuFuncSetAttribute", function, limit, shared_bytes)
@@ -111,7 +113,7 @@ def tensor_map(device_index: int, address: int, rows: int, row_bytes: int, box_r
     aligned = -(-ctypes.addressof(room) // TENSOR_MAP_BYTES) * TENSOR_MAP_BYTES
     uint8, dimensions = 0, 2
     sizes, strides = struct.pack("2Q", row_bytes, rows), struct.pack("Q", row_bytes)
-    box, steps = struct.pack("2I", _BOX_BYTES, box_rows), struct.pack("2I", 1, 1)
+    box, steps = struct.pack("2I", BOX_BYTES, box_rows), struct.pack("2I", 1, 1)
     no_interleave, swizzle_128, fetch_256, zero_fill = 0, 3, 3, 0
     arguments = (aligned, uint8, dimensions, address, sizes, strides, box, steps)
     modes = (no_interleave, swizzle_128, fetch_256, zero_fill)

@@ -28,6 +28,9 @@ ELEMENT_TYPES = {
     torch.int8: "I8",
 }
 
+_ELEMENTWISE = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise")
+_PACKED = ("nvfp4", "mxfp8", "convrot_w4a4", "asym_w4a8_int8", "w6a8_int8")
+
 
 def element_type(dtype: torch.dtype) -> str:
     if dtype not in ELEMENT_TYPES:
@@ -54,13 +57,16 @@ class Reader:
     row_scales: str | None = None
     row_scale_stride: int = 0
     blocks_in_row: int = 0
+    #: A thread does best to read a whole part of a GGUF block.
+    reads_parts: bool = False
 
     @property
     def ragged(self) -> bool:
         return self.columns % RUN != 0
 
     def wrapped(self, outer: str, *arguments: str | int) -> Reader:
-        return replace(self, type=f"{outer}<{', '.join(map(str, (self.type, *arguments)))}>")
+        listed = ", ".join(map(str, (self.type, *arguments)))
+        return replace(self, type=f"{outer}<{listed}>", reads_parts=False)
 
     def rotated(self, group: int | None) -> Reader:
         if group and group > STRIP:
@@ -93,6 +99,11 @@ def dense(dtype: torch.dtype, rows: int, columns: int) -> Reader:
     return Reader(name, rows, columns, columns * dtype.itemsize)
 
 
+def is_read_by_expert(weight: PackedWeight) -> bool:
+    """In a bank of a packed format each expert is padded and scaled alone, so no reader takes it whole."""
+    return weight.format in _PACKED and weight.tensors["weight"].ndim == 3
+
+
 def stored_codes(weight: PackedWeight) -> Reader:
     """Before any row scale, correction or rotation: what the 8-bit tensor cores take of an 8-bit format."""
     stored, layout = weight.tensors["weight"], weight.layout
@@ -102,16 +113,18 @@ def stored_codes(weight: PackedWeight) -> Reader:
         # Blocks that run on from row to row are one long row.
         *leading, columns = layout.stored_shape(weight)
         name = f"Gguf<{layout.name.removeprefix('gguf_').upper()}>"
-        return Reader(name, math.prod(leading), columns, stored.shape[-1])
+        # These two are read in so many 2-byte pieces that spreading them out costs more than it saves.
+        reads_parts = layout.name not in ("gguf_q8_0", "gguf_q6_k")
+        return Reader(name, math.prod(leading), columns, stored.shape[-1], reads_parts=reads_parts)
     rows, columns = as_matrix(weight.shape or (1,))
     if weight.is_plain:
         return dense(stored.dtype, rows, columns)
-    if weight.format in ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise"):
+    if weight.format in _ELEMENTWISE:
         # A bank may have a scale for each row of each expert.
         rows = max(rows, weight.tensors["weight_scale"].numel())
         return _with_row_scales(dense(stored.dtype, rows, stored.numel() // rows), weight, "weight_scale")
-    if stored.ndim != 2:
-        raise Unsupported("a bank of this format is decoded one expert at a time")
+    if weight.format not in _PACKED:
+        raise Unsupported(f"there is no kernel for {weight.format}")
     return _packed_codes(weight, Reader("", rows, columns, stored.shape[1]))
 
 
@@ -129,8 +142,7 @@ def _packed_codes(weight: PackedWeight, reader: Reader) -> Reader:
         raise Unsupported("the packed rows are not whole words")
     if weight.format == "convrot_w4a4":
         return _with_row_scales(replace(reader, type="Int4"), weight, "weight_scale")
-    if not issubclass(weight.layout, GroupedInt8Layout):
-        raise Unsupported(f"there is no kernel for {weight.format}")
+    assert issubclass(weight.layout, GroupedInt8Layout)
     group, scales = weight.options["group_size"], tensors["weight_s_rel"]
     if group % RUN:
         raise Unsupported(f"there is no kernel for groups of {group}")
@@ -155,9 +167,13 @@ def stored_values(weight: PackedWeight) -> Reader:
 
 def true_values(weight: PackedWeight) -> Reader:
     """What `weight.dequantize` gives, by the same steps in the same order."""
+    group = rotation_of(weight)
     if "weight_correction" in weight.tensors:
-        return stored_values(weight).rotated(rotation_of(weight)).smoothed(weight)
-    return _row_scaled(stored_codes(weight).rotated(rotation_of(weight))).smoothed(weight)
+        return stored_values(weight).rotated(group).smoothed(weight)
+    codes = stored_codes(weight)
+    return _row_scaled(codes.wrapped("RotatedIntegers") if group == STRIP else codes.rotated(group)).smoothed(
+        weight
+    )
 
 
 def _row_scaled(reader: Reader) -> Reader:
@@ -170,15 +186,16 @@ def _row_scaled(reader: Reader) -> Reader:
 class Inputs:
     """Finds the rows of a layer's input where they lie, and copies only those that a kernel cannot read."""
 
-    def __init__(
-        self, dtype: torch.dtype, columns: int, tensors: Tensors, scale: Tensor | None = None
-    ) -> None:
+    def __init__(self, dtype: torch.dtype, columns: int, tensors: Tensors) -> None:
         self._dtype, self._columns, self._row_bytes = dtype, columns, columns * dtype.itemsize
         self._device_index = tensors["weight"].get_device()
-        self._scale, self._smoothing = address_of(scale), address_of(tensors.get("pre_quant_scale"))
+        self._smoothing = address_of(tensors.get("pre_quant_scale"))
 
-    def locate(self, x: Tensor) -> tuple[Tensor, int, bytes]:
-        """A tensor to keep alive until the launch, the number of rows, and their `Matrix`."""
+    def locate(self, x: Tensor, scale: int = 0) -> tuple[Tensor, int, bytes]:
+        """A tensor to keep alive until the launch, the number of rows, and their `Matrix`.
+
+        `scale` is the address that a `Divided` reader takes its divisor from.
+        """
         columns, row_bytes = self._columns, self._row_bytes
         # A kernel sees only addresses, so a wrong input would give a wrong picture rather than an error.
         if x.dtype is not self._dtype or x.shape[-1] != columns or x.get_device() != self._device_index:
@@ -194,8 +211,4 @@ class Inputs:
             x = x.clone(memory_format=torch.contiguous_format)
             address, row_bytes = x.data_ptr(), self._row_bytes
         rows = x.numel() // columns
-        return (
-            x,
-            rows,
-            MATRIX.pack(address, 0, self._scale, self._smoothing, 0, 0, row_bytes, rows, columns, 0, 0),
-        )
+        return x, rows, MATRIX.pack(address, 0, scale, self._smoothing, 0, 0, row_bytes, rows, columns, 0, 0)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..kernels.card import Card
+from ..kernels.project import bind_projection
 from ..layout import Tensors
 from .plans import BindLinear, Linear, LowRank
 
@@ -27,17 +29,12 @@ def add_low_rank(base: Linear, low_rank: LowRank | None) -> Linear:
     return linear
 
 
-def fuse_low_rank(base: Callable[..., Tensor], low_rank: LowRank | None) -> Linear:
+def fuse_low_rank(base: Callable[..., Tensor], low_rank: LowRank | None, card: Card) -> Linear:
     """For kernels that hold `up`, and take x @ down.T as a second argument."""
     if low_rank is None:
         return base
-    down, project = low_rank.down, torch.nn.functional.linear
-
-    def linear(x: Tensor) -> Tensor:
-        # Autocast could change the dtype, and the kernel sees only an address.
-        return base(x, project(x, down).to(down.dtype).contiguous())
-
-    return linear
+    project = bind_projection(low_rank.down, card)
+    return lambda x: base(x, project(x))
 
 
 def on_matrices(bind_product: Callable[[Tensors, Tensor | None], Linear], n: int, k: int) -> BindLinear:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ..layout import Tensors
-from .plans import Linear, Request
+from .plans import Request
+
+#: The type that inputs are quantized to, whichever fp8 the weight is in.
+INPUT_CODES = torch.float8_e4m3fn
+INPUT_LIMIT = torch.finfo(INPUT_CODES).max
 
 
 @functools.cache
@@ -18,29 +23,28 @@ def unit_scale(device: torch.device) -> Tensor:
 
 
 def takes_fp8(request: Request) -> bool:
-    """It needs one scale a side. e5m2 is left out: the input must be e4m3, which its scale would clip."""
+    """It needs the weight as it is stored, with one scale."""
     weight, arithmetic = request.weight, request.arithmetic
     scale = weight.tensors.get("weight_scale")
     if arithmetic.operands != "fp8" or arithmetic.recoded or (scale is not None and scale.ndim):
         return False
-    unit_scale(request.card.device)
-    return weight.tensors["weight"].dtype == torch.float8_e4m3fn and not any(
-        size % 16 for size in weight.shape
-    )
+    return request.dtype.itemsize <= 4 and weight.shape[0] % 16 == weight.shape[1] % 16 == 0
 
 
-def bind_fp8(request: Request, tensors: Tensors, bias: Tensor | None) -> tuple[Tensor, Linear]:
-    """The scale to divide the input by, and the product of its codes [rows, K] with the weight."""
-    one, dtype = unit_scale(request.card.device), request.dtype
-    x_scale, w_scale, w = (
-        tensors.get("input_scale", one),
-        tensors.get("weight_scale", one),
-        tensors["weight"].t(),
-    )
+def input_scale(tensors: Tensors) -> Tensor | None:
+    """The file's scale for the input. One meant for e5m2 would clip e4m3 codes, and is left out."""
+    return tensors.get("input_scale") if tensors["weight"].dtype == INPUT_CODES else None
 
-    def multiply(codes: Tensor, fused_bias: Tensor | None = bias) -> Tensor:
-        return torch._scaled_mm(codes, w, x_scale, w_scale, fused_bias, None, dtype, True)
+
+def bind_fp8(
+    tensors: Tensors, bias: Tensor | None, dtype: torch.dtype, one: Tensor
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """The product of the weight with an input's codes [rows, K] and their scale. `one` is the unit scale."""
+    w, w_scale = tensors["weight"].t(), tensors.get("weight_scale", one)
+
+    def multiply(codes: Tensor, scale: Tensor, fused_bias: Tensor | None = bias) -> Tensor:
+        return torch._scaled_mm(codes, w, scale, w_scale, fused_bias, None, dtype, True)
 
     if bias is not None and dtype == torch.float32:  # cuBLAS has no bias for an f32 result.
-        return x_scale, lambda codes: multiply(codes, None).add_(bias)
-    return x_scale, multiply
+        return lambda codes, scale: multiply(codes, scale, None).add_(bias)
+    return multiply

@@ -76,16 +76,29 @@ def decode(request: Request) -> DecodePlan | None:
 
 @register_layout_op("linear", family="kitchen")
 def fp8_linear(request: Request) -> LinearPlan | None:
-    if not _is_simple(request) or not cublas.takes_fp8(request):
+    weight = request.weight
+    if (
+        not _is_simple(request)
+        or not cublas.takes_fp8(request)
+        or weight.tensors["weight"].dtype != cublas.INPUT_CODES
+    ):
         return None
-    quantize = cuda_function("quantize_per_tensor_fp8", request.card)
+    quantize, one = (
+        cuda_function("quantize_per_tensor_fp8", request.card),
+        cublas.unit_scale(request.card.device),
+    )
 
     def bind_product(tensors: Tensors, bias: Tensor | None) -> Linear:
-        scale, multiply = cublas.bind_fp8(request, tensors, bias)
-        return lambda x: multiply(quantize(x, scale, torch.float8_e4m3fn))
+        scale, multiply = tensors.get("input_scale", one), cublas.bind_fp8(tensors, bias, request.dtype, one)
+        return lambda x: multiply(quantize(x, scale, cublas.INPUT_CODES), scale)
 
-    bind = on_matrices(bind_product, *request.weight.shape)
-    return LinearPlan(kernel="quantize_per_tensor_fp8, cuBLAS fp8 matmul", bind=bind)
+    return LinearPlan(
+        kernel="quantize_per_tensor_fp8, cuBLAS fp8 matmul",
+        reason=""
+        if "input_scale" in weight.tensors
+        else "with no input_scale, the input is clipped at 448 as in stock",
+        bind=on_matrices(bind_product, *weight.shape),
+    )
 
 
 @register_layout_op("linear", ("int8_tensorwise", "convrot_w4a4", "asym_w4a8_int8"), family="kitchen")

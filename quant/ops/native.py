@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 
@@ -9,13 +10,15 @@ import torch
 from torch import Tensor
 
 from ..kernels import readers
-from ..kernels.card import HOPPER
-from ..kernels.convert import Converter, RowQuantizer
+from ..kernels.card import AMPERE, HOPPER
+from ..kernels.convert import Converter, RowQuantizer, ScaleFinder
 from ..kernels.errors import Unsupported
-from ..kernels.gemm import CublasGemm, Gemm, Operands, best_gemm
+from ..kernels.gemm import AmpereGemm, Codes, CublasGemm, Gemm, Operands
+from ..kernels.gemm_hopper import HopperGemm
 from ..kernels.launcher import current_stream
 from ..kernels.readers import Inputs
 from ..layout import Tensors
+from ..packed import PackedWeight
 from . import cublas
 from .compose import add_low_rank, fuse_low_rank
 from .plans import DecodePlan, Linear, LinearPlan, LowRank, Request
@@ -23,10 +26,8 @@ from .registry import register_layout_op
 from .trial import tried_first
 from .twins import CODE_DTYPES
 
-GEMV_CHOICES = ("auto", "native")
-
-#: From a stream, to a tensor that starts with the weight's 8-bit codes and the address of their scales.
-WeightCodes = Callable[[int], tuple[Tensor, int]]
+#: From a stream, to the weight's 8-bit codes.
+WeightCodes = Callable[[int], Codes]
 
 
 @register_layout_op("decode", goes_first=lambda _: True)
@@ -35,15 +36,22 @@ def decode(request: Request) -> DecodePlan | None:
     # torch casts between the wider floats at full speed.
     if not card.is_cuda or (weight.is_plain and weight.tensors["weight"].itemsize > 1) or dtype.itemsize == 1:
         return None
-    reader = readers.true_values(weight)
-    convert, shape, rows, index = Converter(reader, dtype, card), weight.shape, reader.rows, card.device.index
+    by_expert = readers.is_read_by_expert(weight)
+
+    def matrices(whole: PackedWeight) -> list[PackedWeight]:
+        return [whole.expert(expert) for expert in range(whole.shape[0])] if by_expert else [whole]
+
+    reader = readers.true_values(matrices(weight)[0])
+    convert, shape, index = Converter(reader, dtype, card), weight.shape, card.device.index
+    rows, matrix_bytes = reader.rows, reader.rows * reader.columns * dtype.itemsize
 
     def bind(tensors: Tensors) -> Callable[[], Tensor]:
-        matrix = reader.matrix(tensors)
+        sources = [reader.matrix(part.tensors) for part in matrices(weight.with_tensors(tensors))]
 
         def decoded() -> Tensor:
-            values = tensors["weight"].new_empty(shape, dtype=dtype)
-            convert(matrix, rows, values.data_ptr(), current_stream(index))
+            values, stream = tensors["weight"].new_empty(shape, dtype=dtype), current_stream(index)
+            for position, source in enumerate(sources):
+                convert(source, rows, values.data_ptr() + position * matrix_bytes, stream)
             return values
 
         return decoded
@@ -51,14 +59,25 @@ def decode(request: Request) -> DecodePlan | None:
     return DecodePlan(kernel="decode", scratch_bytes=math.prod(shape) * dtype.itemsize, bind=bind)
 
 
-@register_layout_op("linear", goes_first=lambda request: request.card.generation == HOPPER)
+def _outruns_kitchen(request: Request) -> bool:
+    # Turing has no fused matmul of ours, and Ampere and Ada have int4 tensor cores that only kitchen uses.
+    wants_int4 = request.weight.options.get("linear_dtype") == "int4"
+    return request.card.generation >= (HOPPER if wants_int4 else AMPERE)
+
+
+@register_layout_op("linear", goes_first=_outruns_kitchen)
 def row_scaled_linear(request: Request) -> LinearPlan | None:
     if not request.card.is_cuda or request.arithmetic.operands not in CODE_DTYPES:
         return None
-    gemm = best_gemm(operands_of(request), request.card)
-    if isinstance(gemm, CublasGemm):
-        return tried_first(_through_cublas, request, "int8_convrot")
-    return plan_with(gemm, request)
+    operands = operands_of(request)
+    with contextlib.suppress(Unsupported):
+        return plan_with(HopperGemm(operands, request.card), request)
+    try:
+        return plan_with(AmpereGemm(operands, request.card), request)
+    except Unsupported:
+        if operands.codes != torch.int8:
+            raise
+    return tried_first(_through_cublas, request, "int8_convrot")
 
 
 def _through_cublas(request: Request) -> LinearPlan:
@@ -81,9 +100,9 @@ def plan_with(gemm: Gemm, request: Request) -> LinearPlan:
     weight, dtype, card = request.weight, request.dtype, request.card
     n, k = weight.shape
     inputs = readers.dense(dtype, 0, k).smoothed(weight).rotated(request.arithmetic.rotation(weight))
-    quantize = RowQuantizer(inputs, gemm.operands.activations, card)
+    quantize = RowQuantizer(inputs, gemm.operands.inputs, card)
     step, bind_weight = _weight_codes(request, gemm.operands.codes)
-    min_rows, index = gemm.min_rows, card.device.index
+    spare_rows, index = gemm.spare_rows, card.device.index
 
     def bind(tensors: Tensors, bias: Tensor | None, low_rank: LowRank | None) -> Linear:
         multiply = gemm.bind(bias, low_rank.up if low_rank and gemm.fuses_low_rank else None)
@@ -94,16 +113,17 @@ def plan_with(gemm: Gemm, request: Request) -> LinearPlan:
             _alive, rows, matrix = locate(x)
             stream = current_stream(index)
             # One allocation holds the codes and then their scales.
-            code_bytes = max(rows, min_rows) * k
+            code_bytes = (rows + spare_rows) * k
             codes = new_bytes(code_bytes + 4 * rows)
             address = codes.data_ptr()
             quantize(matrix, rows, address, address + code_bytes, stream)
-            w, w_scales = weight_codes(stream)
             y = x.new_empty((*x.shape[:-1], n))
-            multiply(rows, codes, address + code_bytes, w, w_scales, hidden, y, stream)
+            multiply(rows, (codes, address + code_bytes), weight_codes(stream), hidden, y, stream)
             return y
 
-        return (fuse_low_rank if gemm.fuses_low_rank else add_low_rank)(linear, low_rank)
+        return (
+            fuse_low_rank(linear, low_rank, card) if gemm.fuses_low_rank else add_low_rank(linear, low_rank)
+        )
 
     kernel = f"{step}{request.arithmetic.operands} {gemm.name}"
     return LinearPlan(kernel=kernel, scratch_bytes=n * (k + 4) if step else 0, bind=bind)
@@ -120,7 +140,7 @@ def _weight_codes(request: Request, codes: torch.dtype) -> tuple[str, Callable[[
         def bind_recoded(tensors: Tensors) -> WeightCodes:
             matrix, new_bytes = values.matrix(tensors), tensors["weight"].new_empty
 
-            def recoded(stream: int) -> tuple[Tensor, int]:
+            def recoded(stream: int) -> Codes:
                 scratch = new_bytes(n * (k + 4))
                 address = scratch.data_ptr()
                 quantize(matrix, n, address, address + n * k, stream)
@@ -139,7 +159,7 @@ def _weight_codes(request: Request, codes: torch.dtype) -> tuple[str, Callable[[
             return lambda _: (stored, scales)
         matrix = reader.matrix(tensors)
 
-        def unpacked(stream: int) -> tuple[Tensor, int]:
+        def unpacked(stream: int) -> Codes:
             scratch = stored.new_empty(n * k)
             unpack(matrix, n, scratch.data_ptr(), stream)
             return scratch, scales
@@ -149,24 +169,34 @@ def _weight_codes(request: Request, codes: torch.dtype) -> tuple[str, Callable[[
     return "" if unpack is None else "unpack, ", bind_stored
 
 
-@register_layout_op("linear")
+def _lacks_wgmma(request: Request) -> bool:
+    return request.card.generation != HOPPER or request.dtype.itemsize != 2
+
+
+# Registered after our own matmuls, and so asked before them: in fp8 only the one for Hopper rivals cuBLAS.
+@register_layout_op("linear", goes_first=_lacks_wgmma)
 def cublas_fp8_linear(request: Request) -> LinearPlan | None:
     if not request.card.is_cuda or not cublas.takes_fp8(request):
         return None
     weight, dtype, index = request.weight, request.dtype, request.card.device.index
     n, k = weight.shape
-    reader = readers.dense(dtype, 0, k).smoothed(weight).wrapped("Divided")
-    quantize = Converter(reader, torch.float8_e4m3fn, request.card)
+    reader, one = readers.dense(dtype, 0, k).smoothed(weight), cublas.unit_scale(request.card.device)
+    quantize = Converter(reader.wrapped("Divided"), cublas.INPUT_CODES, request.card)
+    find_scale = ScaleFinder(reader, cublas.INPUT_LIMIT, request.card)
 
     def bind(tensors: Tensors, bias: Tensor | None, low_rank: LowRank | None) -> Linear:
-        scale, multiply = cublas.bind_fp8(request, tensors, bias)
-        locate, new_codes = Inputs(dtype, k, tensors, scale).locate, tensors["weight"].new_empty
+        given_scale, multiply = cublas.input_scale(tensors), cublas.bind_fp8(tensors, bias, dtype, one)
+        locate = Inputs(dtype, k, tensors).locate
 
         def linear(x: Tensor) -> Tensor:
-            _alive, rows, matrix = locate(x)
-            codes = new_codes((rows, k))
-            quantize(matrix, rows, codes.data_ptr(), current_stream(index))
-            return multiply(codes).view(*x.shape[:-1], n)
+            # Where the file gives no scale, stock takes 1 and clips the input at 448.
+            scale = one.new_zeros(()) if given_scale is None else given_scale
+            _alive, rows, matrix = locate(x, scale.data_ptr())
+            codes, stream = x.new_empty((rows, k), dtype=cublas.INPUT_CODES), current_stream(index)
+            if given_scale is None:
+                find_scale(matrix, rows, scale.data_ptr(), stream)
+            quantize(matrix, rows, codes.data_ptr(), stream)
+            return multiply(codes, scale).view(*x.shape[:-1], n)
 
         return add_low_rank(linear, low_rank)
 

@@ -24,7 +24,7 @@ AnyPlan = TypeVar("AnyPlan", bound=Plan)
 
 # The fused kernel decodes the weight once for each row of x. Up to this many rows that beats a matmul
 # which reads the weight as it is, or one which must first write it out.
-_FEW_ROWS, _FEW_ROWS_AGAINST_SCRATCH = 1, 4
+_FEW_ROWS, _FEW_ROWS_AGAINST_SCRATCH = 1, 3
 
 
 def plan_decode(
@@ -96,13 +96,15 @@ def _decoded_linear(decoder: DecodePlan) -> LinearPlan:
 def _with_few_rows(plan: LinearPlan, request: Request, kernels: str) -> LinearPlan:
     """Sends very few rows, as modulation layers have, to one fused kernel, and no rows to none."""
     n, k = request.weight.shape
-    gemv = _gemv(request) if kernels in native.GEMV_CHOICES and request.card.is_cuda else None
+    gemv = _gemv(request) if kernels in ("auto", "native") and request.card.is_cuda else None
     limit = 0 if gemv is None else k * (_FEW_ROWS_AGAINST_SCRATCH if plan.scratch_bytes else _FEW_ROWS)
 
     def bind(tensors: Tensors, bias: Tensor | None, low_rank: LowRank | None) -> Linear:
         few = many = plan.bind(tensors, bias, low_rank)
         if gemv is not None:
-            few = fuse_low_rank(gemv.bind(tensors, bias, low_rank and low_rank.up), low_rank)
+            few = fuse_low_rank(
+                gemv.bind(tensors, bias, low_rank.up if low_rank else None), low_rank, request.card
+            )
 
         # The kernels hold only addresses, so this holds their tensors.
         def linear(x: Tensor, _alive: object = (tensors, bias, low_rank)) -> Tensor:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..formats.int8 import IntegerLayout
 from ..formats.mxfp8 import decode_e8m0, encode_e8m0
-from ..kernels.errors import Unsupported
+from ..kernels.card import HOPPER
+from ..kernels.gemm import CublasGemm, require_tensor_core_sizes
 from ..layout import Tensors
 from ..packed import DECODE_CHUNK, PackedWeight
 from ..quantizer import quantize
@@ -43,8 +44,7 @@ def quantize_rows(values: Tensor, dtype: torch.dtype, group: int | None = None) 
 def multiply_codes(x: Tensor, x_scales: Tensor, w: Tensor, w_scales: Tensor, bias: Tensor | None) -> Tensor:
     """The twin of gemm.cuh, in f32."""
     if x.is_cuda and x.dtype == torch.int8:
-        # torch._int_mm refuses 16 rows or fewer.
-        sums = torch._int_mm(pad_to(x, max(len(x), 32), x.shape[1]), w.t())[: len(x)]
+        sums = torch._int_mm(pad_to(x, max(len(x), CublasGemm.spare_rows), x.shape[1]), w.t())[: len(x)]
     else:
         sums = x.double() @ w.double().t()  # Exact for int8, which f32 is not beyond 1040 columns.
     y = sums.float().mul_(x_scales * w_scales.reshape(1, -1))
@@ -85,21 +85,6 @@ def quantize_weight(request: QuantizeRequest) -> QuantizePlan:
 
 
 @register_layout_op("linear", family="torch")
-def fp8_linear(request: Request) -> LinearPlan | None:
-    if not request.card.is_cuda or not cublas.takes_fp8(request):
-        return None
-
-    def bind_product(tensors: Tensors, bias: Tensor | None) -> Linear:
-        scale, multiply = cublas.bind_fp8(request, tensors, bias)
-        return lambda x: multiply(
-            cast_to_fp8(x.float().div_(scale) if x.itemsize < 4 else x / scale, CODE_DTYPES["fp8"])
-        )
-
-    bind = on_matrices(bind_product, *request.weight.shape)
-    return LinearPlan(kernel="quantize, cuBLAS fp8 matmul", fallback=True, bind=bind)
-
-
-@register_layout_op("linear", family="torch")
 def row_scaled_linear(request: Request) -> LinearPlan | None:
     arithmetic = request.arithmetic
     if arithmetic.operands not in CODE_DTYPES:
@@ -108,8 +93,7 @@ def row_scaled_linear(request: Request) -> LinearPlan | None:
         return _row_scaled_linear(request)
     if arithmetic.operands == "fp8" or arithmetic.recoded:
         return None  # Without kernels, this is slower than decoding the weight.
-    if request.weight.shape[0] % 8 or request.weight.shape[1] % 16:
-        raise Unsupported("the tensor cores need inputs in multiples of 16 and outputs in multiples of 8")
+    require_tensor_core_sizes(*request.weight.shape)
     return tried_first(_row_scaled_linear, request, "int8_convrot")
 
 
@@ -144,4 +128,32 @@ def _row_scaled_linear(request: Request) -> LinearPlan:
         fallback=request.card.is_cuda,
         scratch_bytes=12 * n * k if unpacked else 0,
         bind=bind,
+    )
+
+
+@register_layout_op("linear", family="torch")
+def fp8_linear(request: Request) -> LinearPlan | None:
+    """One scale for the whole input. A CPU in Hopper's place takes one for each row, as we do there."""
+    card, dtype = request.card, request.dtype
+    if not cublas.takes_fp8(request) or (card.generation == HOPPER and not card.is_cuda):
+        return None
+    one = cublas.unit_scale(card.device)
+
+    def bind_product(tensors: Tensors, bias: Tensor | None) -> Linear:
+        given_scale, multiply = cublas.input_scale(tensors), cublas.bind_fp8(tensors, bias, dtype, one)
+
+        def product(x: Tensor) -> Tensor:
+            scale = choose_scale(x, cublas.INPUT_LIMIT, "recalculate") if given_scale is None else given_scale
+            codes = cast_to_fp8(x.float() / scale, cublas.INPUT_CODES)
+            if card.is_cuda:
+                return multiply(codes, scale)
+            return multiply_codes(codes, scale, tensors["weight"], tensors.get("weight_scale", one), bias).to(
+                dtype
+            )
+
+        return product
+
+    kernel = "quantize, cuBLAS fp8 matmul" if card.is_cuda else "quantize, fp8 matmul"
+    return LinearPlan(
+        kernel=kernel, fallback=card.is_cuda, bind=on_matrices(bind_product, *request.weight.shape)
     )

@@ -10,6 +10,7 @@ from paged_quant.quant.kernels.card import describe
 from paged_quant.quant.kernels.convert import Converter
 from paged_quant.quant.kernels.launcher import current_stream
 from paged_quant.quant.ops import plan_decode
+from paged_quant.quant.rotation import rotate
 from paged_quant.tests.kernels.support import BF16, F16, F32, GPU, assert_same_bits, normal
 
 pytestmark = pytest.mark.gpu
@@ -56,9 +57,9 @@ def test_convolution(format):
     check(quantize(normal(10, 16, 3, 3), format), BF16)
 
 
-def test_bank_with_a_scale_for_each_expert_or_row():
-    for format in ("float8_e4m3fn", "int8_convrot"):
-        check(quantize(normal(3, 10, 64), format), BF16)
+@pytest.mark.parametrize("format", ["float8_e4m3fn", "int8_convrot", "nvfp4"])
+def test_bank_of_experts(format):
+    check(quantize(normal(3, 10, 64) * torch.tensor([1, 30, 0.1]).view(3, 1, 1), format), BF16)
 
 
 @pytest.mark.parametrize("capability", [None, (7, 5)], ids=["own", "sm75"])
@@ -74,6 +75,14 @@ def test_every_fp8_code_at_every_magnitude(codes, dtype, capability):
     convert = Converter(reader, dtype, describe(GPU, capability))
     convert(reader.matrix(tensors), reader.rows, decoded.data_ptr(), current_stream(GPU.index))
     assert_same_bits(decoded, weight.dequantize(dtype))
+
+
+def test_the_largest_rotated_sums():
+    """They are held in 16 bits."""
+    weight = random_weight("int8_convrot", 512, 256)
+    positive = rotate(torch.eye(256), 256) > 0
+    weight.tensors["weight"][:] = torch.where(torch.cat([positive, ~positive]), 127, -128)
+    check(weight, F32)
 
 
 def test_every_mxfp8_exponent():

@@ -7,6 +7,8 @@ import torch
 
 from paged_quant.benchmarks.packed_weights import FORMATS, on_device, random_weight
 from paged_quant.quant import PackedWeight
+from paged_quant.quant.kernels.card import describe
+from paged_quant.quant.kernels.project import bind_projection
 from paged_quant.quant.ops import plan_linear
 from paged_quant.tests.kernels.support import BF16, F16, F32, GPU, Layer, assert_same_bits, error, normal
 
@@ -125,6 +127,23 @@ def test_other_dtypes(format, dtype, kernels):
     y = layer.bind(plan, GPU)(x.to(GPU))
     assert y.dtype == dtype and not plan.kernel.endswith("float matmul"), plan.reason
     assert error(y, layer.exact(x)) < tolerance(plan)
+
+
+@pytest.mark.parametrize("format", ["float8_e4m3fn", "float8_e5m2"])
+def test_a_large_input_is_not_clipped_for_want_of_a_scale(format, device):
+    layer, x = Layer(random_weight(format, 64, 256)), normal(20, 256, size=3000)
+    for kernels in ("auto", "torch"):
+        plan = plan_linear(layer.weight, BF16, device, kernels=kernels, capability=(8, 9))
+        assert plan.kernel.endswith("fp8 matmul")
+        assert error(layer.bind(plan, device)(x.to(device)), layer.exact(x)) < TOLERANCES["fp8"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("m", "k", "rank"), [(1, 8, 16), (70, 2056, 48), (1030, 256, 32), (1030, 256, 64)])
+def test_down_projection(m, k, rank):
+    x, down = normal(m, k + 8).to(GPU)[:, 8:], normal(rank, k, seed=1).to(GPU)
+    hidden = bind_projection(down, describe(GPU))(x).view(m, rank)
+    assert error(hidden, x.double() @ down.double().T) < 0.003
 
 
 @pytest.mark.gpu

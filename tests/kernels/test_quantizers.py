@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from paged_quant.benchmarks.packed_weights import on_device, random_weight
+from paged_quant.benchmarks.packed_weights import FORMATS, on_device, random_weight
 from paged_quant.quant import WRITABLE_FORMATS, quantize
 from paged_quant.quant.kernels import readers
 from paged_quant.quant.kernels.card import describe
@@ -82,8 +82,13 @@ def test_a_nan_is_not_hidden(capability):
     assert scales.isnan().flatten().tolist() == [False, True]
 
 
-@pytest.mark.parametrize(("dtype", "group"), [(torch.int8, 256), (E4M3, None)])
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp8", "gguf_q4_k", "gguf_q8_0"])
+@pytest.mark.parametrize(
+    ("format", "dtype", "group"),
+    [
+        *((format, E4M3, None) for format in FORMATS if format.startswith(("nvfp4", "mxfp8", "gguf"))),
+        *((format, torch.int8, 256) for format in ("nvfp4", "mxfp8", "gguf_q4_k")),
+    ],
+)
 def test_weights_straight_to_8_bits(format, dtype, group):
     weight = random_weight(format, 131, 1280)
     actual = quantize_rows(readers.stored_values(weight).rotated(group), weight.tensors, dtype)

@@ -5,7 +5,7 @@ import torch
 
 from paged_quant.benchmarks.packed_weights import on_device, random_weight
 from paged_quant.quant.kernels.card import describe
-from paged_quant.quant.kernels.gemm import HOPPER_TILES, HopperGemm
+from paged_quant.quant.kernels.gemm_hopper import TILES, HopperGemm
 from paged_quant.quant.ops import Request, native, plan_linear
 from paged_quant.quant.ops.arithmetic import Arithmetic
 from paged_quant.tests.kernels.support import BF16, F16, GPU, Layer, assert_same_bits, error, normal
@@ -58,7 +58,7 @@ def test_low_rank_term(rank, dtype, capability):
 
 @pytest.mark.parametrize("format", ["float8_e5m2", "nvfp4", "gguf_q4_k"])
 def test_fast(format, capability):
-    layer = Layer(random_weight(format, 264, 1024), rank=32)
+    layer = Layer(random_weight(format, 264, 1024, extras=("row_scales",)), rank=32)
     # fp8 tensor cores sum with fewer bits than f32 has, so no twin can give their bits.
     assert error(*both(layer, normal(130, 1024), capability, "fast")) < 0.005
 
@@ -80,11 +80,11 @@ def test_graph_replay_sees_new_bytes_and_gives_the_same_bits(format, kernels, ca
     assert error(replayed, Layer(weight, bias=False).exact(torch.cat([x, x[:1]]))) < 0.05
 
 
-@pytest.mark.parametrize("tile", HOPPER_TILES, ids=lambda tile: f"{tile.columns} columns")
+@pytest.mark.parametrize("tile", TILES, ids=lambda tile: f"{tile.rows}x{tile.columns}")
 def test_each_wgmma_tile(tile):
     if torch.cuda.get_device_capability(GPU) != (9, 0):
         pytest.skip("needs Hopper")
-    for m, n, k in [*SHAPES, (4200, 3080, 1152)]:
+    for m, n, k in [*SHAPES, (4200, 3080, 1152), (4230, 8000, 128)]:
         layer, x = Layer(random_weight("int8_tensorwise", n, k)), normal(m, k).to(GPU)
         request = Request(layer.weight, BF16, describe(GPU), Arithmetic("int8", ""))
         plan = native.plan_with(HopperGemm(native.operands_of(request), request.card, (tile,)), request)

@@ -53,6 +53,15 @@ INLINE float larger_magnitude(float a, float b) {
 #endif
 }
 
+INLINE float clamp_magnitude(float value, float limit) {
+#if ARCH >= 86
+    asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+    return value;
+#else
+    return fminf(fmaxf(value, -limit), limit);
+#endif
+}
+
 INLINE float largest_magnitude(const Run& run) {
     float peak = run[0];
     UNROLL for (int i = 1; i < RUN; ++i) peak = larger_magnitude(peak, run[i]);
@@ -78,6 +87,9 @@ INLINE Run divide(Run run, float divisor) {
     }
     return run;
 }
+
+// The scale that brings `peak` to `limit`. The floor keeps a row of zeros from dividing by zero.
+INLINE float scale_for(float peak, float limit) { return larger_magnitude(peak / limit, 1e-30f); }
 
 // The exponent field of the next power of two at or above a positive value.
 INLINE u32 ceil_exponent(float value) { return (__float_as_uint(value) + 0x7FFFFFu) >> 23; }

@@ -4,6 +4,7 @@
 // STAGES slices, each 64 bytes of every row. A 16-bit mma takes its fragments in the same bytes as an
 // 8-bit one, so the low-rank term runs through the same loop.
 #include "gemm.cuh"
+#include "mma.cuh"
 
 struct Params {
     Problem problem;
@@ -25,17 +26,7 @@ struct Fragments {
     u32 x[4][4], w[8][2];
 };
 
-#define DEFINE_MMA(NAME, INSTRUCTION)                                                              \
-    struct NAME {                                                                                  \
-        static INLINE void add(u32 (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {                \
-            asm volatile("mma.sync.aligned." INSTRUCTION                                           \
-                         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"        \
-                         : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                          \
-                         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));      \
-        }                                                                                          \
-    };
 DEFINE_MMA(MainMma, "m16n8k32.row.col." SUM_TYPE "." X_TYPE "." W_TYPE "." SUM_TYPE)
-DEFINE_MMA(LowRankMma, "m16n8k16.row.col.f32." LOW_RANK_TYPE "." LOW_RANK_TYPE ".f32")
 
 // Copies 16 bytes without passing through registers, or writes zeros.
 INLINE void copy_async(u32 destination, const u8* source, bool valid) {

@@ -1,10 +1,10 @@
 // The 8-bit matmul of gemm.cuh on Hopper's wgmma, for int8 and fp8, with a 16-bit OUT.
 //
-// One block stays on each multiprocessor and works through tiles of 128 x TILE_N. Its warps have roles:
+// One block stays on each multiprocessor and works through tiles of TILE_M x TILE_N. Its warps have roles:
 //
-//   warps 0-7   two warpgroups, each with 64 rows of the tile: multiply, scale, write y
-//   warp 8      keeps a ring of STAGES slices of x and w filled, then of hidden and up
-//   warp 9      fetches each tile's column scales and bias
+//   a warpgroup for each 64 rows    multiplies, scales and writes y
+//   the next warp                   keeps a ring of STAGES slices of x and w filled, then of hidden and up
+//   the last warp                   fetches each tile's column scales and bias
 //
 // They meet only at barriers in shared memory, so one warpgroup can multiply while the other writes.
 // The CLUSTER blocks of a cluster take tiles above one another, and each fetches a share of their common w.
@@ -12,14 +12,15 @@
 #include "hopper.cuh"
 
 struct Params {
-    TensorMap x, hidden;  // boxes of 128 rows
+    TensorMap x, hidden;  // boxes of TILE_M rows
     TensorMap w, up;      // boxes of TILE_N / CLUSTER rows
     TensorMap out;        // boxes of 16 rows
     Problem problem;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
-constexpr int TILE_M = 128, MATH_WARPS = 8, WARP_ROWS = 16, WGMMA_BYTES = 32;
+constexpr int WARP_ROWS = 16, MATH_WARPS = TILE_M / WARP_ROWS, WGMMA_ROWS = 64, WGMMA_BYTES = 32;
+constexpr int SLICE_STEPS = BOX_BYTES / WGMMA_BYTES;
 constexpr int X_BYTES = TILE_M * BOX_BYTES, STAGE_BYTES = X_BYTES + TILE_N * BOX_BYTES;
 constexpr int OUT_BOX_COLUMNS = BOX_BYTES / OUT::BYTES, OUT_BOX_BYTES = WARP_ROWS * BOX_BYTES;
 
@@ -34,7 +35,7 @@ static_assert(OUT::BYTES == 2 && TILE_N % OUT_BOX_COLUMNS == 0);
 
 using Sums = u32[TILE_N / 2];
 
-// An asm statement must spell out every register, so gemm.py writes the lists for this TILE_N.
+// An asm statement must spell out every register, so gemm_hopper.py writes the lists for this TILE_N.
 #define DEFINE_WGMMA(NAME, INSTRUCTION, OPTIONS)                                                    \
     INLINE void NAME(Sums& sums, u64 x, u64 w, u32 keep) {                                          \
         asm volatile("{ .reg .pred keep; setp.ne.u32 keep, " KEEP_OPERAND ", 0;"                    \
@@ -113,7 +114,7 @@ INLINE void fetch_columns(const Problem& problem, Shared& shared) {
     });
 }
 
-// One of the eight warps that multiply. A thread's sums[4 j + 2 h + e] is row lane / 4 + 8 h of the
+// One of the warps that multiply. A thread's sums[4 j + 2 h + e] is row lane / 4 + 8 h of the
 // warp's 16, and column 8 j + 2 (lane % 4) + e.
 struct MathWarp {
     const Params& p;
@@ -122,50 +123,35 @@ struct MathWarp {
     Cursor cursor;
     u32 columns_parity = 0, out_slot = 0;
 
-    // Every block of the cluster writes into this stage, so each is told.
-    INLINE void release(u32 stage) const {
-        const Barrier drained = barrier(shared.drained[stage]);
-        if constexpr (CLUSTER == 1) {
-            if (lane == 0) drained.arrive();
-        } else {
-            if (lane < CLUSTER) drained.arrive_in(lane);
-        }
-    }
-
-    // Waits for the next slice, and queues its first STEPS wgmmas.
+    // Waits for the next slice, runs its first STEPS wgmmas, and hands it back. Meanwhile another warpgroup
+    // has its own queued, so the tensor cores stay busy.
     template <int STEPS, class Wgmma>
-    INLINE void start_slice(Wgmma wgmma) {
+    INLINE void consume_slice(Sums& sums, Wgmma wgmma) {
         const u32 slice = shared_address(shared.ring[cursor.stage]);
-        const u64 x = matrix_descriptor(slice + warp / 4 * (X_BYTES / 2)), w = matrix_descriptor(slice + X_BYTES);
+        const u64 x = matrix_descriptor(slice + warp / 4 * WGMMA_ROWS * BOX_BYTES);
+        const u64 w = matrix_descriptor(slice + X_BYTES);
         barrier(shared.filled[cursor.stage]).wait(cursor.parity);
+        pin(sums);
         begin_wgmmas();
         UNROLL for (int step = 0; step < STEPS; ++step) {
             wgmma(x + step * WGMMA_BYTES / 16, w + step * WGMMA_BYTES / 16, step);
         }
-        commit_wgmmas();
+        finish_wgmmas();
+        pin(sums);
+
+        // Every block of the cluster writes into this stage, so each is told.
+        const Barrier drained = barrier(shared.drained[cursor.stage]);
+        if (CLUSTER == 1 && lane == 0) drained.arrive();
+        if (CLUSTER > 1 && lane < CLUSTER) drained.arrive_in(lane);
+        cursor.advance();
     }
 
     INLINE void multiply(Sums& sums) {
-        u32 previous_stage = 0;
-        pin(sums);
 #pragma unroll 1
-        for (int byte = 0; byte < p.problem.k; byte += BOX_BYTES, cursor.advance()) {
-            start_slice<BOX_BYTES / WGMMA_BYTES>([&](u64 x, u64 w, int step) { main_wgmma(sums, x, w, byte | step); });
-#if OVERLAP
-            // One slice stays queued, so the tensor cores never wait for this loop.
-            await_wgmmas<1>();
-            if (byte) release(previous_stage);
-            previous_stage = cursor.stage;
-#else
-            await_wgmmas<0>();
-            release(cursor.stage);
-#endif
+        for (int byte = 0; byte < p.problem.k; byte += BOX_BYTES) {
+            // The very first wgmma overwrites the last tile's sums.
+            consume_slice<SLICE_STEPS>(sums, [&](u64 x, u64 w, int step) { main_wgmma(sums, x, w, byte | step); });
         }
-        await_wgmmas<0>();
-        pin(sums);
-#if OVERLAP
-        release(previous_stage);
-#endif
     }
 
     INLINE void scale(Sums& sums, const float (&x_scales)[2]) {
@@ -184,18 +170,10 @@ struct MathWarp {
     INLINE void add_low_rank(Sums& sums) {
         const auto wgmma = [&](u64 hidden, u64 up, int) { low_rank_wgmma(sums, hidden, up, 1); };
 #pragma unroll 1
-        for (int left = p.problem.rank * OUT::BYTES; left > 0; left -= BOX_BYTES, cursor.advance()) {
-            pin(sums);
+        for (int left = p.problem.rank * OUT::BYTES; left > 0; left -= BOX_BYTES) {
             // The common rank 32 fills half a slice, and the rest is zeros.
-            if (left <= BOX_BYTES / 2) {
-                start_slice<BOX_BYTES / WGMMA_BYTES / 2>(wgmma);
-                await_wgmmas<0>();
-            } else {
-                start_slice<BOX_BYTES / WGMMA_BYTES>(wgmma);
-                await_wgmmas<0>();
-            }
-            pin(sums);
-            release(cursor.stage);
+            if (left <= BOX_BYTES / 2) consume_slice<SLICE_STEPS / 2>(sums, wgmma);
+            else consume_slice<SLICE_STEPS>(sums, wgmma);
         }
     }
 

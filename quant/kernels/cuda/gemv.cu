@@ -16,7 +16,11 @@ struct Params {
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
-extern "C" __global__ void __launch_bounds__(THREADS) gemv(const Params p) {
+// Five blocks on each multiprocessor start a large layer in one wave. A short second one would wait on
+// memory for as long as the first.
+constexpr int RESIDENT_BLOCKS = __CUDA_ARCH__ >= 800 ? 5 : 4;
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) gemv(const Params p) {
     // The row of x as f32. The two halves of each run lie in separate planes, to avoid bank conflicts.
     extern __shared__ float4 planes[];
     const u32 runs = p.weight.columns / RUN, lane = threadIdx.x % WARP;
@@ -26,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemv(const Params p) {
 
     for (u32 first = 0; first < runs; first += THREADS) {
         const u32 run = first + threadIdx.x;
-        const Run x = read<INPUT>(p.input, input_row, run < runs ? run * RUN : 0);
+        const Run x = INPUT::read(p.input, input_row, run < runs ? run * RUN : 0);
         if (run < runs) {
             planes[run] = make_float4(x[0], x[1], x[2], x[3]);
             planes[runs + run] = make_float4(x[4], x[5], x[6], x[7]);
@@ -35,12 +39,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemv(const Params p) {
     __syncthreads();
 
     float sums[ROWS_PER_WARP] = {};
-#pragma unroll 2
+#pragma unroll 1
     for (u32 run = lane; run < runs; run += WARP) {
         const float4 low = planes[run], high = planes[runs + run];
         const Run x = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
         UNROLL for (int i = 0; i < ROWS_PER_WARP; ++i) {
-            const Run weights = read<WEIGHT>(p.weight, row(i), run * RUN);
+            const Run weights = WEIGHT::read(p.weight, row(i), run * RUN);
             UNROLL for (int j = 0; j < RUN; ++j) sums[i] = fmaf(weights[j], x[j], sums[i]);
         }
     }

@@ -100,11 +100,8 @@ INLINE u64 matrix_descriptor(u32 address) {
 
 INLINE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-INLINE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-template <int PENDING>
-INLINE void await_wgmmas() {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+INLINE void finish_wgmmas() {
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
 
 // The compiler does not know that wgmma writes its registers late. This keeps their uses on their own

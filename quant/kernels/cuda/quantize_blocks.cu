@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_blocks(const Para
     const u32 index = blockIdx.x * THREADS + threadIdx.x;
     const u32 row = index / runs_in_row, column = index % runs_in_row * RUN;
 
-    const Run run = row < m.rows && column < m.columns ? read<READER>(m, row, column) : Run{};
+    const Run run = row < m.rows && column < m.columns ? READER::read(m, row, column) : Run{};
     const float peak = largest_among_lanes<LANES_PER_BLOCK>(largest_magnitude(run));
 
     u32 scale_code;

@@ -6,40 +6,49 @@
 
 struct Params {
     Matrix source;
-    void* codes;    // [rows, columns]
+    u8* codes;      // [rows, columns]
     float* scales;  // [rows]
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
-constexpr float SMALLEST_SCALE = 1e-30f;
-
 template <class T>
 struct Scaling {
-    static INLINE float choose(float peak) { return larger_magnitude(peak / T::LIMIT, SMALLEST_SCALE); }
+    static INLINE float choose(float peak) { return scale_for(peak, T::LIMIT); }
     static INLINE Run apply(const Run& run, float scale) { return divide(run, scale); }
 };
 
 // A float's precision does not depend on its scale, and a power of two lets mxfp8 codes through unchanged.
 template <>
 struct Scaling<E4m3> {
-    static INLINE float choose(float peak) {
-        return __uint_as_float(ceil_exponent(fmaxf(peak / E4m3::LIMIT, SMALLEST_SCALE)) << 23);
-    }
+    static INLINE float choose(float peak) { return __uint_as_float(ceil_exponent(scale_for(peak, E4m3::LIMIT)) << 23); }
     static INLINE Run apply(const Run& run, float scale) { return run * __frcp_rn(scale); }
 };
+
+// A thread's runs lie a block's width apart, so that each load is one dense piece of memory. With
+// ADJACENT_RUNS they are one part of a GGUF block, and share the work of unpacking its scales.
+INLINE u32 column(u32 run) {
+    return (ADJACENT_RUNS ? threadIdx.x * RUNS_PER_THREAD + run : run * blockDim.x + threadIdx.x) * RUN;
+}
+
+// Past the end of the row, a thread reads something valid again.
+INLINE Run read(const Matrix& m, u32 row, u32 run) {
+#if ADJACENT_RUNS
+    static_assert(RUNS_PER_THREAD * RUN == PART);
+    return READER::read_in_part(m, row, min(threadIdx.x, m.columns / PART - 1), run * RUN);
+#else
+    return READER::read(m, row, column(run) < m.columns ? column(run) : 0);
+#endif
+}
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS) quantize_rows(const Params p) {
     __shared__ float warp_peaks[MAX_THREADS / WARP];
     const Matrix& m = p.source;
     const u32 row = blockIdx.x, lane = threadIdx.x % WARP;
-    const auto column = [](int i) { return (i * blockDim.x + threadIdx.x) * RUN; };
-    const auto readable = [&](int i) { return column(i) < m.columns ? column(i) : 0; };
 
     Run runs[RUNS_PER_THREAD];
-    UNROLL for (int i = 0; i < RUNS_PER_THREAD; ++i) runs[i] = READER::fetch(m, row, readable(i));
     float peak = 0.0f;
     UNROLL for (int i = 0; i < RUNS_PER_THREAD; ++i) {
-        runs[i] = READER::finish(m, row, readable(i), runs[i]);
+        runs[i] = read(m, row, i);
         // A mask, where a condition would let the compiler delay each load until its branch.
         const u32 mask = static_cast<int>(column(i) - m.columns) >> 31;
         peak = larger_magnitude(peak, __uint_as_float(__float_as_uint(largest_magnitude(runs[i])) & mask));
@@ -51,9 +60,15 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) quantize_rows(const Pa
 
     const float scale = Scaling<OUT>::choose(peak);
     if (threadIdx.x == 0) p.scales[row] = scale;
-    UNROLL for (int i = 0; i < RUNS_PER_THREAD; ++i) {
-        const Run codes = Scaling<OUT>::apply(runs[i], scale);
-        const i64 index = static_cast<i64>(row) * m.columns + column(i);
-        if (column(i) < m.columns) store_run<OUT, RAGGED_ROWS>(p.codes, index, codes, m.columns - column(i));
+    u8* const codes = p.codes + static_cast<i64>(row) * m.columns;
+    UNROLL for (int i = 0; i < RUNS_PER_THREAD; i += ADJACENT_RUNS ? 2 : 1) {
+        const Run first = Scaling<OUT>::apply(runs[i], scale);
+        if (column(i) >= m.columns) return;
+        if constexpr (ADJACENT_RUNS) {
+            const Words<2> low = OUT::pack(first), high = OUT::pack(Scaling<OUT>::apply(runs[i + 1], scale));
+            *reinterpret_cast<uint4*>(codes + column(i)) = make_uint4(low[0], low[1], high[0], high[1]);
+        } else {
+            store_run<OUT, RAGGED_ROWS>(codes, column(i), first, m.columns - column(i));
+        }
     }
 }

@@ -1,0 +1,20 @@
+// Where a reader finds its bytes.
+#pragma once
+#include "elements.cuh"
+
+// Packed by readers.py. Each reader uses the fields that its format has.
+struct Matrix {
+    const u8* codes;
+    const u8* block_scales;
+    const float* row_scales;
+    const float* column_scales;
+    const float* codebook;
+    const void* corrections;
+    i64 row_bytes;
+    int rows, columns;
+    int row_scale_stride;  // 0 when one scale serves the whole matrix
+    int blocks_in_row;     // of block_scales, padding included
+
+    INLINE const u8* row(u32 index) const { return codes + index * row_bytes; }
+    INLINE float row_scale(u32 index) const { return __ldg(row_scales + index * row_scale_stride); }
+};

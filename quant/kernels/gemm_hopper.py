@@ -1,0 +1,125 @@
+"""Launcher of the 8-bit matmul on Hopper, and the choice of its tile."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .card import HOPPER, Card
+from .compiler import Source
+from .errors import Unsupported
+from .gemm import PROBLEM, Codes, Gemm, Multiply, Operands
+from .launcher import BOX_BYTES, TENSOR_MAP_BYTES, load, tensor_map
+from .readers import address_of
+
+_WARP_ROWS = 16
+_PARAMS = struct.Struct(f"{TENSOR_MAP_BYTES}s" * 5 + f"{PROBLEM}16x")
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    stages: int
+    out_slots: int
+    cluster: int
+
+    @property
+    def threads(self) -> int:
+        return (self.rows // _WARP_ROWS + 2) * 32
+
+    @property
+    def shared_bytes(self) -> int:
+        """The size of the kernel's `Shared`."""
+        box_rows = self.stages * (self.rows + self.columns) + self.out_slots * self.rows
+        return box_rows * BOX_BYTES + 8 * self.columns + 8 * (2 * self.stages + 2)
+
+
+# The first is the most efficient. The others are for sizes at which it would leave multiprocessors idle.
+TILES = (Tile(128, 256, 4, 2, 2), Tile(192, 192, 4, 1, 2), Tile(128, 128, 6, 2, 1))
+
+
+@functools.lru_cache(maxsize=1024)
+def _schedule(tiles: tuple[Tile, ...], rows: int, n: int, multiprocessors: int) -> tuple[int, int]:
+    """Which of `tiles` finishes first, and its number of blocks."""
+
+    def estimate(index: int) -> tuple[float, int, int]:
+        tile = tiles[index]
+        turns = -(-rows // (tile.rows * tile.cluster)) * -(-n // tile.columns)
+        clusters = min(turns, multiprocessors // tile.cluster)
+        # A narrow tile moves more bytes for each product, which costs as much as 32 more columns.
+        return -(-turns // clusters) * tile.rows * (tile.columns + 32), index, clusters * tile.cluster
+
+    return min(map(estimate, range(len(tiles))))[1:]
+
+
+@functools.cache
+def _wgmma_operands(columns: int) -> dict[str, str]:
+    """The parts of wgmma's asm statement that list a thread's accumulators one by one."""
+    count = columns // 2
+    registers = ", ".join(f"%{index}" for index in range(count))
+    return {
+        "WGMMA_SHAPE": f'"m64n{columns}"',
+        "MATRIX_OPERANDS": f'"{{{registers}}}, %{count}, %{count + 1}"',
+        "KEEP_OPERAND": f'"%{count + 2}"',
+        "SUM_CONSTRAINTS": ", ".join(f'"+r"(sums[{index}])' for index in range(count)),
+    }
+
+
+class HopperGemm(Gemm):
+    """wgmma, fed and drained by the tensor copy engine."""
+
+    name = "wgmma matmul"
+    fuses_low_rank = True
+
+    @staticmethod
+    def source(operands: Operands, tile: Tile) -> Source:
+        return Source.of(
+            "gemm_sm90",
+            _PARAMS,
+            TILE_M=tile.rows,
+            TILE_N=tile.columns,
+            STAGES=tile.stages,
+            OUT_SLOTS=tile.out_slots,
+            CLUSTER=tile.cluster,
+            THREADS=tile.threads,
+            SHARED_BYTES=tile.shared_bytes,
+            **operands.macros(),
+            **_wgmma_operands(tile.columns),
+        )
+
+    def __init__(self, operands: Operands, card: Card, tiles: tuple[Tile, ...] = TILES) -> None:
+        super().__init__(operands, card)
+        if not card.generation == card.target == HOPPER or operands.out.itemsize != 2:
+            raise Unsupported("wgmma is for Hopper, and for 16-bit results")
+        self._tiles = tiles
+        self._variants = [
+            (load(self.source(operands, tile), card).launch, tile, tile.threads, tile.shared_bytes)
+            for tile in tiles
+        ]
+
+    def bind(self, bias: Tensor | None, up: Tensor | None) -> Multiply:
+        n, k, _, rank = sizes = self.operands.sizes(up)
+        bias_address, up_address = address_of(bias), address_of(up)
+        tiles, variants = self._tiles, self._variants
+        device, multiprocessors = self.card.device.index, self.card.multiprocessors
+
+        def multiply(rows: int, x: Codes, w: Codes, hidden: Tensor | None, y: Tensor, stream: int) -> None:
+            choice, blocks = _schedule(tiles, rows, n, multiprocessors)
+            launch, tile, threads, shared_bytes = variants[choice]
+            w_box_rows = tile.columns // tile.cluster
+            x_map = tensor_map(device, x[0].data_ptr(), rows, k, tile.rows)
+            w_map = tensor_map(device, w[0].data_ptr(), n, k, w_box_rows)
+            y_map = tensor_map(device, y.data_ptr(), rows, 2 * n, _WARP_ROWS)
+            hidden_map = up_map = b""
+            if hidden is not None:
+                hidden_map = tensor_map(device, hidden.data_ptr(), rows, 2 * rank, tile.rows)
+                up_map = tensor_map(device, up_address, n, 2 * rank, w_box_rows)
+            params = _PARAMS.pack(
+                x_map, hidden_map, w_map, up_map, y_map, x[1], w[1], bias_address, rows, *sizes
+            )
+            launch(blocks, threads, shared_bytes, stream, params)
+
+        return multiply

@@ -1,0 +1,173 @@
+"""The compiler and its cache, with the real NVRTC. No card is needed."""
+
+import logging
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from paged_quant.benchmarks.packed_weights import FORMATS, random_weight
+from paged_quant.quant.kernels import (
+    cache,
+    compiler,
+    convert,
+    gemm,
+    gemm_hopper,
+    gemv,
+    launcher,
+    project,
+    readers,
+)
+from paged_quant.quant.kernels.card import Card
+from paged_quant.quant.kernels.errors import BuildError
+from paged_quant.quant.ops import DecodePlan, Request
+from paged_quant.quant.ops.registry import first_plan
+from paged_quant.tests.kernels.support import BF16, F16, assert_same_bits
+
+pytestmark = pytest.mark.skipif(isinstance(compiler._find_nvrtc(), str), reason="needs NVRTC")
+
+E4M3 = torch.float8_e4m3fn
+ELF = b"\x7fELF"
+TARGETS = (75, 80, 86, 89, 90, 100, 120)
+SMALL = convert.Converter.source(readers.dense(E4M3, 1, 8), BF16)
+
+
+def forget():
+    for function in (cache.cache_folder, compiler._find_nvrtc, compiler._files, compiler._files_digest):
+        function.cache_clear()
+    launcher._warn_once.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("PAGED_QUANT_CACHE", str(tmp_path / "cache"))
+    forget()
+    yield tmp_path / "cache"
+    forget()
+
+
+def sources_for(target):
+    """Every kernel that the card can run. The formats' readers hold nothing that depends on the card, so
+    each card takes a share of them.
+    """
+    index = TARGETS.index(target)
+    dtype = (F16, BF16)[index % 2]
+    inputs, weight = readers.dense(dtype, 1, 256), random_weight("nvfp4", 16, 256)
+    int8, fp8 = (gemm.Operands(256, 256, codes, dtype, 1) for codes in (torch.int8, E4M3))
+    for format in FORMATS[index :: len(TARGETS)]:
+        yield convert.Converter.source(readers.true_values(random_weight(format, 16, 256)), dtype)
+    yield convert.Converter.source(inputs.wrapped("Divided"), torch.float8_e5m2)
+    yield convert.RowQuantizer.source(inputs.rotated(256), (torch.int8, E4M3)[index % 2])
+    yield convert.BlockQuantizer.source(inputs, (16, 32)[index % 2])
+    yield convert.ScaleFinder.source(inputs)
+    yield gemv.Gemv.source(weight, dtype)
+    yield gemm.CublasGemm.source(int8)
+    if target >= 80:
+        yield gemm.AmpereGemm.source(fp8 if target in (89, 120) else int8)
+        yield project.source(dtype)
+    if target == 90:
+        yield gemm_hopper.HopperGemm.source(int8, gemm_hopper.TILES[0])
+        yield gemm_hopper.HopperGemm.source(fp8, gemm_hopper.TILES[-1])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_compiles(target):
+    if target not in compiler._nvrtc()[0].nvrtcGetSupportedArchs()[1]:
+        pytest.skip("this NVRTC is older than the card")
+    sources = list(sources_for(target))
+    with ThreadPoolExecutor(4) as pool:
+        binaries = list(pool.map(lambda source: compiler.build(source, target, target), sources))
+    for source, binary in zip(sources, binaries, strict=True):
+        assert binary.startswith(ELF) and source.name.encode() in binary
+    if target == 90:
+        assert {source.name for source in sources} == {
+            path.stem for path in compiler.SOURCE_FOLDER.glob("*.cu")
+        }
+
+
+def test_the_cache_is_used_and_a_damaged_entry_is_rebuilt(folder):
+    binary = compiler.build(SMALL, 86, 86)
+    (entry,) = folder.iterdir()
+    cache.write(entry.name, b"from the cache")
+    assert compiler.build(SMALL, 86, 86) == b"from the cache"
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert compiler.build(SMALL, 86, 86) == binary == cache.read(entry.name)
+
+
+@pytest.fixture
+def sources(tmp_path, monkeypatch):
+    """A copy of the .cu files, to edit."""
+    copy = Path(shutil.copytree(compiler.SOURCE_FOLDER, tmp_path / "cuda"))
+    monkeypatch.setattr(compiler, "SOURCE_FOLDER", copy)
+    return copy
+
+
+def test_the_key_follows_the_headers_and_the_card(folder, sources):
+    compiler.build(SMALL, 86, 86)
+    compiler.build(SMALL, 75, 86)
+    with open(sources / "common.cuh", "a") as header:
+        header.write("// edited\n")
+    forget()
+    compiler.build(SMALL, 86, 86)
+    assert len(list(folder.iterdir())) == 3
+
+
+def test_a_cache_that_cannot_be_written_costs_nothing_but_time(folder):
+    folder.write_text("a file where the folder should be")
+    assert compiler.build(SMALL, 86, 86).startswith(ELF)
+
+
+_RACER = """
+import runpy, sys
+cache = runpy.run_path(sys.argv[1])
+for turn in range(200):
+    cache["write"]("entry", sys.argv[2].encode() * 100_000)
+    found = cache["read"]("entry")
+    assert sys.platform == "win32" or (found is not None and len(set(found)) == 1 and len(found) == 100_000)
+"""
+
+
+def test_processes_never_see_part_of_an_entry(folder):
+    racers = [subprocess.Popen([sys.executable, "-c", _RACER, cache.__file__, byte]) for byte in "abc"]
+    assert [racer.wait(60) for racer in racers] == [0, 0, 0]
+    assert [path.name for path in folder.iterdir()] == ["entry"]
+
+
+@pytest.fixture(params=["missing", "mismatched", "compile error", "unknown card", "refused by the driver"])
+def breakage(request, monkeypatch, sources):
+    """A card on which our kernels cannot be had, and what the log should say of it."""
+    target, expected = 86, 'pip install "cuda-bindings=='
+    if request.param == "missing":
+        monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    elif request.param == "mismatched":
+        monkeypatch.setattr(torch.version, "cuda", "11.8")
+    elif request.param == "compile error":
+        (sources / "convert.cu").write_text("not C++")
+        expected = "convert.cu did not compile: convert.cu(1): error"
+    elif request.param == "unknown card":
+        target, expected = 999, "cannot compile for sm_999"
+    else:
+        # Where there is no driver, loading fails for that. Where there is, the code is for another card.
+        target = 75 if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] != 7 else 80
+        expected = "Update the NVIDIA driver"
+    launcher._load.cache_clear()
+    yield Card(torch.device("cuda", 0), target, target, 1), expected
+    launcher._load.cache_clear()
+
+
+def test_without_kernels_the_twin_runs_and_one_line_says_why(breakage, caplog):
+    card, expected = breakage
+    for format in ("mxfp8", "gguf_q8_0"):
+        weight, refusals = random_weight(format, 32, 64), []
+        plan: DecodePlan = first_plan("decode", format, Request(weight, BF16, card), "native", refusals)
+        assert (plan.kernel, plan.fallback) == ("torch: decode", True)
+        assert expected in refusals[0]
+        assert_same_bits(plan.bind(weight.tensors)(), weight.dequantize(BF16))
+    (record,) = [record for record in caplog.records if record.levelno >= logging.WARNING]
+    assert expected in record.getMessage() and "\n" not in record.getMessage()
+    with pytest.raises(BuildError):
+        launcher.load(SMALL, card)
