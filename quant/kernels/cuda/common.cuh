@@ -96,5 +96,6 @@ INLINE u32 ceil_exponent(float value) { return (__float_as_uint(value) + 0x7FFFF
 
 // Where nvfp4 and mxfp8 keep the scale of a row's `block`, given the padded count of blocks in a row.
 INLINE u32 swizzled_index(u32 row, u32 block, u32 blocks_in_row) {
-    return (row / 128 * (blocks_in_row / 4) + block / 4) * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4;
+    return (row / 128 * (blocks_in_row / 4) + block / 4) * 512 + row % 32 * 16 + row % 128 / 32 * 4 +
+           block % 4;
 }

@@ -18,7 +18,8 @@ constexpr float ROUNDER = 12582912.0f;
 INLINE Run bytes_to_run(Words<2> bytes, int zero) {
     Run run;
     UNROLL for (int i = 0; i < RUN; ++i) {
-        run[i] = __uint_as_float(__byte_perm(bytes[i / 4], 0x4B000000u, 0x7440 + i % 4)) - (8388608.0f + zero);
+        run[i] =
+            __uint_as_float(__byte_perm(bytes[i / 4], 0x4B000000u, 0x7440 + i % 4)) - (8388608.0f + zero);
     }
     return run;
 }
@@ -95,7 +96,8 @@ struct F16 : Paired<F16, 2> {
 #if ARCH >= 80
         asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
 #else
-        asm("{ .reg .b16 low, high; cvt.rn.f16.f32 low, %1; cvt.rn.f16.f32 high, %2; mov.b32 %0, {low, high}; }"
+        asm("{ .reg .b16 low, high; cvt.rn.f16.f32 low, %1; cvt.rn.f16.f32 high, %2;"
+            "  mov.b32 %0, {low, high}; }"
             : "=r"(pair)
             : "f"(low), "f"(high));
 #endif
@@ -111,7 +113,8 @@ INLINE u32 minifloat_code(float magnitude, float limit) {
     magnitude = fminf(magnitude, limit);
     const u32 bits = __float_as_uint(magnitude);
     const u32 rounded = (bits + (1u << (DROPPED - 1)) - 1 + (bits >> DROPPED & 1)) >> DROPPED;
-    const u32 subnormal = __float_as_uint(magnitude * ((1 << MANTISSA_BITS) / SMALLEST_NORMAL) + ROUNDER) & 0xFF;
+    const u32 subnormal =
+        __float_as_uint(magnitude * ((1 << MANTISSA_BITS) / SMALLEST_NORMAL) + ROUNDER) & 0xFF;
     return magnitude < SMALLEST_NORMAL ? subnormal : rounded - ((127 - BIAS) << MANTISSA_BITS);
 }
 
@@ -179,7 +182,8 @@ struct I8 {
     // Does not saturate: callers have scaled their values into range.
     static INLINE Words<2> pack(const Run& run) {
         const auto pair = [&](int i) {
-            return __byte_perm(__float_as_uint(run[i] + ROUNDER), __float_as_uint(run[i + 1] + ROUNDER), 0x0040);
+            return __byte_perm(__float_as_uint(run[i] + ROUNDER), __float_as_uint(run[i + 1] + ROUNDER),
+                               0x0040);
         };
         return {__byte_perm(pair(0), pair(2), 0x5410), __byte_perm(pair(4), pair(6), 0x5410)};
     }
@@ -196,7 +200,9 @@ INLINE Words<2> load_bytes(const u8* address) {
         return {__ldg(words), __ldg(words + 1)};
     } else {
         const u16* halves = reinterpret_cast<const u16*>(address);
-        const auto word = [&](int i) { return __byte_perm(__ldg(halves + i), __ldg(halves + i + 1), 0x5410); };
+        const auto word = [&](int i) {
+            return __byte_perm(__ldg(halves + i), __ldg(halves + i + 1), 0x5410);
+        };
         return {word(0), word(2)};
     }
 }
@@ -243,7 +249,8 @@ INLINE void store_run(void* base, i64 index, const Run& run, int remaining = RUN
         *reinterpret_cast<uint2*>(address) = make_uint2(words[0], words[1]);
     } else {
         UNROLL for (int i = 0; i < 2 * T::BYTES; i += 4) {
-            *reinterpret_cast<uint4*>(address + 4 * i) = make_uint4(words[i], words[i + 1], words[i + 2], words[i + 3]);
+            *reinterpret_cast<uint4*>(address + 4 * i) =
+                make_uint4(words[i], words[i + 1], words[i + 2], words[i + 3]);
         }
     }
 }

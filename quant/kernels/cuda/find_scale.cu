@@ -11,7 +11,9 @@ static_assert(sizeof(Params) == PARAMS_BYTES);
 extern "C" __global__ void __launch_bounds__(THREADS) find_scale(const Params p) {
     const Patch<READER> patch(p.source);
     float peak = 0.0f;
-    UNROLL for (int i = 0; i < ROWS_PER_WARP; ++i) peak = larger_magnitude(peak, largest_magnitude(patch.runs[i]));
+    UNROLL for (int i = 0; i < ROWS_PER_WARP; ++i) {
+        peak = larger_magnitude(peak, largest_magnitude(patch.runs[i]));
+    }
 
     // Positive floats order as their bits do, and a maximum is the same in any order. Looking first spares
     // most warps the atomic.

@@ -51,7 +51,9 @@ INLINE void load_matrices(u32 address, u32& a, u32& b, u32& c, u32& d) {
 }
 
 // Chunks are swizzled so that the 8 rows of one ldmatrix fall in 8 different groups of banks.
-INLINE u32 chunk_offset(u32 row, u32 chunk) { return row * SLICE_BYTES + (chunk ^ (row / 2 % 4)) * CHUNK_BYTES; }
+INLINE u32 chunk_offset(u32 row, u32 chunk) {
+    return row * SLICE_BYTES + (chunk ^ (row / 2 % 4)) * CHUNK_BYTES;
+}
 
 // mma.sync gives a thread two neighbouring columns of every 8. With w's rows shuffled this way within
 // each 32, those of four mmas add up to one run, and y is written in 16-byte pieces.
@@ -67,7 +69,8 @@ INLINE Corner warp_corner() {
 }
 
 template <class Mma>
-INLINE void accumulate(Sums& sums, const Problem& problem, Corner tile, const u8* x, const u8* w, int row_bytes) {
+INLINE void accumulate(Sums& sums, const Problem& problem, Corner tile, const u8* x, const u8* w,
+                       int row_bytes) {
     extern __shared__ __align__(128) u8 ring[];
     const u32 base = shared_address(ring), lane = threadIdx.x % WARP;
     const u32 copy_row = threadIdx.x / 4, copy_chunk = threadIdx.x % 4;
@@ -75,17 +78,19 @@ INLINE void accumulate(Sums& sums, const Problem& problem, Corner tile, const u8
     const u8* sources[(TILE_M + TILE_N) / ROWS_PER_PASS];
     UNROLL for (int row = 0; row < TILE_M + TILE_N; row += ROWS_PER_PASS) {
         const i64 x_row = min(tile.row + row + static_cast<int>(copy_row), problem.m - 1);
-        const i64 w_row = min(tile.column + row - TILE_M + static_cast<int>(shuffled_row(copy_row)), problem.n - 1);
+        const i64 w_row =
+            min(tile.column + row - TILE_M + static_cast<int>(shuffled_row(copy_row)), problem.n - 1);
         sources[row / ROWS_PER_PASS] = row < TILE_M ? x + x_row * row_bytes : w + w_row * row_bytes;
     }
 
-    // Slices past the end are zero-filled and never used: an empty group keeps the count of waits uniform.
+    // Slices past the end are zero-filled and never used. Fetching them keeps every wait the same.
     const auto fetch = [&](int slice, int stage) {
         const int offset = slice * SLICE_BYTES + copy_chunk * CHUNK_BYTES;
         const bool valid = offset < row_bytes;
         const u32 destination = base + stage * STAGE_BYTES + chunk_offset(copy_row, copy_chunk);
         UNROLL for (int row = 0; row < TILE_M + TILE_N; row += ROWS_PER_PASS) {
-            copy_async(destination + row * SLICE_BYTES, sources[row / ROWS_PER_PASS] + (valid ? offset : 0), valid);
+            copy_async(destination + row * SLICE_BYTES, sources[row / ROWS_PER_PASS] + (valid ? offset : 0),
+                       valid);
         }
         commit_copies();
     };
@@ -94,10 +99,12 @@ INLINE void accumulate(Sums& sums, const Problem& problem, Corner tile, const u8
     const auto load = [&](Fragments& f, int stage, int half) {
         const u32 slice = base + stage * STAGE_BYTES;
         const u32 x_at = slice + chunk_offset(corner.row + lane % 16, 2 * half + lane / 16);
-        const u32 w_at = slice + chunk_offset(TILE_M + corner.column + lane / 16 * 8 + lane % 8, 2 * half + lane / 8 % 2);
+        const u32 w_at =
+            slice + chunk_offset(TILE_M + corner.column + lane / 16 * 8 + lane % 8, 2 * half + lane / 8 % 2);
         UNROLL for (int i = 0; i < 4; ++i) {
             load_matrices(x_at + i * 16 * SLICE_BYTES, f.x[i][0], f.x[i][1], f.x[i][2], f.x[i][3]);
-            load_matrices(w_at + i * 16 * SLICE_BYTES, f.w[2 * i][0], f.w[2 * i][1], f.w[2 * i + 1][0], f.w[2 * i + 1][1]);
+            load_matrices(w_at + i * 16 * SLICE_BYTES, f.w[2 * i][0], f.w[2 * i][1], f.w[2 * i + 1][0],
+                          f.w[2 * i + 1][1]);
         }
     };
     const auto multiply = [&](const Fragments& f) {
@@ -138,7 +145,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 256 / THREADS) gemm_sm80(c
     // The thread holds rows first_row + 8 r, and in each two runs, 32 columns apart.
     const int first_row = tile.row + warp_corner().row + threadIdx.x % WARP / 4;
     const int first_column = tile.column + warp_corner().column + threadIdx.x % 4 * RUN;
-    const auto sum = [&](int r, int run, int i) -> u32& { return sums[r / 2][4 * run + i / 2][r % 2 * 2 + i % 2]; };
+    const auto sum = [&](int r, int run, int i) -> u32& {
+        return sums[r / 2][4 * run + i / 2][r % 2 * 2 + i % 2];
+    };
 
     float x_scales[8];
     UNROLL for (int r = 0; r < 8; ++r) x_scales[r] = problem.x_scale(first_row + 8 * r);
@@ -146,7 +155,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 256 / THREADS) gemm_sm80(c
         UNROLL for (int i = 0; i < RUN; ++i) {
             const int column = first_column + 32 * run + i;
             const float w_scale = problem.w_scale(column), bias = problem.bias_at(column);
-            UNROLL for (int r = 0; r < 8; ++r) sum(r, run, i) = finish_sum(sum(r, run, i), x_scales[r], w_scale, bias);
+            UNROLL for (int r = 0; r < 8; ++r) {
+                sum(r, run, i) = finish_sum(sum(r, run, i), x_scales[r], w_scale, bias);
+            }
         }
     }
 
@@ -157,7 +168,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 256 / THREADS) gemm_sm80(c
             const int row = first_row + 8 * r, column = first_column + 32 * run;
             Run values;
             UNROLL for (int i = 0; i < RUN; ++i) values[i] = __uint_as_float(sum(r, run, i));
-            if (row < problem.m && column < problem.n) store_run<OUT>(p.out, static_cast<i64>(row) * problem.n + column, values);
+            if (row < problem.m && column < problem.n) {
+                store_run<OUT>(p.out, static_cast<i64>(row) * problem.n + column, values);
+            }
         }
     }
 }

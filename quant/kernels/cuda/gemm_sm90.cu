@@ -36,13 +36,13 @@ static_assert(OUT::BYTES == 2 && TILE_N % OUT_BOX_COLUMNS == 0);
 using Sums = u32[TILE_N / 2];
 
 // An asm statement must spell out every register, so gemm_hopper.py writes the lists for this TILE_N.
-#define DEFINE_WGMMA(NAME, INSTRUCTION, OPTIONS)                                                    \
-    INLINE void NAME(Sums& sums, u64 x, u64 w, u32 keep) {                                          \
-        asm volatile("{ .reg .pred keep; setp.ne.u32 keep, " KEEP_OPERAND ", 0;"                    \
-                     "  wgmma.mma_async.sync.aligned." WGMMA_SHAPE INSTRUCTION " " MATRIX_OPERANDS  \
-                     ", keep" OPTIONS "; }"                                                         \
-                     : SUM_CONSTRAINTS                                                              \
-                     : "l"(x), "l"(w), "r"(keep));                                                  \
+#define DEFINE_WGMMA(NAME, INSTRUCTION, OPTIONS)                                                   \
+    INLINE void NAME(Sums& sums, u64 x, u64 w, u32 keep) {                                         \
+        asm volatile("{ .reg .pred keep; setp.ne.u32 keep, " KEEP_OPERAND ", 0;"                   \
+                     "  wgmma.mma_async.sync.aligned." WGMMA_SHAPE INSTRUCTION " " MATRIX_OPERANDS \
+                     ", keep" OPTIONS "; }"                                                        \
+                     : SUM_CONSTRAINTS                                                             \
+                     : "l"(x), "l"(w), "r"(keep));                                                 \
     }
 #if INTEGER_SUMS
 DEFINE_WGMMA(main_wgmma, "k32.s32.s8.s8", "")
@@ -97,7 +97,9 @@ INLINE void fetch_operands(const Params& p, Shared& shared) {
     });
     // A block's shared memory must outlive its neighbours' last arrivals there.
 #pragma unroll 1
-    for (int i = 0; i < STAGES; ++i, cursor.advance()) barrier(shared.drained[cursor.stage]).wait(cursor.parity ^ 1);
+    for (int i = 0; i < STAGES; ++i, cursor.advance()) {
+        barrier(shared.drained[cursor.stage]).wait(cursor.parity ^ 1);
+    }
 }
 
 INLINE void fetch_columns(const Problem& problem, Shared& shared) {
@@ -109,7 +111,9 @@ INLINE void fetch_columns(const Problem& problem, Shared& shared) {
             columns[i] = make_float2(problem.w_scale(column), problem.bias_at(column));
         }
         barrier(shared.columns_drained).wait(parity ^= 1);
-        UNROLL for (int i = 0; i < TILE_N / WARP; ++i) shared.columns[i * WARP + threadIdx.x % WARP] = columns[i];
+        UNROLL for (int i = 0; i < TILE_N / WARP; ++i) {
+            shared.columns[i * WARP + threadIdx.x % WARP] = columns[i];
+        }
         barrier(shared.columns_filled).arrive();
     });
 }
@@ -150,7 +154,8 @@ struct MathWarp {
 #pragma unroll 1
         for (int byte = 0; byte < p.problem.k; byte += BOX_BYTES) {
             // The very first wgmma overwrites the last tile's sums.
-            consume_slice<SLICE_STEPS>(sums, [&](u64 x, u64 w, int step) { main_wgmma(sums, x, w, byte | step); });
+            consume_slice<SLICE_STEPS>(sums,
+                                       [&](u64 x, u64 w, int step) { main_wgmma(sums, x, w, byte | step); });
         }
     }
 
@@ -179,7 +184,9 @@ struct MathWarp {
 
     // y leaves through the copy engine, so that it drains while the next tile is multiplied.
     INLINE void write(const Sums& sums, int row, int column) {
-        const auto pair = [&](int i) { return OUT::pack_pair(__uint_as_float(sums[i]), __uint_as_float(sums[i + 1])); };
+        const auto pair = [&](int i) {
+            return OUT::pack_pair(__uint_as_float(sums[i]), __uint_as_float(sums[i + 1]));
+        };
         UNROLL for (int first = 0; first < TILE_N; first += OUT_BOX_COLUMNS) {
             const u32 box = shared_address(shared.out_boxes[warp][out_slot]);
             out_slot = out_slot + 1 == OUT_SLOTS ? 0 : out_slot + 1;
@@ -200,7 +207,8 @@ struct MathWarp {
         Sums sums = {};
         for_each_tile(p.problem, [&](int tile_row, int column) {
             const int row = tile_row + warp * WARP_ROWS;
-            const float x_scales[2] = {p.problem.x_scale(row + lane / 4), p.problem.x_scale(row + lane / 4 + 8)};
+            const float x_scales[2] = {p.problem.x_scale(row + lane / 4),
+                                       p.problem.x_scale(row + lane / 4 + 8)};
             multiply(sums);
             scale(sums, x_scales);
             add_low_rank(sums);

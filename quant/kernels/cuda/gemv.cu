@@ -59,7 +59,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) gemv(cons
     // Every lane ends with every sum, and lane i writes the i-th.
     Run result = {};
     UNROLL for (int i = 0; i < ROWS_PER_WARP; ++i) {
-        UNROLL for (int mask = 1; mask < WARP; mask *= 2) sums[i] += __shfl_xor_sync(ALL_LANES, sums[i], mask);
+        UNROLL for (int mask = 1; mask < WARP; mask *= 2) {
+            sums[i] += __shfl_xor_sync(ALL_LANES, sums[i], mask);
+        }
         if (lane == i) result[0] = sums[i];
     }
     if (lane >= ROWS_PER_WARP || warp * ROWS_PER_WARP + lane >= p.weight.rows) return;

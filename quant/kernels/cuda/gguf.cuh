@@ -103,7 +103,8 @@ struct Q4_1 : GgufBlock<32, 20> {
 struct Q5_0 : GgufBlock<32, 22> {
     static INLINE Run decode(const u8* block, u32 part, u32 at) {
         const Words<2> fifth = bits_to_bytes(__ldg(block + 2 + at / 8));
-        return bytes_to_run(with_high_bits(split_nibbles<6>(block, part, at), fifth, 4), 16) * half_at(block, 0);
+        return bytes_to_run(with_high_bits(split_nibbles<6>(block, part, at), fifth, 4), 16) *
+               half_at(block, 0);
     }
 };
 
@@ -131,7 +132,8 @@ struct Q3_K : GgufBlock<256, 110> {
         const u32 group = 2 * part + at / 16;
         const int low = __ldg(block + 96 + group % 8) >> (group / 8 * 4) & 15;
         const int high = __ldg(block + 104 + group % 4) >> (group / 4 * 2) & 3;
-        const Words<2> codes = with_high_bits(split_pairs<32>(block, part, at), split_bits<0>(block, part, at), 2);
+        const Words<2> codes =
+            with_high_bits(split_pairs<32>(block, part, at), split_bits<0>(block, part, at), 2);
         return bytes_to_run(codes, 4) * (half_at(block, 108) * ((low | high << 4) - 32));
     }
 };
@@ -148,9 +150,13 @@ struct KQuant : GgufBlock<256, BITS == 4 ? 144 : 176> {
         const u32 shift = part % 4 * 8, y = head.y >> shift, z = head.z >> shift, w = head.w >> shift;
         const u32 scale = part < 4 ? y & 63 : (w & 15) | (y >> 2 & 48);
         const u32 minimum = part < 4 ? z & 63 : (w >> 4 & 15) | (z >> 2 & 48);
-        Words<2> codes = Block::template fields<Block::BYTES - 128, 4>(block, part / 2 * 32 + at, part % 2 * 4);
-        if constexpr (BITS == 5) codes = with_high_bits(codes, Block::template split_bits<16>(block, part, at), 4);
-        return bytes_to_run(codes, 0) * (half_to_float(head.x) * scale) + -(half_to_float(head.x >> 16) * minimum);
+        Words<2> codes =
+            Block::template fields<Block::BYTES - 128, 4>(block, part / 2 * 32 + at, part % 2 * 4);
+        if constexpr (BITS == 5) {
+            codes = with_high_bits(codes, Block::template split_bits<16>(block, part, at), 4);
+        }
+        return bytes_to_run(codes, 0) * (half_to_float(head.x) * scale) +
+               -(half_to_float(head.x >> 16) * minimum);
     }
 };
 using Q4_K = KQuant<4>;

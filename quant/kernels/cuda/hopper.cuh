@@ -23,11 +23,13 @@ struct Barrier {
     INLINE void arrive_in(u32 block) const {
         asm volatile(
             "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-            "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address), "r"(block)
+            "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address),
+            "r"(block)
             : "memory");
     }
     INLINE void arrive_expecting(u32 bytes) const {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                     : "memory");
     }
     INLINE bool has_passed(u32 parity) const {
         u32 passed;
@@ -54,18 +56,21 @@ INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.clust
 // Makes this thread's writes to shared memory visible to the copy engine.
 INLINE void publish_to_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+INLINE void sync_cluster() {
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
 
 INLINE void load_box(u32 destination, const TensorMap* map, int byte, int row, Barrier done) {
     asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
-            destination),
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3}], [%4];" ::"r"(destination),
         "l"(map), "r"(byte), "r"(row), "r"(done.address)
         : "memory");
 }
 
 // One read of L2 that lands, and counts, at the same offsets in every block of `blocks`, a bit mask.
-INLINE void broadcast_box(u32 destination, const TensorMap* map, int byte, int row, Barrier done, u16 blocks) {
+INLINE void broadcast_box(u32 destination, const TensorMap* map, int byte, int row, Barrier done,
+                          u16 blocks) {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(destination),
@@ -76,7 +81,8 @@ INLINE void broadcast_box(u32 destination, const TensorMap* map, int byte, int r
 INLINE void store_box(const TensorMap* map, int byte, int row, u32 source) {
     asm volatile(
         "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
-        "cp.async.bulk.commit_group;" ::"l"(map), "r"(byte), "r"(row), "r"(source)
+        "cp.async.bulk.commit_group;" ::"l"(map),
+        "r"(byte), "r"(row), "r"(source)
         : "memory");
 }
 
@@ -87,8 +93,8 @@ INLINE void await_stores() {
 }
 
 INLINE void store_matrices(u32 address, u32 a, u32 b, u32 c, u32 d) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(a), "r"(b),
-                 "r"(c), "r"(d)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(a),
+                 "r"(b), "r"(c), "r"(d)
                  : "memory");
 }
 

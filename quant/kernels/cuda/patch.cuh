@@ -12,7 +12,8 @@ struct Patch {
     Run runs[ROWS_PER_WARP];
 
     INLINE explicit Patch(const Matrix& m) {
-        const u32 warp = blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP, strips = ceil_div(m.columns, STRIP);
+        const u32 warp = blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP;
+        const u32 strips = ceil_div(m.columns, STRIP);
         const u32 first_row = warp / strips * ROWS_PER_WARP;
         column = warp % strips * STRIP + threadIdx.x % WARP * RUN;
         inside = first_row < m.rows && column < m.columns;

@@ -42,7 +42,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) project(const Params p)
             const auto fetch = [&](const u8* row) {
                 return byte < row_bytes ? __ldg(reinterpret_cast<const uint4*>(row + byte)) : uint4{};
             };
-            UNROLL for (int i = 0; i < GROUPS; ++i) x[load][i] = fetch(x_rows[i]), down[load][i] = fetch(down_rows[i]);
+            UNROLL for (int i = 0; i < GROUPS; ++i) {
+                x[load][i] = fetch(x_rows[i]);
+                down[load][i] = fetch(down_rows[i]);
+            }
         }
         UNROLL for (int load = 0; load < LOADS; ++load) {
             UNROLL for (int i = 0; i < GROUPS / 2; ++i) {

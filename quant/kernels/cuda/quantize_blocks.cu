@@ -5,9 +5,9 @@
 #include "readers.cuh"
 
 struct Params {
-    Matrix source;   // nvfp4: row_scales points at the tensor's scale
-    u8* codes;       // rows and columns padded to BLOCK
-    u8* scales;      // rows padded to 128, and blocks to source.blocks_in_row
+    Matrix source;  // nvfp4: row_scales points at the tensor's scale
+    u8* codes;      // rows and columns padded to BLOCK
+    u8* scales;     // rows padded to 128, and blocks to source.blocks_in_row
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 

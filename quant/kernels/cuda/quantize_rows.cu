@@ -20,7 +20,9 @@ struct Scaling {
 // A float's precision does not depend on its scale, and a power of two lets mxfp8 codes through unchanged.
 template <>
 struct Scaling<E4m3> {
-    static INLINE float choose(float peak) { return __uint_as_float(ceil_exponent(scale_for(peak, E4m3::LIMIT)) << 23); }
+    static INLINE float choose(float peak) {
+        return __uint_as_float(ceil_exponent(scale_for(peak, E4m3::LIMIT)) << 23);
+    }
     static INLINE Run apply(const Run& run, float scale) { return run * __frcp_rn(scale); }
 };
 

@@ -35,7 +35,8 @@ INLINE Words<2> nibbles_to_bytes(u32 nibbles) {
 struct Nvfp4 {
     static INLINE Run read(const Matrix& m, u32 row, u32 column) {
         const u32 nibbles = load_nibbles(m, row, column);
-        const float block_scale = load_one<E4m3>(m.block_scales, swizzled_index(row, column / 16, m.blocks_in_row));
+        const float block_scale =
+            load_one<E4m3>(m.block_scales, swizzled_index(row, column / 16, m.blocks_in_row));
         Run run;
         UNROLL for (int i = 0; i < 4; ++i) {
             // With its magnitude at bits 9 to 11 of an fp16, a code reads as 2^-14 of its value.
@@ -87,11 +88,13 @@ struct Grouped {
         } else {
             Words<2> codes = nibbles_to_bytes(nibbles);
             if constexpr (BITS == 6) {
-                const u32 pairs = __ldg(reinterpret_cast<const u16*>(m.row(row) + m.columns / 2 + column / 4));
+                const u32 pairs =
+                    __ldg(reinterpret_cast<const u16*>(m.row(row) + m.columns / 2 + column / 4));
                 UNROLL for (int half = 0; half < 2; ++half) {
-                    // Each product copies two bit pairs, far enough apart not to carry, to bit 4 of their bytes.
+                    // Each product moves two pairs to bit 4 of their bytes, and nothing carries.
                     const u32 four = pairs >> 8 * half;
-                    codes[half] |= ((four & 0x33) * 0x10010u & 0x00300030u) | ((four & 0xCC) * 0x400400u & 0x30003000u);
+                    codes[half] |=
+                        ((four & 0x33) * 0x10010u & 0x00300030u) | ((four & 0xCC) * 0x400400u & 0x30003000u);
                 }
             }
             run = bytes_to_run(codes, 1 << (BITS - 1));
