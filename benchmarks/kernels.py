@@ -151,10 +151,10 @@ def decoders() -> None:
     jobs = in_parallel([functools.partial(decoder_calls, weight) for weight in weights])
     for format, weight, calls in zip(FORMATS, weights, jobs, strict=True):
         theirs = kitchen_decoder(weight)
-        line = f"{format:16}" + (f"{measure(theirs)[0]:8.0f}" if theirs else f"{'-':>8}")
+        line = f"{format:16}" + (f"{measure(theirs)[0]:8.1f}" if theirs else f"{'-':>8}")
         for call, size in calls:
             taken = measure(call)[0]
-            line += f"{taken:8.0f}{(weight.nbytes + n * k * size) / taken / copy_rate:5.0%}"
+            line += f"{taken:8.1f}{(weight.nbytes + n * k * size) / taken / copy_rate:5.0%}"
         print(line, flush=True)
 
 
