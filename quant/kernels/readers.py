@@ -75,7 +75,12 @@ class Reader:
 
     def smoothed(self, weight: PackedWeight) -> Reader:
         """Times the weight's pre_quant_scale, if it has one."""
-        return self.wrapped("ColumnScaled", int(self.ragged)) if "pre_quant_scale" in weight.tensors else self
+        smoothing = weight.tensors.get("pre_quant_scale")
+        if smoothing is None:
+            return self
+        if len(smoothing) != self.columns:
+            raise Unsupported("pre_quant_scale does not follow the stored rows")
+        return self.wrapped("ColumnScaled", int(self.ragged))
 
     def matrix(self, tensors: Tensors) -> bytes:
         fields = (
@@ -171,16 +176,14 @@ def true_values(weight: PackedWeight) -> Reader:
     if "weight_correction" in weight.tensors:
         return stored_values(weight).rotated(group).smoothed(weight)
     codes = stored_codes(weight)
-    return _row_scaled(codes.wrapped("RotatedIntegers") if group == STRIP else codes.rotated(group)).smoothed(
-        weight
-    )
+    unrotated = codes.wrapped("RotatedIntegers") if group == STRIP else codes.rotated(group)
+    return _row_scaled(unrotated).smoothed(weight)
 
 
 def _row_scaled(reader: Reader) -> Reader:
-    # The formats with block scales alone apply them as they read.
-    return (
-        reader.wrapped("RowScaled") if reader.row_scales in ("weight_scale", "weight_s_channel") else reader
-    )
+    # nvfp4's scale for the tensor is not one of these: its reader folds that into each block's.
+    has_row_scales = reader.row_scales in ("weight_scale", "weight_s_channel")
+    return reader.wrapped("RowScaled") if has_row_scales else reader
 
 
 class Inputs:

@@ -121,9 +121,9 @@ def plan_with(gemm: Gemm, request: Request) -> LinearPlan:
             multiply(rows, (codes, address + code_bytes), weight_codes(stream), hidden, y, stream)
             return y
 
-        return (
-            fuse_low_rank(linear, low_rank, card) if gemm.fuses_low_rank else add_low_rank(linear, low_rank)
-        )
+        if gemm.fuses_low_rank:
+            return fuse_low_rank(linear, low_rank, card)
+        return add_low_rank(linear, low_rank)
 
     kernel = f"{step}{request.arithmetic.operands} {gemm.name}"
     return LinearPlan(kernel=kernel, scratch_bytes=n * (k + 4) if step else 0, bind=bind)

@@ -102,9 +102,8 @@ def _with_few_rows(plan: LinearPlan, request: Request, kernels: str) -> LinearPl
     def bind(tensors: Tensors, bias: Tensor | None, low_rank: LowRank | None) -> Linear:
         few = many = plan.bind(tensors, bias, low_rank)
         if gemv is not None:
-            few = fuse_low_rank(
-                gemv.bind(tensors, bias, low_rank.up if low_rank else None), low_rank, request.card
-            )
+            fused = gemv.bind(tensors, bias, low_rank.up if low_rank else None)
+            few = fuse_low_rank(fused, low_rank, request.card)
 
         # The kernels hold only addresses, so this holds their tensors.
         def linear(x: Tensor, _alive: object = (tensors, bias, low_rank)) -> Tensor:

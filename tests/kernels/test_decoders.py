@@ -91,6 +91,17 @@ def test_every_mxfp8_exponent():
     check(weight, F32)
 
 
+def test_what_has_no_kernel_gets_the_twin_and_a_reason():
+    cases = {
+        "rotation groups of 1024": random_weight("int8_convrot", 2, 1024, convrot_groupsize=1024),
+        "pre_quant_scale": random_weight("gguf_q4_k", 8, 96, extras=("pre_quant_scale",)),
+    }
+    for why, weight in cases.items():
+        plan = plan_decode(weight, BF16, GPU, "native")
+        assert plan.fallback and why in plan.reason
+        assert_same_bits(plan.bind(on_device(weight.tensors, GPU))(), weight.dequantize(BF16))
+
+
 def test_unscaled_fp8():
     check(PackedWeight.plain(normal(9, 40).to(torch.float8_e4m3fn)), BF16)
 
