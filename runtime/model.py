@@ -214,6 +214,7 @@ class PagedModel:
             self._stage()
             self._activations.start()
             yield
+            self.check_files()  # a step that read from two versions of a file must not count
             if self._verify and whole:
                 self._verify_pages()
             self.has_foreign_activations |= self.surroundings.allocates_activations()
