@@ -19,6 +19,7 @@ import torch
 sys.argv[1:] = ["--cpu"]
 comfy.options.enable_args_parsing()
 
+import comfy.cldm.cldm  # noqa: E402
 import comfy.clip_model  # noqa: E402
 import comfy.ldm.flux.controlnet  # noqa: E402
 import comfy.ldm.flux.model  # noqa: E402
@@ -60,9 +61,9 @@ def wan(width: int, feed_forward: int, layers: int) -> Any:
     return comfy.ldm.wan.model.WanModel(**sizes, **BUILD)
 
 
-def sd_unet(levels: int, **config: Any) -> Any:
+def sd_unet(levels: int, cls: Any = unet.UNetModel, **config: Any) -> Any:
     """Every level stays 320 wide: the host detects these models by depth, not by width."""
-    return unet.UNetModel(
+    return cls(
         image_size=32,
         in_channels=4,
         out_channels=4,
@@ -76,9 +77,9 @@ def sd_unet(levels: int, **config: Any) -> Any:
     )
 
 
-def sd15_tiny() -> Any:
+def sd15_tiny(**more: Any) -> Any:
     depths = {"transformer_depth": [1, 1], "transformer_depth_output": [1] * 4}
-    return sd_unet(2, num_res_blocks=[1, 1], context_dim=768, num_heads=8, **depths)
+    return sd_unet(2, num_res_blocks=[1, 1], context_dim=768, num_heads=8, **depths, **more)
 
 
 def sdxl_narrow() -> Any:
@@ -121,6 +122,7 @@ ARCHITECTURES: dict[str, Callable[[], torch.nn.Module]] = {
         comfy.ldm.qwen_image.model.QwenImageTransformer2DModel, num_layers=1, **BUILD
     ),
     "sd15_tiny": sd15_tiny,
+    "controlnet_sd15_tiny": partial(sd15_tiny, cls=comfy.cldm.cldm.ControlNet, hint_channels=3),
     "sdxl_narrow": sdxl_narrow,
     "clip_l": partial(text_encoder, comfy.clip_model.CLIPTextModel, "sd1_clip_config.json"),
     "t5_base": partial(text_encoder, comfy.text_encoders.t5.T5, "text_encoders/t5_config_base.json"),

@@ -141,16 +141,19 @@ class ModelFolder:
         """
         path = self.path(architecture, format, seed)
         if not path.exists():
-            self.write(path, self._pieces(architecture, format, seed, ""))
+            self._write(path, self._pieces(architecture, format, seed, ""))
         return path.name
 
     def checkpoint(self, name: str, parts: Mapping[str, tuple[str, str]]) -> str:
         """Writes an all-in-one checkpoint. `parts` maps each key prefix to an architecture and a format."""
-        pieces = [piece for prefix, part in parts.items() for piece in self._pieces(*part, 0, prefix)]
-        self.write(self.root / "checkpoints" / name, pieces)
+        path = self.root / "checkpoints" / name
+        if not path.exists():
+            self._write(
+                path, [piece for prefix, part in parts.items() for piece in self._pieces(*part, 0, prefix)]
+            )
         return name
 
-    def write(self, path: Path, pieces: list[Piece]) -> None:
+    def _write(self, path: Path, pieces: list[Piece]) -> None:
         unfinished = path.with_suffix(".part")
         try:
             write_pieces(unfinished, pieces)

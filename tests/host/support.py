@@ -1,5 +1,6 @@
 """Short ways to sample a file and to compare latents."""
 
+import json
 import shutil
 import uuid
 
@@ -11,6 +12,7 @@ from paged_quant.benchmarks.harness import Graph, Sampling, newest_entry, write_
 
 GIB = 2**30
 PICTURE = Sampling(96, 96)
+TEXT = "a lighthouse on a cliff at dusk"
 RESIDENT, PINNED = 1, 2
 # A LoRA strength that changes each weight by an eighth. At 1, the patched model itself amplifies
 # the file's error by some 15%, with exact arithmetic too. Stock's requantizing adds 70% or more at either.
@@ -25,6 +27,11 @@ def error(value, reference):
 def assert_same_bits(value, reference):
     assert value.isfinite().all()
     assert torch.equal(value, reference), f"they differ by {error(value, reference):.2e}"
+
+
+def marker(**fields):
+    """A layer's `comfy_quant` tensor."""
+    return torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8)
 
 
 def decoded_fp8(tensors):
@@ -48,6 +55,14 @@ class Host:
 
     def flux_file(self, format="bf16", seed=0):
         return self.models.model(self.flux, format, seed)
+
+    def sd15_checkpoint(self, encoder_format="bf16"):
+        parts = {
+            "model.diffusion_model.": ("sd15_tiny", "bf16"),
+            "cond_stage_model.transformer.": ("clip_l", encoder_format),
+            "first_stage_model.": ("vae_sd", "bf16"),
+        }
+        return self.models.checkpoint(f"sd15-{encoder_format}.safetensors", parts)
 
     def adapter(self, kind="lora", seed=0):
         return write_adapter(self.models, self.flux, kind, seed=seed)
@@ -79,10 +94,15 @@ class Host:
         if "int8" in format and tuple(map(int, version.split(".")[:2])) < (0, 33):
             pytest.skip(f"the stock loader of ComfyUI {version} does not read int8")
 
-    def skip_unless_stock_runs(self, format):
-        self.skip_unless_stock_reads(format)
-        if "e5m2" in format and self.on_gpu and torch.cuda.get_device_capability() >= (8, 9):
-            pytest.skip("stock multiplies e5m2 by e5m2 on this card, which torch refuses")
+    def runnable_in_stock(self, name):
+        """On a card with fp8, stock multiplies e5m2 by e5m2, which torch refuses. This copy opts out."""
+        if "e5m2" not in name:
+            return name
+        plain = marker(format="float8_e5m2")
+        asked = marker(format="float8_e5m2", full_precision_matrix_mult=True)
+        tensors = self.tensors(name)
+        markers = [key for key in tensors if key.endswith("comfy_quant") and torch.equal(tensors[key], plain)]
+        return self.save(tensors | {key: asked.clone() for key in markers})
 
     def run(self, build, size=PICTURE):
         """Samples the model that `build(graph)` returns, and takes the statistics after it."""
@@ -110,6 +130,23 @@ class Host:
             self._stock_latents[key] = self.latent(name, loras=loras, size=size, paged=False)
         return self._stock_latents[key]
 
+    def clip_lora(self, graph, clip, lora):
+        """The only stock node that patches an encoder wants a model too."""
+        inputs = {"model": graph.model(self.flux_file(), paged=False), "strength_model": 0.0}
+        return graph.add("LoraLoader", clip=clip, lora_name=lora, strength_clip=1.0, **inputs).output(1)
+
+    def embedding(self, name, type, *, paged=True, lora=None, watermark=-1):
+        graph = Graph()
+        clip = graph.clip(name, type=type, paged=paged)
+        if lora:
+            clip = self.clip_lora(graph, clip, lora)
+        if paged:
+            clip = graph.add(
+                "SetCLIPWatermark", clip=clip, watermark_gb=watermark, keep_gb=0, priority="normal"
+            )
+        graph.record(graph.encode(clip, TEXT))
+        return self.server.run(graph).tensor
+
     def entry(self, name, result=None):
         """The model's statistics: as VBARStats returned them in `result`, or else as they are now."""
         return newest_entry(result.ui("vbar_stats")[0] if result else self.server.stats(), name)
@@ -121,10 +158,10 @@ class Host:
         if without is not None:
             assert error(without, stock) > 2 * rounding, "the patch changes too little to prove anything"
 
-    def saved_by(self, build):
+    def saved_by(self, build, folder="diffusion_models"):
         """Runs `build(graph, filename_prefix)`, and returns the name of the one model file that it wrote."""
         graph, stem = Graph(), uuid.uuid4().hex[:12]
-        build(graph, f"diffusion_models/{stem}")
+        build(graph, f"{folder}/{stem}")
         self.server.run(graph)
-        (saved,) = (self.server.output_folder / "diffusion_models").glob(f"*{stem}*")
-        return saved.rename(self.path(saved.name)).name
+        (saved,) = (self.server.output_folder / folder).glob(f"*{stem}*")
+        return saved.rename(self.models.root / folder / saved.name).name

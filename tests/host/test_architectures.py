@@ -1,10 +1,10 @@
-"""Other diffusion models, text encoders, all-in-one checkpoints and a ControlNet match stock."""
+"""Other diffusion models, text encoders and all-in-one checkpoints match stock."""
 
 import pytest
 import safetensors.torch
 
 from paged_quant.benchmarks.harness import Graph, Sampling, write_adapter
-from paged_quant.tests.host.support import MILD, PICTURE, assert_same_bits, decoded_fp8, error
+from paged_quant.tests.host.support import MILD, TEXT, assert_same_bits, decoded_fp8, error
 
 pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("emptied")]
 
@@ -16,7 +16,6 @@ SIZES = {
 }
 # Each encoder's `type` in the loader, and its name inside the host's CLIP object.
 ENCODERS = {"t5_base": ("stable_audio", "t5base"), "qwen3_06b": ("stable_diffusion", "qwen3_06b")}
-TEXT = "a lighthouse on a cliff at dusk"
 # Stock rounds an encoder's weights to 16 bits after merging a LoRA, on any device.
 MERGE_ROUNDING = 2e-2
 
@@ -55,25 +54,13 @@ def test_quantized_wan_whose_feed_forward_reads_weights_without_calling_the_laye
     assert_same_bits(host.latent(name, size=VIDEO, loras=loras, watermark=0), patched)
 
 
-def embedding(host, names, type, *, paged, lora=None, watermark=-1):
-    graph = Graph()
-    clip = graph.clip(*names, type=type, paged=paged)
-    if lora:
-        inputs = {"model": graph.model(host.flux_file(), paged=False), "strength_model": 0.0}
-        clip = graph.add("LoraLoader", clip=clip, lora_name=lora, strength_clip=1.0, **inputs).output(1)
-    if paged:
-        clip = graph.add("SetCLIPWatermark", clip=clip, watermark_gb=watermark, keep_gb=0, priority="normal")
-    graph.record(graph.encode(clip, TEXT))
-    return host.server.run(graph).tensor
-
-
 @pytest.mark.parametrize("architecture", ENCODERS)
 def test_a_text_encoder_with_and_without_a_lora(host, architecture):
     name, (type, inner_name) = host.models.model(architecture), ENCODERS[architecture]
     lora = write_adapter(host.models, architecture, prefix=f"text_encoders.{inner_name}.transformer.")
 
     def encode(**options):
-        return embedding(host, [name], type, **options)
+        return host.embedding(name, type, **options)
 
     plain = encode(paged=False)
     stock_patched = encode(paged=False, lora=lora)
@@ -91,17 +78,12 @@ def test_a_quantized_text_encoder_matches_its_decoded_weights(host):
     name, path = host.models.model("t5_base", "fp8"), host.models.path("t5_base", "fp8")
     decoded = path.with_name("t5-fp8-decoded.safetensors")
     safetensors.torch.save_file(decoded_fp8(safetensors.torch.load_file(path)), decoded)
-    ours = embedding(host, [name], "stable_audio", paged=True)
-    host.assert_matches(ours, embedding(host, [decoded.name], "stable_audio", paged=False), rounding=5e-3)
+    ours = host.embedding(name, "stable_audio", paged=True)
+    host.assert_matches(ours, host.embedding(decoded.name, "stable_audio", paged=False), rounding=5e-3)
 
 
 def test_an_all_in_one_checkpoint_from_text_to_picture(host):
-    parts = {
-        "model.diffusion_model.": ("sd15_tiny", "bf16"),
-        "cond_stage_model.transformer.": ("clip_l", "bf16"),
-        "first_stage_model.": ("vae_sd", "bf16"),
-    }
-    name = host.models.checkpoint("sd15.safetensors", parts)
+    name = host.sd15_checkpoint()
 
     def outputs(paged):
         graph = Graph()
@@ -117,31 +99,3 @@ def test_an_all_in_one_checkpoint_from_text_to_picture(host):
     assert owners.count("paged_quant") == 2  # the model and its encoder
     for value, reference in zip(ours, outputs(paged=False), strict=True):
         host.assert_matches(value, reference)
-
-
-def test_a_stock_controlnet_steers_our_model(host):
-    name, control = host.models.model("flux_tiny"), host.models.model("controlnet_tiny")
-
-    def latent(paged, watermark=None):
-        graph = Graph()
-        hint = graph.add(
-            "EmptyImage", width=PICTURE.width, height=PICTURE.height, batch_size=1, color=0x3070B0
-        )
-        steered = graph.add(
-            "ControlNetApplyAdvanced",
-            positive=graph.conditioning(PICTURE),
-            negative=graph.conditioning(PICTURE, seed=1),
-            control_net=graph.add("ControlNetLoader", control_net_name=control),
-            image=hint,
-            strength=1.0,
-            start_percent=0.0,
-            end_percent=1.0,
-        )
-        model = graph.model(name, paged=paged)
-        model = model if watermark is None else graph.watermark(model, watermark)
-        graph.record(graph.sample(model, PICTURE, steered, steered.output(1)))
-        return host.server.run(graph).tensor
-
-    ours = latent(paged=True)
-    host.assert_matches(ours, latent(paged=False), without=host.stock_latent(name))
-    assert_same_bits(latent(paged=True, watermark=0), ours)

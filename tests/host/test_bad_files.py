@@ -1,13 +1,12 @@
 """A bad file is refused by the loader, by name, and the next prompt works."""
 
-import json
 import pickle
 
 import pytest
 import torch
 
 from paged_quant.benchmarks.harness import Graph, PromptError
-from paged_quant.tests.host.support import assert_same_bits
+from paged_quant.tests.host.support import assert_same_bits, marker
 
 pytestmark = pytest.mark.comfy
 
@@ -31,7 +30,7 @@ BROKEN_LAYERS = {
     "NaN scale": {"weight_scale": torch.tensor(float("nan"))},
     "scale of another shape": {"weight_scale": torch.ones(3, 5)},
     "weight of another shape": {"weight": torch.zeros(64, 32).to(torch.float8_e4m3fn)},
-    "unknown format": {"comfy_quant": torch.tensor(list(json.dumps({"format": "fp3"}).encode())).byte()},
+    "unknown format": {"comfy_quant": marker(format="fp3")},
 }
 
 

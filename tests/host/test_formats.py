@@ -3,7 +3,7 @@
 import pytest
 
 from paged_quant.benchmarks.harness import FORMATS
-from paged_quant.tests.host.support import GIB, RESIDENT, assert_same_bits, decoded_fp8, error
+from paged_quant.tests.host.support import GIB, RESIDENT, assert_same_bits, error
 
 pytestmark = pytest.mark.comfy
 
@@ -28,11 +28,11 @@ def test_an_unquantized_model_matches_stock(host):
 
 @pytest.mark.parametrize("format", QUANTIZED)
 def test_as_close_to_bf16_as_stock(host, format):
-    host.skip_unless_stock_runs(format)
+    host.skip_unless_stock_reads(format)
     name = host.flux_file(format)
     ours, stock = (
         error_against_bf16(host, host.latent(name)),
-        error_against_bf16(host, host.stock_latent(name)),
+        error_against_bf16(host, host.stock_latent(host.runnable_in_stock(name))),
     )
     print(f"{format}: ours {ours:.2%}, stock {stock:.2%}")
     assert 0 < stock < 0.15
@@ -95,8 +95,6 @@ def test_a_saved_model_opens_in_the_stock_loader(host, format):
         graph.add("SaveQuantizedModel", model=model, format=format, filename_prefix=prefix, skip_layers="")
 
     saved, kitchens = host.saved_by(save), host.flux_file(WRITABLE[format])
-    if format == "float8_e5m2":  # stock cannot run comfy-kitchen's file on a card with fp8
-        kitchens = host.save(decoded_fp8(host.tensors(kitchens)))
-    allowed = 1.1 * error_against_bf16(host, host.stock_latent(kitchens))
+    allowed = 1.1 * error_against_bf16(host, host.stock_latent(host.runnable_in_stock(kitchens)))
     assert error_against_bf16(host, host.stock_latent(saved)) <= allowed
     assert host.path(saved).stat().st_size < 0.75 * host.path(host.flux_file()).stat().st_size

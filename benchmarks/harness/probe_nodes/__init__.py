@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import uuid
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -110,6 +112,19 @@ class ProbeCompilations(_Probe):
         from torch._dynamo.utils import counters
 
         return {"ui": {"compiled_frames": [counters["frames"]["total"]]}}
+
+
+class ProbeShrinkGptOss(_Probe):
+    """The host's only model with expert banks has one size, of 20 billion parameters."""
+
+    INPUTS = {"sizes": ("STRING", {})}
+    OUTPUT_NODE = True
+
+    def run(self, sizes: str) -> tuple[()]:
+        from comfy.text_encoders import gpt_oss
+
+        gpt_oss.GptOss20BConfig = partial(gpt_oss.GptOss20BConfig, **json.loads(sizes))
+        return ()
 
 
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _Probe.__subclasses__()}

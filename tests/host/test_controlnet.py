@@ -1,0 +1,55 @@
+"""Stock ControlNets steer our models as they steer stock's."""
+
+import pytest
+import safetensors.torch
+import torch
+
+from paged_quant.benchmarks.harness import Graph, Sampling
+from paged_quant.tests.host.support import PICTURE, assert_same_bits, decoded_fp8
+
+pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("emptied")]
+
+
+def steered(host, name, control, size, watermark=None, **loader):
+    graph = Graph()
+    hint = graph.add("EmptyImage", width=size.width, height=size.height, batch_size=1, color=0x3070B0)
+    prompts = graph.add(
+        "ControlNetApplyAdvanced",
+        positive=graph.conditioning(size),
+        negative=graph.conditioning(size, seed=1),
+        control_net=graph.add("ControlNetLoader", control_net_name=control),
+        image=hint,
+        strength=1.0,
+        start_percent=0.0,
+        end_percent=1.0,
+    )
+    model = graph.model(name, **loader)
+    model = model if watermark is None else graph.watermark(model, watermark)
+    graph.record(graph.sample(model, size, prompts, prompts.output(1)))
+    return host.server.run(graph).tensor
+
+
+def test_a_flux_controlnet(host):
+    name, control = host.models.model("flux_tiny"), host.models.model("controlnet_tiny")
+    ours = steered(host, name, control, PICTURE)
+    stock = steered(host, name, control, PICTURE, paged=False)
+    host.assert_matches(ours, stock, without=host.stock_latent(name))
+    assert_same_bits(steered(host, name, control, PICTURE, watermark=0), ours)
+
+
+def test_a_control_lora_which_borrows_the_weights_of_a_quantized_model(host):
+    host.models.model("controlnet_sd15_tiny")
+    whole = host.models.path("controlnet_sd15_tiny")
+    own_parts = ("input_hint_block", "zero_convs", "middle_block_out")
+    tensors = {
+        key: value for key, value in safetensors.torch.load_file(whole).items() if key.startswith(own_parts)
+    }
+    control = whole.with_name("control-lora.safetensors")
+    safetensors.torch.save_file(tensors | {"lora_controlnet": torch.zeros(1)}, control)
+
+    name, size = host.models.model("sd15_tiny", "fp8"), Sampling(steps=1)
+    decoded = host.save(decoded_fp8(host.tensors(name)))
+    ours = steered(host, name, control.name, size, matmul="exact")
+    stock = steered(host, decoded, control.name, size, paged=False)
+    host.assert_matches(ours, stock, without=host.stock_latent(decoded, size=size))
+    assert_same_bits(steered(host, name, control.name, size, matmul="exact", watermark=0), ours)
