@@ -86,11 +86,20 @@ class PagedModel:
         self._activations = Activations(device)
         self.pager.lock_sources()
         try:
-            self.plans = [layer.plan(self.dtype) for layer in self.paged_layers]
+            self.plans = self._plan_kernels()
         except BaseException:
             self.pager.close()
             raise
         self._scratch_bytes = max((plan.scratch_bytes for plan in self.plans), default=0)
+
+    def _plan_kernels(self) -> list[Any]:
+        """Loading a kernel takes device memory, of which other models may have left none."""
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            return [layer.plan(self.dtype) for layer in self.paged_layers]
+        registry.evict(self._others(), _FIRST_RELIEF, f"room for {self.name}", staging_too=True)
+        self.surroundings.make_room(self.device, _FIRST_RELIEF)
+        empty_cache(self.device)
+        return [layer.plan(self.dtype) for layer in self.paged_layers]
 
     def move_to(self, device: torch.device) -> None:
         device = aimdo.resolve_device(device)

@@ -34,6 +34,7 @@ def page(patcher: Any, files: Sequence[quant.Checkpoint], options: LoadOptions) 
         )
     _refuse_holes(name, modules, loaded, patcher.is_clip)
 
+    unpaged_bytes = comfy.model_management.module_size(model)  # before the paged layers join the state dict
     layers: list[PagedLayer] = []
     for path, module in modules.items():
         if path in loaded:
@@ -48,7 +49,6 @@ def page(patcher: Any, files: Sequence[quant.Checkpoint], options: LoadOptions) 
     paged = PagedModel(
         name, layers, device, dtype, matmul=matmul, kernels=options.kernels, surroundings=HostSurroundings()
     )
-    unpaged_bytes = comfy.model_management.module_size(model)  # before the paged layers join the state dict
     for module in loaded.values():
         module.publish(paged)
     install(patcher, Paging(paged, loaded, files[0].metadata, unpaged_bytes))

@@ -6,6 +6,7 @@ import contextlib
 from typing import Any
 
 import comfy.lora
+import comfy.sd
 import comfy.utils
 import torch
 from torch import Tensor
@@ -98,8 +99,9 @@ def model_metadata(patcher: Any) -> dict[str, str]:
 
 
 def stock_state_dict(patcher: Any, root: torch.nn.Module, prefix: str) -> dict[str, Tensor]:
-    """What the stock savers write. A patched layer is quantized again; any other keeps its bytes."""
+    """What the stock savers write: a layer stays packed only where stock would read it right."""
     patcher.paged.check_files()
+    patched = patcher.patches.keys() | patcher.weight_wrapper_patches.keys()
     saved = {}
     for key in weight_keys(root):
         module, leaf = _split(root, key)
@@ -107,21 +109,32 @@ def stock_state_dict(patcher: Any, root: torch.nn.Module, prefix: str) -> dict[s
         if not _is_paged(module) or leaf != "weight":
             saved[key] = value.to(_CPU)
             continue
-        packed = module.packed()
-        if (
-            prefix + key in patcher.patches.keys() | patcher.weight_wrapper_patches.keys()
-            and not packed.is_plain
-        ):
-            packed = quant.requantize(packed, value.to(patcher.load_device, torch.float32))
-            usable = not packed.is_plain
+        packed, changed = module.packed(), prefix + key in patched
+        if packed.is_plain:
+            stays_packed = packed.stock_readable and not changed
         else:
-            usable = (
-                prefix + key not in patcher.patches and prefix + key not in patcher.weight_wrapper_patches
-            )
-        if usable and packed.stock_readable:
-            saved.update(
-                {name: part.cpu() for name, part in packed.state_dict(key.removesuffix(leaf)).items()}
-            )
-        else:
+            # For most text encoders, the stock loaders ignore scales without a word.
+            stays_packed = packed.stock_readable and not patcher.is_clip
+        if not stays_packed:
             saved[key] = value.to(patcher.load_device).cpu()
+            continue
+        if changed:
+            packed = quant.requantize(packed, value.to(patcher.load_device, torch.float32))
+        saved.update({name: part.cpu() for name, part in packed.state_dict(key.removesuffix(leaf)).items()})
     return saved
+
+
+class _EncodersOfOlderHosts(comfy.sd.CLIP):
+    """Their savers take `get_sd()` as it is, without asking the patcher."""
+
+    def get_sd(self) -> dict[str, Tensor]:
+        return {**self.patcher.model_state_dict_for_saving(), **self.tokenizer.state_dict()}
+
+    def clone(self, *args: Any, **kwargs: Any) -> Any:
+        return make_savable(super().clone(*args, **kwargs))
+
+
+def make_savable(clip: Any) -> Any:
+    if hasattr(clip.patcher, "paged") and not hasattr(clip, "state_dict_for_saving"):
+        clip.__class__ = _EncodersOfOlderHosts
+    return clip

@@ -18,6 +18,7 @@ from ... import quant
 from ...quant.files.kinds import has_diffusers_names
 from ...runtime import LazyWeight
 from . import folders, probe
+from .export import make_savable
 from .options import LoadOptions
 
 log = logging.getLogger("paged_quant")
@@ -69,7 +70,7 @@ def load_clip(paths: Sequence[Path], clip_type: str, options: LoadOptions) -> An
         ),
     )
     _finish(clip.patcher, files, options, paging, (_reload_clip, (paths, clip_type, options)))
-    return clip
+    return make_savable(clip)
 
 
 def load_checkpoint(path: Path, options: LoadOptions, **_: Any) -> tuple[Any, Any, Any]:
@@ -93,6 +94,7 @@ def load_checkpoint(path: Path, options: LoadOptions, **_: Any) -> tuple[Any, An
     _finish(model, [file], options, paging, (load_checkpoint, (path, options), 0))
     if clip is not None:
         _finish(clip.patcher, [file], options, paging, (_reload_checkpoint_clip, (path, options)))
+        make_savable(clip)
     return model, clip, vae
 
 

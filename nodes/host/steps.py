@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import weakref
 from typing import Any
 
@@ -9,6 +11,7 @@ import comfy.model_management
 import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...runtime import PagedModel
 from ...runtime.modules import input_shape, run_as_steps
@@ -18,7 +21,18 @@ from .memory import adopt_entry
 _LARGEST_PINNED_INPUT = 64 << 20
 
 
+@functools.cache
+def _settle_attention(device: torch.device) -> None:
+    """Torch's first attention call in a process overrides the host's choice of kernel. Were that call a
+    model's, the first picture after a start would have other bits than every later one."""
+    if device.type == "cuda" and "set_priority" in inspect.signature(sdpa_kernel).parameters:
+        query = torch.zeros(1, 1, 8, 8, device=device)
+        with sdpa_kernel([SDPBackend.MATH], set_priority=True):
+            torch._fused_sdp_choice(query, query, query)
+
+
 def wrap(patcher: Any) -> None:
+    _settle_attention(patcher.load_device)
     if not patcher.is_clip:
         patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, "paged_quant", _diffusion_step)
         return
