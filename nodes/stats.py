@@ -43,8 +43,8 @@ def _device_entry(name: str, models: list[runtime.PagedModel], census: stock_pag
     hosts_pages = sum(model["resident_bytes"] for model in census.models if model["device"] == name)
     hosts_tensors = census.torch_weight_bytes[name]
     if device.type == "cuda":
-        # Through torch, which also answers for cards that we cannot page.
-        free, total = torch.cuda.mem_get_info(device)
+        # Our reading sees other programs on Windows too; torch's also answers for cards that we cannot page.
+        free, total = aimdo.device_memory(device) if ours else torch.cuda.mem_get_info(device)
         working = torch_memory(device)[1] - sum(model.adapter_bytes + model.constant_bytes for model in ours)
     else:
         free, total = aimdo.device_memory(device)
