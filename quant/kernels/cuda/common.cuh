@@ -76,6 +76,14 @@ INLINE float largest_among_lanes(float peak) {
     return peak;
 }
 
+#if ARCH >= 80
+// Magnitudes order as their bits do, with a NaN above all.
+template <>
+INLINE float largest_among_lanes<WARP>(float peak) {
+    return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(peak)));
+}
+#endif
+
 // Divides finite values by one positive number. A product with the reciprocal, corrected once by its exact
 // remainder, rounds as a division does (Markstein, 1990) for a third of the instructions and no branch.
 INLINE Run divide(Run run, float divisor) {
@@ -90,9 +98,6 @@ INLINE Run divide(Run run, float divisor) {
 
 // The scale that brings `peak` to `limit`. The floor keeps a row of zeros from dividing by zero.
 INLINE float scale_for(float peak, float limit) { return larger_magnitude(peak / limit, 1e-30f); }
-
-// The exponent field of the next power of two at or above a positive value.
-INLINE u32 ceil_exponent(float value) { return (__float_as_uint(value) + 0x7FFFFFu) >> 23; }
 
 // Where nvfp4 and mxfp8 keep the scale of a row's `block`, given the padded count of blocks in a row.
 INLINE u32 swizzled_index(u32 row, u32 block, u32 blocks_in_row) {

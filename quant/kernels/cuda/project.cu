@@ -1,5 +1,5 @@
-// hidden = x down^T, the first half of a low-rank term. cuBLAS does this as fast, but calling it takes the
-// host several times as long, for every layer.
+// hidden = x down^T, the first half of a low-rank term. cuBLAS takes the card a few microseconds less,
+// but the host twice as long, and with a LoRA on every layer a step is bound by the host first.
 //
 // A block computes TILE rows by TILE ranks, and its warps share out K. A sum does not care in which order
 // its terms come, so a thread's 16 bytes go from memory straight into the tensor cores.

@@ -14,6 +14,9 @@ static_assert(sizeof(Params) == PARAMS_BYTES);
 constexpr int LANES_PER_BLOCK = BLOCK / RUN;
 constexpr float E2M1_LIMIT = 6.0f;
 
+// The exponent field of the next power of two at or above a positive value.
+INLINE u32 ceil_exponent(float value) { return (__float_as_uint(value) + 0x7FFFFFu) >> 23; }
+
 INLINE u32 pack_e2m1(const Run& run) {
     u32 nibbles = 0;
     UNROLL for (int i = 0; i < RUN; ++i) {

@@ -21,9 +21,14 @@ struct Scaling {
 template <>
 struct Scaling<E4m3> {
     static INLINE float choose(float peak) {
-        return __uint_as_float(ceil_exponent(scale_for(peak, E4m3::LIMIT)) << 23);
+        // 448 is 1.75 * 2^8, so a mantissa above 1.75 carries into the exponent. The floor is 1e-30's.
+        constexpr u32 SMALLEST_EXPONENT = 28;
+        const u32 exponent = (__float_as_uint(peak) + 0x1FFFFFu) >> 23;
+        return __uint_as_float((max(exponent, SMALLEST_EXPONENT + 8) - 8) << 23);
     }
-    static INLINE Run apply(const Run& run, float scale) { return run * __frcp_rn(scale); }
+    static INLINE Run apply(const Run& run, float scale) {
+        return run * __uint_as_float((254u << 23) - __float_as_uint(scale));
+    }
 };
 
 // A thread's runs lie a block's width apart, so that each load is one dense piece of memory. With
@@ -51,8 +56,9 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) quantize_rows(const Pa
     float peak = 0.0f;
     UNROLL for (int i = 0; i < RUNS_PER_THREAD; ++i) {
         runs[i] = read(m, row, i);
-        // A mask, where a condition would let the compiler delay each load until its branch.
-        const u32 mask = static_cast<int>(column(i) - m.columns) >> 31;
+        // A rotation of repeated runs could exceed the true peak. They are masked, since a condition would
+        // let the compiler delay each load until its branch.
+        const u32 mask = ADJACENT_RUNS ? ~0 : static_cast<int>(column(i) - m.columns) >> 31;
         peak = larger_magnitude(peak, __uint_as_float(__float_as_uint(largest_magnitude(runs[i])) & mask));
     }
     peak = largest_among_lanes<WARP>(peak);
