@@ -198,7 +198,8 @@ def main() -> int:
 
     with temporary_testbed(args.scratch) as testbed, ExitStack() as servers_up:
         card = Card() if testbed.on_gpu else None
-        servers = {name: testbed.server(name, args=[ALLOCATORS[name]]) for name in args.allocators}
+        env = testbed.small_pages if args.tiny else {}
+        servers = {name: testbed.server(name, args=[ALLOCATORS[name]], env=env) for name in args.allocators}
         for server in servers.values():
             servers_up.callback(server.stop)
             server.start()

@@ -8,18 +8,19 @@ from collections.abc import Iterable, Sequence
 from .cases import Case
 from .figures import LIMITS, SPEEDUPS, Limit, Results, Speedup
 
+_CASE_COLUMNS = ("Case", "Time", "Slowest", "First step", "Streamed a step", "Peak VRAM", "Peak private RAM")
+
 
 def markdown(results: Results) -> str:
     """The figures whose cases were tried, then every case by itself."""
     speedups = [_speedup_row(results, figure) for figure in SPEEDUPS if _tried(results, figure.cases[:2])]
     limits = [_limit_row(results, figure) for figure in LIMITS if _tried(results, figure.cases)]
     against_stock = ["Case", "Stock", "Stock `--fast`", "Ours", "Speed-up", "Target", "Met", "Output differs"]
-    every_case = ["Case", "Time", "First step", "Streamed a step", "Peak VRAM", "Peak private RAM"]
     sections = [
         _machine(results),
         _table(against_stock, speedups),
         _table(["Figure", "Measured", "At most", "Met"], limits),
-        _table(every_case, [_case_row(results, key) for key in results.cases]),
+        _table(_CASE_COLUMNS, [_case_row(results, key) for key in results.cases]),
     ]
     return "\n\n".join(section for section in sections if section) + "\n"
 
@@ -90,14 +91,13 @@ def _limit_row(results: Results, figure: Limit) -> list[str]:
 def _case_row(results: Results, key: str) -> list[str]:
     measurement = results.cases[key]
     if "error" in measurement:
-        return [
-            key,
-            "failed: " + measurement["error"].splitlines()[0][:160].replace("|", "/"),
-            "",
-            "",
-            "",
-            "",
-        ]
-    times = [duration(measurement.get(field)) for field in ("seconds", "first_step_seconds")]
+        reason = measurement["error"].splitlines()[0][:160].replace("|", "/")
+        return [key, f"failed: {reason}", *[""] * (len(_CASE_COLUMNS) - 2)]
+    slowest = max(measurement.get("samples", []), default=None)  # what a median would hide
+    times = [measurement["seconds"], slowest, measurement.get("first_step_seconds")]
     sizes = [measurement.get(field) for field in ("streamed_bytes", "peak_vram_bytes", "peak_ram_bytes")]
-    return [key, *times, *("" if size is None else f"{size / 2**30:.2f} GiB" for size in sizes)]
+    return [
+        key,
+        *map(duration, times),
+        *("" if size is None else f"{size / 2**30:.2f} GiB" for size in sizes),
+    ]

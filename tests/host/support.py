@@ -85,6 +85,11 @@ class Host:
         safetensors.torch.save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, path)
         return path.name
 
+    def decoded_copy(self, name):
+        """An fp8 model's weights in the type that stock computes in: its hooks fail on any other."""
+        dtype = torch.bfloat16 if self.on_gpu else torch.float32
+        return self.save({key: tensor.to(dtype) for key, tensor in decoded_fp8(self.tensors(name)).items()})
+
     def half_of(self, name):
         """A watermark, in GiB, that leaves about half of a file to stream."""
         return self.path(name).stat().st_size / 2 / GIB

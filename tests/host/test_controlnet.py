@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 from paged_quant.benchmarks.harness import Graph, Sampling
-from paged_quant.tests.host.support import PICTURE, assert_same_bits, decoded_fp8
+from paged_quant.tests.host.support import PICTURE, assert_same_bits
 
 pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("emptied")]
 
@@ -48,7 +48,7 @@ def test_a_control_lora_which_borrows_the_weights_of_a_quantized_model(host):
     safetensors.torch.save_file(tensors | {"lora_controlnet": torch.zeros(1)}, control)
 
     name, size = host.models.model("sd15_tiny", "fp8"), Sampling(steps=1)
-    decoded = host.save(decoded_fp8(host.tensors(name)))
+    decoded = host.decoded_copy(name)
     ours = steered(host, name, control.name, size, matmul="exact")
     stock = steered(host, decoded, control.name, size, paged=False)
     host.assert_matches(ours, stock, without=host.stock_latent(decoded, size=size))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from paged_quant.benchmarks.harness import Graph
-from paged_quant.tests.host.support import PICTURE, assert_same_bits, decoded_fp8, error
+from paged_quant.tests.host.support import PICTURE, assert_same_bits, error
 
 pytestmark = pytest.mark.comfy
 
@@ -32,7 +32,7 @@ def files(shared_host):
 
     def pair(seed):
         name = shared_host.flux_file("fp8", seed)
-        return name, shared_host.save(decoded_fp8(shared_host.tensors(name)))
+        return name, shared_host.decoded_copy(name)
 
     return [pair(0), pair(1)]
 
@@ -44,11 +44,12 @@ def check(host, files):
     def latent(workflow, paged, watermark=-1):
         graph = Graph()
 
-        def load(index=0):
+        def load(index=0, dynamic=True):
             quantized, decoded = files[index]
             if paged:
                 return graph.watermark(graph.model(quantized, matmul="exact"), watermark)
-            return graph.model(decoded, paged=False)
+            stock = graph.model(decoded, paged=False)
+            return stock if dynamic else graph.add("ProbeWithoutDynamicVRAM", model=stock)
 
         graph.record(workflow(graph, load))
         return host.server.run(graph).tensor
@@ -69,7 +70,8 @@ def check(host, files):
 @pytest.mark.parametrize("stack", STACKS)
 def test_adapters(host, check, stack):
     def workflow(graph, load):
-        model = load()
+        # Under dynamic VRAM, stock logs a dtype error for every OFT layer and leaves it unpatched.
+        model = load(dynamic="oft" not in stack)
         for seed, (kind, strength) in enumerate(STACKS[stack]):
             model = graph.lora(model, host.adapter(kind, seed), strength)
         return graph.sample(model, PICTURE)

@@ -104,6 +104,14 @@ class ProbeWeightWrapper(_Probe):
         return (clone,)
 
 
+class ProbeWithoutDynamicVRAM(_Probe):
+    INPUTS = {"model": ("MODEL", {})}
+    RETURN_TYPES = ("MODEL",)
+
+    def run(self, model: Any) -> tuple[Any]:
+        return (model.clone(disable_dynamic=True),)
+
+
 class ProbeCompilations(_Probe):
     INPUTS = {"after": ANY}
     OUTPUT_NODE = True
