@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from statistics import median
 
 from harness.endurance import Endurance
 from harness.testbed import temporary_testbed
@@ -21,8 +22,10 @@ def main() -> int:
             print(server.log()[-4000:])
 
     print(f"{report.prompts} prompts on {testbed.models.device}, {report.repeated} of them repeats")
-    slowest = max(report.interrupt_seconds, default=0)
-    print(f"{len(report.interrupt_seconds)} interrupts, the slowest answered in {slowest:.2f} s")
+    if waits := report.interrupt_seconds:
+        print(
+            f"{len(waits)} interrupts answered in {median(waits):.2f} s (median), {max(waits):.2f} s at most"
+        )
     print(f"{report.polls} statistics requests answered")
     for name in report.readings[0]:
         print(f"{name}: {', '.join(f'{reading[name]:_}' for reading in report.readings)}")

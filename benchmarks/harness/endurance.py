@@ -6,6 +6,7 @@ import itertools
 import random
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -62,20 +63,25 @@ class Endurance:
 
     def run(self, prompts: int) -> Report:
         """Takes its first reading once each file has met each adapter, and then after every fifth part."""
-        for job in self._tour():
-            self._prompt(job)
-        self._read()
+        with self._part():
+            for job in self._tour():
+                self._prompt(job)
         for _ in range(5):
-            with self._server.polled(clients=3, period=0.1) as answers:
+            with self._part():
                 for _ in range(-(-prompts // 5)):
                     self._random_prompt()
-            self._report.polls += sum(answers)
-            self._read()
         first, last = self._report.readings[0], self._report.readings[-1]
         for name, allowed in ALLOWED_GROWTH.items():
             if last[name] - first[name] > allowed:
                 self._report.problems.append(f"{name} grew from {first[name]} to {last[name]}")
         return self._report
+
+    @contextmanager
+    def _part(self) -> Iterator[None]:
+        with self._server.polled(clients=3, period=0.1) as answers:
+            yield
+        self._report.polls += sum(answers)
+        self._read()
 
     def _tour(self) -> Iterator[Job]:
         pairs = itertools.product(self._files, ADAPTERS)
