@@ -78,11 +78,11 @@ class Activations:
         allocated, reserved = torch_memory(self._device)
         cached = reserved - allocated
         spare = aimdo.device_memory(self._device)[0] - max(0, need - cached)
-        if (
-            spare < wanted
-            and not self._measuring
-            and (shape not in self._seen or cached > need + _CACHE_TOLERANCE)
-        ):
+        if self._measuring:
+            return spare
+        if shape in self._seen and cached <= need + _CACHE_TOLERANCE:
+            self._measuring = True  # the cache grows for a few more steps, which the next prompt should know
+        elif spare < wanted:
             self.measure()
             return self.spare(shape, need, wanted)
         return spare
