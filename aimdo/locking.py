@@ -58,8 +58,11 @@ class Locker:
         self._stopping = False
         self.locked_bytes = 0
 
-    def keep(self, streamed: Sequence[Extent], others: Sequence[Extent]) -> None:
-        """Locks as much as the budget allows, `streamed` first, and unlocks the rest. Returns at once."""
+    def keep(self, streamed: Sequence[Extent], others: Sequence[Extent]) -> bool:
+        """Locks as much as the budget allows, `streamed` first, in the background.
+
+        The rest is unlocked now; the result says whether there was any.
+        """
         self._stop()
         room = self._charged + self._budget.room()
         wanted = []
@@ -68,13 +71,15 @@ class Locker:
             if extent.size <= room:
                 wanted.append(extent)
                 room -= extent.size
-        self._unlock(self._undo.keys() - set(wanted))
+        unwanted = self._undo.keys() - set(wanted)
+        self._unlock(unwanted)
         self._set_charge(sum(extent.size for extent in wanted))
         if pending := [extent for extent in wanted if extent not in self._undo]:
             self._thread = threading.Thread(
                 target=self._lock_all, args=(pending, set(streamed)), name=_THREAD_NAME, daemon=True
             )
             self._thread.start()
+        return bool(unwanted)
 
     def wait(self) -> None:
         """Returns once everything asked for is locked or given up."""

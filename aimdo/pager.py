@@ -67,7 +67,7 @@ class Pager:
         self.full_ring_bytes = placement.ring_size(block.size for block in blocks if block.streamable)
         #: Changes when blocks move to other offsets.
         self.layout_version = 0
-        #: Changes when any block's address, in the pages or in the ring, may have.
+        #: Changes when any block's address, in the pages, the ring or locked RAM, may have.
         self.address_version = 0
         self._placed_by_work = not self.backend.asynchronous
         self._signature: Signature | None = None
@@ -101,7 +101,8 @@ class Pager:
             if block.streamable:
                 known = self._signature is not None
                 (streamed if known and not home else others).extend(extent for _, extent in block.parts)
-        self.locker.keep(streamed, others)
+        if self.locker.keep(streamed, others):
+            self.address_version += 1
 
     def unlock_sources(self) -> None:
         """Between steps: gives the locked RAM back."""

@@ -48,7 +48,7 @@ class Merge(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class LayerPatch:
-    """Either `branches` or `merge` describes the whole change to the weight; with both, they agree."""
+    """The change to the weight is either `branches` or, taking their place, `merge`."""
 
     branches: tuple[LowRankBranch | KroneckerBranch, ...] = ()
     merge: Merge | None = None
@@ -60,10 +60,10 @@ class LayerPatch:
 
     @property
     def needs_dense(self) -> bool:
-        return self.bias_varies or (self.merge is not None and not self.branches)
+        return self.bias_varies or self.merge is not None
 
     def device_bytes(self, dtype: torch.dtype) -> int:
-        if self.needs_dense and self.merge is not None:
+        if self.merge is not None:
             return self.merge.nbytes
         return sum(branch.left.numel() + branch.right.numel() for branch in self.branches) * dtype.itemsize
 

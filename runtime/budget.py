@@ -73,12 +73,15 @@ class Activations:
     def expected(self, shape: Hashable, estimate: int) -> int:
         return self._seen.get(shape, estimate)
 
-    def spare(self, shape: Hashable, need: int, wanted: int) -> int:
-        """Free memory beyond `need`, or the lack of it. Empties torch's cache if that helps to `wanted`."""
+    def spare(self, shape: Hashable, need: int, wanted: int | None) -> int:
+        """Free memory beyond `need`, or the lack of it. Empties torch's cache if that helps to `wanted`.
+
+        With None, the cache holds more than activations, so it is left alone and the step is not measured.
+        """
         allocated, reserved = torch_memory(self._device)
         cached = reserved - allocated
         spare = aimdo.device_memory(self._device)[0] - max(0, need - cached)
-        if self._measuring:
+        if self._measuring or wanted is None:
             return spare
         if shape in self._seen and cached <= need + _CACHE_TOLERANCE:
             self._measuring = True  # the cache grows for a few more steps, which the next prompt should know
@@ -93,8 +96,7 @@ class Activations:
         self._measuring = True
 
     def start(self) -> None:
-        if self._measuring:
-            self._allocated_before = torch_memory(self._device)[0]
+        self._allocated_before = torch_memory(self._device)[0]
 
     def finish(self, shape: Hashable, completed: bool) -> None:
         if self._measuring and completed and _keeps_cache(self._device):

@@ -114,9 +114,31 @@ class PagedLayer:
             return functional.embedding(index, self.decoded(index.device, dtype))
         return self._use(PagedLayer._bind_rows, dtype, index)
 
-    def decoded(self, device: torch.device, dtype: torch.dtype, patched: bool = True) -> Tensor:
-        """The weight as a new float tensor. It is decoded from the pages if they are on that device."""
-        patch = self.patch if patched else None
+    def decoded(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """The patched weight as a new float tensor, decoded from the pages if they are on that device."""
+        return self._decoded(self.patch, device, dtype)
+
+    def decoded_bias(self, device: torch.device, dtype: torch.dtype) -> Tensor | None:
+        return None if self.bias is None else self._decoded_bias(self.patch, device, dtype)
+
+    def views(
+        self, device: torch.device, dtype: torch.dtype, patch: LayerPatch | None
+    ) -> dict[str, LazyWeight]:
+        """The weight and the bias under `patch`, whichever patch the layer has by the time they are read."""
+        shape = (patch and patch.shape) or self.weight.shape
+        views = {"weight": LazyWeight(shape, dtype, device, lambda d, t: self._decoded(patch, d, t))}
+        if self.bias is not None:
+            shape = shape[:1] if self.bias.ndim == 1 else self.bias.shape
+            views["bias"] = LazyWeight(
+                shape, dtype, device, lambda d, t: self._decoded_bias(patch, d, t).clone()
+            )
+        return views
+
+    def lazy_weight(self, device: torch.device, dtype: torch.dtype) -> LazyWeight:
+        """Follows the layer's patch as it changes."""
+        return LazyWeight(self.shape, dtype, device, self.decoded)
+
+    def _decoded(self, patch: LayerPatch | None, device: torch.device, dtype: torch.dtype) -> Tensor:
         work_dtype = dtype if patch is None else torch.float32
         if self.index >= 0 and self.model.active and aimdo.resolve_device(device) == self.model.device:
             weight = self._use(PagedLayer._bind_decode, work_dtype, None)
@@ -124,23 +146,13 @@ class PagedLayer:
             weight = decode_from_ram(self.weight, device, work_dtype)
         if patch is None:
             return weight
-        return (self.staged or patch).apply(weight).to(dtype)
+        return ((patch is self.patch and self.staged) or patch).apply(weight).to(dtype)
 
-    def decoded_bias(self, device: torch.device, dtype: torch.dtype) -> Tensor | None:
-        if self.bias is None:
-            return None
-        bias = self.constants.get("bias", self.bias)
-        if self.patch is not None and self.patch.bias is not None:
-            bias = self.patch.bias(bias.to(device, torch.float32, copy=True))
+    def _decoded_bias(self, patch: LayerPatch | None, device: torch.device, dtype: torch.dtype) -> Tensor:
+        bias = cast(Tensor, self.constants.get("bias", self.bias))
+        if patch is not None and patch.bias is not None:
+            bias = patch.bias(bias.to(device, torch.float32, copy=True))
         return bias.to(device, dtype)
-
-    def lazy_weight(self, device: torch.device, dtype: torch.dtype, patched: bool = True) -> LazyWeight:
-        shape = self.shape if patched else self.weight.shape
-        return LazyWeight(shape, dtype, device, lambda d, t: self.decoded(d, t, patched))
-
-    def lazy_bias(self, device: torch.device, dtype: torch.dtype) -> LazyWeight:
-        shape = self.shape[:1] if self.bias is None or self.bias.ndim == 1 else self.bias.shape
-        return LazyWeight(shape, dtype, device, lambda d, t: cast(Tensor, self.decoded_bias(d, t)).clone())
 
     def _use(self, binder: Binder, dtype: torch.dtype, argument: Any) -> Tensor:
         model = self.model
@@ -156,11 +168,11 @@ class PagedLayer:
                 )
                 return run(argument)
             except RuntimeError as error:
-                if not is_out_of_memory(error) or not model.can_relieve():
+                if not is_out_of_memory(error) or not model.share.can_relieve():
                     raise
             finally:
                 pager.release()
-            model.relieve()
+            model.share.relieve()
 
     def _bind(self, address: int, binder: Binder, dtype: torch.dtype, argument: Any) -> Bound:
         tensors = {}
@@ -173,6 +185,8 @@ class PagedLayer:
         if len(self._bound) >= _MOST_BINDINGS:
             self._bound.clear()
         with self.model.surroundings.lasting_allocations():
+            if self.patch is not None and self.staged is None:  # it was set in mid-step
+                self.model.stage()
             run = self._bound[address, binder, dtype] = binder(self, tensors, dtype, argument)
         return run
 

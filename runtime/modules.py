@@ -117,7 +117,11 @@ def page_module(
         setattr(module.get_submodule(parent), attribute, paged[child])
     _load_the_rest(module, weights)
     module.to(device)
-    run_as_steps(module, "forward", model)
+
+    def step(_: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return model.run(lambda: forward(*args, **kwargs), input_shape(args, kwargs))
+
+    wrap_method(module, "forward", step)
     return model
 
 
@@ -151,16 +155,13 @@ def input_shape(*values: Any) -> tuple[torch.Size, ...]:
     return tuple(leaf.shape for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
 
 
-def run_as_steps(
-    module: nn.Module, method: str, model: PagedModel, size: Callable[..., tuple[Any, int]] | None = None
-) -> None:
-    """Makes each call of one instance's method a step. `size` gives a call's shape and estimate."""
-    function = getattr(type(module), method)
+def wrap_method(module: nn.Module, name: str, wrapper: Callable[..., Any]) -> None:
+    """Sends one instance's calls of a method to `wrapper(module, method, ...)`."""
+    function = getattr(type(module), name)
     owner = weakref.ref(module)  # a cycle would keep the pages until the collector runs
 
     @functools.wraps(function.__get__(weakref.proxy(module)))
-    def as_step(*args: Any, **kwargs: Any) -> Any:
-        shape, estimate = size(*args, **kwargs) if size else (input_shape(args, kwargs), 0)
-        return model.run(lambda: function(owner(), *args, **kwargs), shape, estimate)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(owner(), function.__get__(owner()), *args, **kwargs)
 
-    setattr(module, method, as_step)
+    setattr(module, name, wrapped)

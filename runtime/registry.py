@@ -42,7 +42,7 @@ def evict(models: list[PagedModel], size: int, cause: str, staging_too: bool = F
     freed = 0
     for model in models:
         if freed < size:
-            freed += model.pager.vbar.free_memory(size - freed, cause)
+            freed += model.share.give(size - freed, cause)
         if freed < size and staging_too and not model.stepping:
             freed += model.unstage()
     return freed

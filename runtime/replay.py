@@ -114,8 +114,8 @@ class Replayer:
             torch.cuda.empty_cache()
 
     def reserve(self, activations: int) -> int:
-        """Memory to leave for a graph's own activations, until it is captured and has taken them."""
-        return activations * 3 // 2 if self.enabled and not self._refusal and not self.graphs else 0
+        """The memory to leave for a graph, which has activations of its own."""
+        return activations * 3 // 2 if self.enabled and not self._refusal else 0
 
     def describe(self) -> dict[str, Any] | None:
         if not self.enabled:
@@ -128,7 +128,7 @@ class Replayer:
         if self.enabled and not self._refusal:
             if self._model.device.type != "cuda":
                 self._refuse("it needs a CUDA device")
-            elif self._model.has_foreign_activations:
+            elif self._model.share.has_foreign_activations:
                 self._refuse(
                     "ComfyUI records this model's allocations; start it with --disable-comfy-compiler"
                 )
@@ -204,7 +204,7 @@ class Replayer:
         try:
             with _capture(captured.graph, pool), self._model.pager.captured():
                 captured.output.copy_(call(captured.leaves))
-        except Exception as error:
+        except RuntimeError as error:
             self._model.surroundings.before_retry()
             return f"the step cannot be captured ({str(error).partition(chr(10))[0]})"
         finally:

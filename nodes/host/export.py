@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-import comfy.lora
 import comfy.sd
 import comfy.utils
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from ... import quant
 from ...runtime import LazyWeight
+from .patches import HostMerge
 
 _DIFFUSION = "diffusion_model."
 _CPU = torch.device("cpu")
@@ -66,19 +66,17 @@ def patched_tensor(patcher: Any, key: str) -> Tensor:
     if not patches and not wrappers and not isinstance(base, LazyWeight):
         return base
 
+    merge = HostMerge(key, patches, wrappers, base)
+
     def load(device: torch.device, dtype: torch.dtype) -> Tensor:
-        weight: Tensor = comfy.lora.calculate_weight(patches, base.to(device, torch.float32, copy=True), key)
-        for wrapper in wrappers:
-            weight = wrapper(weight)
-        return weight.to(dtype)
+        return merge(base.to(device, torch.float32, copy=True)).to(dtype)
 
     module, leaf = _split(patcher.model, key)
     dtype = base.dtype
     if _is_paged(module) and leaf == "weight":
         # Keep the file's precision: the model may compute in another one.
         dtype = module.packed().tensors["weight"].dtype if module.packed().is_plain else torch.bfloat16
-    shape = comfy.lora.calculate_shape(patches, base, key)
-    return LazyWeight(shape, dtype if dtype.itemsize > 1 else torch.bfloat16, _CPU, load)
+    return LazyWeight(merge.shape(), dtype if dtype.itemsize > 1 else torch.bfloat16, _CPU, load)
 
 
 def model_tensors(patcher: Any) -> dict[str, Tensor]:

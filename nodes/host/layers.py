@@ -95,12 +95,18 @@ class Paged(nn.Module):
         layer = self.layer
         if layer is None:
             return
-        untouched = layer.patch is None
-        stored = layer.weight.tensors
-        is_whole = layer.weight.is_plain and len(stored) == 1 and stored["weight"].shape == layer.weight.shape
-        destination[prefix + "weight"] = stored["weight"] if untouched and is_whole else self.weight
-        if layer.bias is not None:
-            destination[prefix + "bias"] = layer.bias if untouched else self.bias
+        # A view keeps the patch of its time, so whoever holds it never sees a later clone's.
+        values: dict[str, Tensor] = {
+            name: view for name, view in self._parameters.items() if view is not None
+        }
+        if layer.patch is None:
+            stored = layer.weight.tensors
+            if layer.weight.is_plain and len(stored) == 1 and stored["weight"].shape == layer.weight.shape:
+                values["weight"] = stored["weight"]
+            if layer.bias is not None:
+                values["bias"] = layer.bias
+        for name, value in values.items():
+            destination[prefix + name] = value
 
     def _apply(self, *args: Any, **kwargs: Any) -> Paged:
         return self
@@ -110,13 +116,12 @@ class Paged(nn.Module):
         return [self.layer]
 
     def publish(self, model: PagedModel) -> None:
-        """Once the layers belong to a model, and again when the device or the weight's shape changes."""
+        """Once the layers belong to a model, and again when the device or the patch changes."""
         layer = self._layer()
         layer.model = model
         dtype = self.weight.dtype if self.weight.dtype.itemsize > 1 else model.dtype
-        self._set_view("weight", layer.lazy_weight(model.device, dtype))
-        if layer.bias is not None:
-            self._set_view("bias", layer.lazy_bias(model.device, dtype))
+        for name, view in layer.views(model.device, dtype, layer.patch).items():
+            self._set_view(name, view)
         vars(self)["_view"] = self.weight  # past nn.Module, which would register one more parameter
 
     def stand_in(self, load: Callable[[torch.Size, torch.device, torch.dtype], Tensor]) -> None:
@@ -128,13 +133,11 @@ class Paged(nn.Module):
 
     def set_patch(self, patch: LayerPatch | None) -> None:
         layer = self._layer()
-        shape = layer.shape
         layer.set_patch(patch)
-        if layer.shape != shape:
-            self.publish(layer.model)
+        self.publish(layer.model)
 
     def base_weight(self) -> LazyWeight:
-        return self._layer().lazy_weight(self.weight.device, self.weight.dtype, patched=False)
+        return self._layer().views(self.weight.device, self.weight.dtype, None)["weight"]
 
     def base_bias(self) -> Tensor | None:
         return self._layer().bias

@@ -83,9 +83,14 @@ class PagedEntry(management.LoadedModel):
         patcher = self.model
         if memory_to_free is not None and memory_to_free < _EVERYTHING:
             freed = patcher.partially_unload(patcher.offload_device, memory_to_free)
-            if freed >= memory_to_free or patcher.paged.limits.floor_bytes:
+            if freed >= memory_to_free or patcher.paged.limits.floor_bytes or patcher.paged.stepping:
                 return False
         return bool(super().model_unload(None, *args, **kwargs))
+
+
+def has_company(device: torch.device) -> bool:
+    """While a model loads: whether others were loaded for the same work."""
+    return any(entry.currently_used and entry.device == device for entry in management.current_loaded_models)
 
 
 def adopt_entry(model: torch.nn.Module) -> None:

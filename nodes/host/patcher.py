@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import math
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,8 +15,11 @@ from torch import Tensor
 from ...runtime import Limits, PagedModel, registry
 from . import export, safe_point, steps
 from .layers import Paged
+from .memory import adopt_entry, has_company
 from .options import LIMITS, REPLAY
 from .patches import HostMerge, layer_patch, merge_of, unchanged
+
+log = logging.getLogger("paged_quant")
 
 # Norms and the like are small enough that offloading them would cost more than it frees.
 _ALWAYS_RESIDENT = 256 << 20
@@ -56,6 +61,9 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
         return self.paging.unpaged_bytes + self.paged.held_bytes
 
     def loaded_size(self) -> int:
+        adopt_entry(
+            self.model
+        )  # the host asks this before each unload, and gives no other notice of its entry
         return int(min(super().loaded_size(), self.paging.unpaged_bytes)) + self.paged.held_bytes
 
     def get_free_memory(self, device: torch.device) -> int:
@@ -71,28 +79,36 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
     def partially_load(
         self, device_to: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any
     ) -> int:
-        """The host calls this before every use."""
+        """The host calls this before every use, having taken the model off its list of loaded ones."""
+        before = self.loaded_size()
+        try:
+            self._load(device_to, extra_memory, *args, **kwargs)
+        except BaseException:
+            self.detach()  # off that list, nothing could ask for the pages any more
+            raise
+        return self.loaded_size() - before
+
+    def _load(self, device_to: torch.device, extra_memory: float, *args: Any, **kwargs: Any) -> None:
         safe_point.drain()
-        paging, paged, before = self.paging, self.paged, self.loaded_size()
+        paging, paged = self.paging, self.paged
         paged.check_files()
         if device_to != paged.device:
             paged.move_to(device_to)
             for module in paging.modules.values():
                 module.publish(paged)
+        # Our own activations are budgeted at each step, but a ControlNet runs before it.
+        if extra_memory < 0 and has_company(paged.device):
+            self._shed(-extra_memory)
 
         host_is_patched = any(not paging.owner(key) for key in (*self.patches, *self.weight_wrapper_patches))
-        if (
-            not (host_is_patched or paging.host_was_patched)
-            and self.model.current_weight_patches_uuid is not None
-        ):
+        host_is_loaded = self.model.current_weight_patches_uuid is not None
+        if host_is_loaded and not host_is_patched and not paging.host_was_patched:
             self.model.current_weight_patches_uuid = self.patches_uuid  # its weights need no reloading
         paging.host_was_patched = host_is_patched
-        if paging.unpaged_bytes <= _ALWAYS_RESIDENT:
-            extra_memory = _UNLIMITED
-        super().partially_load(device_to, extra_memory, *args, **kwargs)
+        budget = _UNLIMITED if paging.unpaged_bytes <= _ALWAYS_RESIDENT else extra_memory
+        super().partially_load(device_to, budget, *args, **kwargs)
         self._bind()
         paged.prioritize()
-        return self.loaded_size() - before
 
     def load(self, *args: Any, **kwargs: Any) -> None:
         self.paged.replayer.reset()  # the host is about to move its weights
@@ -102,26 +118,56 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
     def partially_unload(
         self, device_to: torch.device, memory_to_free: float = 0, *args: Any, **kwargs: Any
     ) -> int:
+        freed = self._shed(memory_to_free)
+        if (
+            freed < memory_to_free
+            and self.paging.unpaged_bytes > _ALWAYS_RESIDENT
+            and not self.paged.stepping
+        ):
+            self.paged.replayer.reset()
+            freed += super().partially_unload(device_to, memory_to_free - freed, *args, **kwargs)
+        return freed
+
+    def _shed(self, size: float) -> int:
         """Whichever of our models the host asks, the lowest in rank gives way."""
         paged = self.paged
         up_to_ours = [model for model in registry.lowest_first(paged.device) if model.rank <= paged.rank]
-        freed = registry.evict(up_to_ours, int(memory_to_free), "ComfyUI needed the memory", staging_too=True)
-        if freed < memory_to_free and self.paging.unpaged_bytes > _ALWAYS_RESIDENT:
-            paged.replayer.reset()
-            freed += super().partially_unload(device_to, memory_to_free - freed, *args, **kwargs)
-        return freed
+        return registry.evict(up_to_ours, math.ceil(size), "ComfyUI needed the memory", staging_too=True)
 
     def detach(self, unpatch_all: bool = True, *args: Any, **kwargs: Any) -> Any:
         """Without `unpatch_all`, a clone is merely being swapped or collected."""
         if unpatch_all:
             self.paged.release("ComfyUI unloaded the model")
+            if self.paged.stepping:  # a model patch asked from inside the step, which needs the rest
+                return self.model
             self.paging.bound = None
             self._set_merges({})
         return super().detach(unpatch_all, *args, **kwargs)
 
+    def pre_run(self, *args: Any, **kwargs: Any) -> None:
+        other = getattr(self.model, "current_patcher", None)
+        if other is not None and other.patches_uuid != self.patches_uuid:
+            log.warning(
+                "PagedQuant: one sampler uses two clones of %s with different LoRAs, and only one set can "
+                "apply, as with the stock loader. Load the file with a second loader node.",
+                self.paged.name,
+            )
+        super().pre_run(*args, **kwargs)
+
     def cleanup(self, *args: Any, **kwargs: Any) -> None:
+        """The host calls this after sampling."""
         self.paged.pager.meter.collect(wait=True)  # so that the statistics include the last step
+        if self._reads_foreign_tensors():
+            self.paged.replayer.reset()
         super().cleanup(*args, **kwargs)
+
+    def _reads_foreign_tensors(self) -> bool:
+        """Whether a step may read tensors that the host moves between prompts, under a graph's feet."""
+        options = self.model_options["transformer_options"]
+        patched = options.get("patches") or options.get("patches_replace") or any(self.wrappers.values())
+        return bool(patched) or any(
+            layer.patch and layer.patch.needs_dense for layer in self.paged.paged_layers
+        )
 
     def patch_hook_weight_to_device(self, *args: Any, **kwargs: Any) -> None:
         if not self.paging.owner(kwargs["key"] if "key" in kwargs else args[2]):

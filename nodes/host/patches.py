@@ -6,14 +6,16 @@ import copy
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import comfy.lora
 import torch
 from torch import Tensor
 
 from ...runtime import KroneckerBranch, LayerPatch, LowRankBranch
-from .layers import Paged
+
+if TYPE_CHECKING:
+    from .layers import Paged
 
 log = logging.getLogger("paged_quant")
 

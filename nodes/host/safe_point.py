@@ -17,6 +17,8 @@ from concurrent.futures import Future
 
 import torch
 
+from ...runtime import live_models
+
 _IDLE_CHECK_SECONDS = 0.1
 
 _log = logging.getLogger("paged_quant")
@@ -35,7 +37,8 @@ def submit(command: Callable[[], object]) -> Future[None]:
 
 def drain() -> None:
     """Runs the queued commands. One that fails is reported to its sender and never to the prompt."""
-    while _pending:
+    # A model patch may load a VAE, or another of our models, from inside a step.
+    while _pending and not any(model.stepping for model in live_models()):
         try:
             command, outcome = _pending.popleft()
         except IndexError:  # multi-GPU sampling drains from several threads
