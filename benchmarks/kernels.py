@@ -29,7 +29,7 @@ from paged_quant.quant.kernels import readers
 from paged_quant.quant.kernels.card import HOPPER, describe
 from paged_quant.quant.kernels.convert import RowQuantizer
 from paged_quant.quant.kernels.gemm import AmpereGemm, Gemm
-from paged_quant.quant.kernels.gemm_hopper import TILES, HopperGemm, Tile
+from paged_quant.quant.kernels.gemm_hopper import TILES, HopperGemm
 from paged_quant.quant.kernels.launcher import current_stream
 from paged_quant.quant.kernels.project import bind_projection
 from paged_quant.quant.layout import Tensors
@@ -198,13 +198,7 @@ def linear_rows(tiles: bool) -> list[tuple[str, str, Planner, tuple[int, ...]]]:
         for size in ((128, 3), (128, 4), (256, 4)):
             rows.append((int8, "mma, {} columns, {} stages".format(*size), forced(AmpereGemm, *size), plain))
     if tiles and describe(GPU).target == HOPPER:
-        for tile in (
-            *TILES,
-            Tile(192, 192, 3, 3, 2),
-            Tile(192, 192, 4, 1, 1),
-            Tile(192, 128, 5, 1, 1),
-            Tile(128, 192, 5, 1, 1),
-        ):
+        for tile in TILES:
             rows.append((fp8, f"wgmma {tuple(tile)}", forced(HopperGemm, (tile,)), plain))
     return rows
 
