@@ -174,12 +174,11 @@ class _ResidentNorm(nn.Module):
     """Skips the host's cast when there is nothing to cast. A step has hundreds of these calls."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        host: Any = super()
         weight = self._parameters["weight"]
         in_place = weight is None or (weight.dtype is x.dtype and weight.device == x.device)
         if in_place and not self.weight_function and not self.bias_function:
             return self.normalize(x)  # type: ignore[operator]
-        return host.forward(x, *args, **kwargs)
+        return super().forward(x, *args, **kwargs)
 
 
 class ExpertBank(Paged, comfy.ops.CastWeightBiasOp):
