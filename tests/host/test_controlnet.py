@@ -10,7 +10,7 @@ from paged_quant.tests.host.support import PICTURE, assert_same_bits
 pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("emptied")]
 
 
-def steered(host, name, control, size, watermark=None, **loader):
+def steered(host, name, control, size, watermark=None, failing_block=None, **loader):
     graph = Graph()
     hint = graph.add("EmptyImage", width=size.width, height=size.height, batch_size=1, color=0x3070B0)
     prompts = graph.add(
@@ -25,6 +25,8 @@ def steered(host, name, control, size, watermark=None, **loader):
     )
     model = graph.model(name, **loader)
     model = model if watermark is None else graph.watermark(model, watermark)
+    if failing_block is not None:
+        model = graph.add("ProbeOutOfMemoryOnce", model=model, block=failing_block)
     graph.record(graph.sample(model, size, prompts, prompts.output(1)))
     return host.server.run(graph).tensor
 
@@ -53,3 +55,14 @@ def test_a_control_lora_which_borrows_the_weights_of_a_quantized_model(host):
     stock = steered(host, decoded, control.name, size, paged=False)
     host.assert_matches(ours, stock, without=host.stock_latent(decoded, size=size))
     assert_same_bits(steered(host, name, control.name, size, matmul="exact", watermark=0), ours)
+
+
+def test_a_step_that_is_repeated_after_running_out_of_memory_keeps_its_control(host):
+    """A UNet uses up the ControlNet's outputs as it goes, so the last block is the worst place to fail."""
+    name, control = host.models.model("sd15_tiny"), host.models.model("controlnet_sd15_tiny")
+    size = Sampling(steps=1)
+    expected, seen = steered(host, name, control, size), len(host.server.log())
+    assert_same_bits(steered(host, name, control, size, failing_block=3), expected)
+    assert "repeats the step" in host.server.log()[seen:]
+    stock = steered(host, name, control, size, paged=False)
+    host.assert_matches(expected, stock, without=host.stock_latent(name, size=size))

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import uuid
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,29 +11,15 @@ import folder_paths
 import safetensors.torch
 import torch
 
+from . import for_tests  # noqa: F401  (defining a Probe registers it)
+from .probe import ANY, COUNT, NONCE, Probe
 from .timing import timed_euler
-
-Input = tuple[str, dict[str, Any]]
-ANY: Input = ("*", {})
-NONCE: Input = ("STRING", {})
-COUNT: Input = ("INT", {"min": 0, "max": 2**31})
 
 # A SAMPLER has no output of its own, so its report waits here for ProbeTiming.
 _last_report: dict[str, Any] = {}
 
 
-class _Probe:
-    CATEGORY = "probe"
-    FUNCTION = "run"
-    RETURN_TYPES: tuple[str, ...] = ()
-    INPUTS: dict[str, Input]
-
-    @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": cls.INPUTS}
-
-
-class ProbeConditioning(_Probe):
+class ProbeConditioning(Probe):
     INPUTS = {"seed": COUNT, "tokens": COUNT, "context_dim": COUNT, "pooled_dim": COUNT}
     RETURN_TYPES = ("CONDITIONING",)
 
@@ -45,7 +29,7 @@ class ProbeConditioning(_Probe):
         return ([[context, {"pooled_output": torch.randn(1, pooled_dim, generator=generator)}]],)
 
 
-class ProbeRerun(_Probe):
+class ProbeRerun(Probe):
     INPUTS = {"value": ANY, "nonce": NONCE}
     RETURN_TYPES = ("*",)
 
@@ -53,7 +37,7 @@ class ProbeRerun(_Probe):
         return (value,)
 
 
-class ProbeIdle(_Probe):
+class ProbeIdle(Probe):
     INPUTS = {"nonce": NONCE}
     OUTPUT_NODE = True
 
@@ -61,7 +45,7 @@ class ProbeIdle(_Probe):
         return ()
 
 
-class ProbeRecord(_Probe):
+class ProbeRecord(Probe):
     INPUTS = {"value": ANY}
     OUTPUT_NODE = True
 
@@ -76,7 +60,7 @@ class ProbeRecord(_Probe):
         return {"ui": {"recorded": [path.name]}}
 
 
-class ProbeTimedEuler(_Probe):
+class ProbeTimedEuler(Probe):
     INPUTS = {"profile": ("BOOLEAN", {})}
     RETURN_TYPES = ("SAMPLER",)
 
@@ -84,7 +68,7 @@ class ProbeTimedEuler(_Probe):
         return (comfy.samplers.KSAMPLER(timed_euler, {"profile": profile, "report": _last_report}),)
 
 
-class ProbeTiming(_Probe):
+class ProbeTiming(Probe):
     INPUTS = {"after": ANY}
     OUTPUT_NODE = True
 
@@ -92,47 +76,4 @@ class ProbeTiming(_Probe):
         return {"ui": {"timing": [dict(_last_report)]}}
 
 
-class ProbeWeightWrapper(_Probe):
-    """No stock node outside training adds a weight wrapper."""
-
-    INPUTS = {"model": ("MODEL", {}), "key": ("STRING", {})}
-    RETURN_TYPES = ("MODEL",)
-
-    def run(self, model: Any, key: str) -> tuple[Any]:
-        clone = model.clone()
-        clone.add_weight_wrapper(key, torch.neg)
-        return (clone,)
-
-
-class ProbeWithoutDynamicVRAM(_Probe):
-    INPUTS = {"model": ("MODEL", {})}
-    RETURN_TYPES = ("MODEL",)
-
-    def run(self, model: Any) -> tuple[Any]:
-        return (model.clone(disable_dynamic=True),)
-
-
-class ProbeCompilations(_Probe):
-    INPUTS = {"after": ANY}
-    OUTPUT_NODE = True
-
-    def run(self, after: Any) -> dict[str, Any]:
-        from torch._dynamo.utils import counters
-
-        return {"ui": {"compiled_frames": [counters["frames"]["total"]]}}
-
-
-class ProbeShrinkGptOss(_Probe):
-    """The host's only model with expert banks has one size, of 20 billion parameters."""
-
-    INPUTS = {"sizes": ("STRING", {})}
-    OUTPUT_NODE = True
-
-    def run(self, sizes: str) -> tuple[()]:
-        from comfy.text_encoders import gpt_oss
-
-        gpt_oss.GptOss20BConfig = partial(gpt_oss.GptOss20BConfig, **json.loads(sizes))
-        return ()
-
-
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in _Probe.__subclasses__()}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in Probe.__subclasses__()}
