@@ -95,7 +95,7 @@ def test_wheel_holds_every_source_file_and_runs_the_demo(clone, scripts, tmp_pat
 
 
 def test_git_url_installs_and_runs_the_demo(clone, scripts, tmp_path):
-    pip(scripts, "install", *OFFLINE, f"paged-quant @ git+{clone.as_uri()}")
+    pip(scripts, "install", *OFFLINE, f"git+{clone.as_uri()}")
     assert_demo_runs(scripts, tmp_path)
 
 
