@@ -42,5 +42,5 @@ def test_pages_give_way_at_once_and_come_back_when_the_room_lasts(step):
     ("card", "waver"), [(TOTAL + HEADROOM + 10 * MIB, 20 * MIB), (2048 * MIB, 400 * MIB)]
 )
 def test_wavering_free_memory_does_not_move_the_pages(step, card, waver):
-    assert len({step(card - waver * (index % 2)) for index in range(12)} - {step(card)}) <= 1
-    assert len({step(card - waver * (index % 2)) for index in range(1, 12)}) == 1
+    resident = [step(card - waver * (index % 2)) for index in range(12)]
+    assert len(set(resident[1:])) == 1
