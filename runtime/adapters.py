@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -59,6 +60,10 @@ class LayerPatch:
     shape: tuple[int, ...] | None = None
 
     @property
+    def loras(self) -> list[LowRankBranch]:
+        return [branch for branch in self.branches if isinstance(branch, LowRankBranch)]
+
+    @property
     def needs_dense(self) -> bool:
         return self.bias_varies or self.merge is not None
 
@@ -82,8 +87,15 @@ class StagedPatch:
     """A patch's tensors on the device, ready for every step."""
 
     def __init__(
-        self, patch: LayerPatch, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype
+        self,
+        patch: LayerPatch,
+        shape: tuple[int, ...],
+        device: torch.device,
+        dtype: torch.dtype,
+        up: Tensor | None,
     ) -> None:
+        """`up` is what an earlier patch's `up_for` gave."""
+        self._loras = patch.loras
         self.apply: Callable[[Tensor], Tensor] = patch.apply
         self.low_rank: LowRank | None = None
         self.kroneckers: list[KroneckerBranch] = []
@@ -92,8 +104,8 @@ class StagedPatch:
             if patch.merge is not None:
                 self.apply, self.nbytes = patch.merge.to(device), patch.merge.nbytes
             return
-        if loras := [branch for branch in patch.branches if isinstance(branch, LowRankBranch)]:
-            self.low_rank = _stack(loras, shape, device, dtype)
+        if self._loras:
+            self.low_rank = _stack(self._loras, shape, device, dtype, up)
             self.nbytes += sum(factor.nbytes for factor in self.low_rank)
         for branch in patch.branches:
             if isinstance(branch, KroneckerBranch):
@@ -102,21 +114,37 @@ class StagedPatch:
                 self.kroneckers.append(KroneckerBranch(left, right, 1.0, branch.rows, branch.columns))
                 self.nbytes += left.nbytes + right.nbytes
 
+    def up_for(self, patch: LayerPatch) -> Tensor | None:
+        """The staged up projection, if `patch` differs from ours only in its strengths."""
+        if self.low_rank is None or patch.needs_dense or len(patch.loras) != len(self._loras):
+            return None
+        same = all(
+            a.left is b.left and a.rows == b.rows for a, b in zip(patch.loras, self._loras, strict=True)
+        )
+        return self.low_rank.up if same else None
+
 
 def _stack(
-    loras: list[LowRankBranch], shape: tuple[int, ...], device: torch.device, dtype: torch.dtype
+    loras: list[LowRankBranch],
+    shape: tuple[int, ...],
+    device: torch.device,
+    dtype: torch.dtype,
+    up: Tensor | None,
 ) -> LowRank:
-    """One branch for all, so that the activations are read and written once."""
-    rank = sum(lora.right.shape[0] for lora in loras)
-    rank += -rank % _RANK_MULTIPLE
+    """One branch for all, so that the activations are read and written once.
+
+    The strengths go into the down projections. They are usually the smaller half, and all that a new
+    strength has to copy.
+    """
+    starts = [0, *itertools.accumulate(len(lora.right) for lora in loras)]
+    rank = starts[-1] + -starts[-1] % _RANK_MULTIPLE
     down = torch.zeros(rank, shape[1], device=device, dtype=dtype)
-    up = torch.zeros(shape[0], rank, device=device, dtype=dtype)
-    start = 0
-    for lora in loras:
-        ranks = slice(start, start + lora.right.shape[0])
-        down[ranks, lora.columns] = lora.right.to(device)
-        up[lora.rows, ranks] = lora.left.to(device).float() * lora.scale
-        start = ranks.stop
+    for lora, (start, stop) in zip(loras, itertools.pairwise(starts), strict=True):
+        down[start:stop, lora.columns] = lora.right.to(device).float() * lora.scale
+    if up is None:
+        up = torch.zeros(shape[0], rank, device=device, dtype=dtype)
+        for lora, (start, stop) in zip(loras, itertools.pairwise(starts), strict=True):
+            up[lora.rows, start:stop] = lora.left.to(device)
     return LowRank(down, up)
 
 

@@ -43,6 +43,7 @@ class PagedLayer:
         self.role = role
         self.patch: LayerPatch | None = None
         self.staged: StagedPatch | None = None
+        self._kept_up: Tensor | None = None
         #: The small tensors and the bias on the device, while the model is staged.
         self.constants: dict[str, Tensor] = {}
         self._plans: dict[tuple[bool, torch.dtype], Any] = {}
@@ -87,12 +88,26 @@ class PagedLayer:
 
     def set_patch(self, patch: LayerPatch | None) -> None:
         if patch is not self.patch:
+            self._kept_up = self.staged.up_for(patch) if self.staged and patch else None
             self.patch, self.staged = patch, None
             self._bound.clear()
             self.model.note_patch_change()
 
+    def unstaged_bytes(self) -> int:
+        """What `stage_patch` would add to the device."""
+        if self.patch is None or self.staged is not None:
+            return 0
+        kept = 0 if self._kept_up is None else self._kept_up.nbytes
+        return max(0, self.patch.device_bytes(self.model.dtype) - kept)
+
+    def stage_patch(self) -> None:
+        if self.patch is not None and self.staged is None:
+            model = self.model
+            self.staged = StagedPatch(self.patch, self.weight.shape, model.device, model.dtype, self._kept_up)
+            self._kept_up = None
+
     def unstage(self, forget_plans: bool = False) -> None:
-        self.staged, self.constants = None, {}
+        self.staged, self._kept_up, self.constants = None, None, {}
         self._bound.clear()
         if forget_plans:
             self._plans = {}

@@ -11,7 +11,6 @@ import torch
 
 from .. import aimdo, quant
 from . import registry, stats
-from .adapters import StagedPatch
 from .budget import Surroundings, empty_cache
 from .constants import Constants
 from .layer import PagedLayer
@@ -236,8 +235,8 @@ class PagedModel:
     def _unstaged_bytes(self) -> int:
         if self.constant_bytes and self._patches_staged:
             return 0
-        patches = (layer.patch for layer in self.paged_layers if layer.patch and not layer.staged)
-        return self._constants.nbytes - self.constant_bytes + sum(p.device_bytes(self.dtype) for p in patches)
+        adapters = sum(layer.unstaged_bytes() for layer in self.paged_layers)
+        return self._constants.nbytes - self.constant_bytes + adapters
 
     def stage(self) -> None:
         """In a step: puts the biases, small scales and adapters on the device, where they are not yet."""
@@ -246,8 +245,7 @@ class PagedModel:
             self.constant_bytes, self._patches_staged = self._constants.nbytes, False
         if not self._patches_staged:
             for layer in self.paged_layers:
-                if layer.patch is not None and layer.staged is None:
-                    layer.staged = StagedPatch(layer.patch, layer.weight.shape, self.device, self.dtype)
+                layer.stage_patch()
             self.adapter_bytes = sum(layer.staged.nbytes for layer in self.paged_layers if layer.staged)
             self._patches_staged = True
 

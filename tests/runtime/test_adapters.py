@@ -1,5 +1,7 @@
 """Side branches and merges give the patched weight's result, and move no page."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn import functional
@@ -67,3 +69,20 @@ def test_adapters_are_counted(paged, tokens):
     module.blocks[0][1].layer.set_patch(patches()["stacked slices"])
     module(tokens)
     assert model.stats()["adapter_bytes"] == 16 * (1024 + 512) * 2
+
+
+def test_a_new_strength_keeps_the_up_projection_and_gives_the_bits_of_a_fresh_start(paged, tokens):
+    module, model = paged(blocks=2, quantize="float8_e4m3fn")
+    layer, strong = module.blocks[0][1].layer, patches()["stacked slices"]
+    weak = LayerPatch(tuple(replace(branch, scale=branch.scale / 3) for branch in strong.branches))
+    layer.set_patch(strong)
+    before, up = module(tokens), layer.staged.low_rank.up
+    layer.set_patch(weak)
+    changed = module(tokens)
+    assert layer.staged.low_rank.up is up
+    model.release()
+    assert torch.equal(module(tokens), changed)
+    assert not torch.equal(changed, before)
+
+    layer.set_patch(LayerPatch(tuple(replace(branch, left=-branch.left) for branch in weak.branches)))
+    assert not torch.equal(module(tokens), changed)
