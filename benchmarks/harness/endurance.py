@@ -91,7 +91,7 @@ class Endurance:
 
     def _random_prompt(self) -> None:
         choose = self._random.choice
-        fresh = Job(*choose(self._files), *choose(ADAPTERS), choose(SIDES))
+        fresh = Job._make((*choose(self._files), *choose(ADAPTERS), choose(SIDES)))
         job = choose([fresh, choose(list(self._first) or [fresh])])
         luck = self._random.random()
         if luck < 0.05:
