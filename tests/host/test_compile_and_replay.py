@@ -27,11 +27,11 @@ def test_a_compiled_model_does_not_recompile_as_pages_move(host):
 
     results = [run(watermark) for watermark in (-1, 0, host.half_of(name), -1)]
     host.assert_matches(results[0].tensor, host.stock_latent(name))
-    assert results[0].ui("compiled_frames")[0] > 0
+    assert results[0].ui("compiled_graphs")[0] > 0
     assert host.entry(name, results[1])["resident_bytes"] == 0
     for result in results[1:]:
         assert_same_bits(result.tensor, results[0].tensor)
-        assert result.ui("compiled_frames") == results[0].ui("compiled_frames")
+        assert result.ui("compiled_graphs") == results[0].ui("compiled_graphs")
 
 
 @pytest.mark.parametrize("format", ["fp8", "int8_convrot", "nvfp4"])

@@ -42,7 +42,8 @@ class ProbeCompilations(Probe):
     def run(self, after: Any) -> dict[str, Any]:
         from torch._dynamo.utils import counters
 
-        return {"ui": {"compiled_frames": [counters["frames"]["total"]]}}
+        # Not the count of frames, which includes any finalizer that the garbage collector runs in a step.
+        return {"ui": {"compiled_graphs": [counters["stats"]["unique_graphs"]]}}
 
 
 class ProbeShrinkGptOss(Probe):
