@@ -87,15 +87,9 @@ class StagedPatch:
     """A patch's tensors on the device, ready for every step."""
 
     def __init__(
-        self,
-        patch: LayerPatch,
-        shape: tuple[int, ...],
-        device: torch.device,
-        dtype: torch.dtype,
-        up: Tensor | None,
+        self, patch: LayerPatch, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype
     ) -> None:
-        """`up` is what an earlier patch's `up_for` gave."""
-        self._loras = patch.loras
+        self._patch = patch
         self.apply: Callable[[Tensor], Tensor] = patch.apply
         self.low_rank: LowRank | None = None
         self.kroneckers: list[KroneckerBranch] = []
@@ -104,8 +98,8 @@ class StagedPatch:
             if patch.merge is not None:
                 self.apply, self.nbytes = patch.merge.to(device), patch.merge.nbytes
             return
-        if self._loras:
-            self.low_rank = _stack(self._loras, shape, device, dtype, up)
+        if patch.loras:
+            self.low_rank = _stack(patch.loras, shape, device, dtype)
             self.nbytes += sum(factor.nbytes for factor in self.low_rank)
         for branch in patch.branches:
             if isinstance(branch, KroneckerBranch):
@@ -114,37 +108,52 @@ class StagedPatch:
                 self.kroneckers.append(KroneckerBranch(left, right, 1.0, branch.rows, branch.columns))
                 self.nbytes += left.nbytes + right.nbytes
 
-    def up_for(self, patch: LayerPatch) -> Tensor | None:
-        """The staged up projection, if `patch` differs from ours only in its strengths."""
-        if self.low_rank is None or patch.needs_dense or len(patch.loras) != len(self._loras):
-            return None
-        same = all(
-            a.left is b.left and a.rows == b.rows for a, b in zip(patch.loras, self._loras, strict=True)
-        )
-        return self.low_rank.up if same else None
+    def rescale(self, patch: LayerPatch) -> bool:
+        """Becomes `patch` in place, if only the LoRAs' strengths differ. Bound kernels then stay valid."""
+        if self.low_rank is None or not _same_but_for_strengths(patch, self._patch):
+            return False
+        loras = patch.loras
+        # The tensors may have been made in inference mode, which alone may then write to them.
+        with torch.inference_mode():
+            for lora, old, ranks in zip(loras, self._patch.loras, _ranks(loras), strict=True):
+                if lora.scale != old.scale:
+                    _write_down(self.low_rank.down, ranks, lora)
+        self._patch, self.apply = patch, patch.apply
+        return True
+
+
+def _same_but_for_strengths(first: LayerPatch, second: LayerPatch) -> bool:
+    def only_loras(patch: LayerPatch) -> bool:
+        return not patch.needs_dense and patch.bias is None and len(patch.loras) == len(patch.branches)
+
+    def identity(patch: LayerPatch) -> list[tuple[int, int, slice, slice]]:
+        return [(id(lora.left), id(lora.right), lora.rows, lora.columns) for lora in patch.branches]
+
+    return only_loras(first) and only_loras(second) and identity(first) == identity(second)
+
+
+def _ranks(loras: list[LowRankBranch]) -> list[slice]:
+    """Each LoRA's place in the branch that they share."""
+    starts = [0, *itertools.accumulate(len(lora.right) for lora in loras)]
+    return [slice(start, stop) for start, stop in itertools.pairwise(starts)]
+
+
+def _write_down(down: Tensor, ranks: slice, lora: LowRankBranch) -> None:
+    """The strength goes here: it is usually the smaller half, and all that a new strength has to copy."""
+    down[ranks, lora.columns] = lora.right.to(down.device).float() * lora.scale
 
 
 def _stack(
-    loras: list[LowRankBranch],
-    shape: tuple[int, ...],
-    device: torch.device,
-    dtype: torch.dtype,
-    up: Tensor | None,
+    loras: list[LowRankBranch], shape: tuple[int, ...], device: torch.device, dtype: torch.dtype
 ) -> LowRank:
-    """One branch for all, so that the activations are read and written once.
-
-    The strengths go into the down projections. They are usually the smaller half, and all that a new
-    strength has to copy.
-    """
-    starts = [0, *itertools.accumulate(len(lora.right) for lora in loras)]
-    rank = starts[-1] + -starts[-1] % _RANK_MULTIPLE
+    """One branch for all, so that the activations are read and written once."""
+    places = _ranks(loras)
+    rank = places[-1].stop + -places[-1].stop % _RANK_MULTIPLE
     down = torch.zeros(rank, shape[1], device=device, dtype=dtype)
-    for lora, (start, stop) in zip(loras, itertools.pairwise(starts), strict=True):
-        down[start:stop, lora.columns] = lora.right.to(device).float() * lora.scale
-    if up is None:
-        up = torch.zeros(shape[0], rank, device=device, dtype=dtype)
-        for lora, (start, stop) in zip(loras, itertools.pairwise(starts), strict=True):
-            up[lora.rows, start:stop] = lora.left.to(device)
+    up = torch.zeros(shape[0], rank, device=device, dtype=dtype)
+    for lora, ranks in zip(loras, places, strict=True):
+        _write_down(down, ranks, lora)
+        up[lora.rows, ranks] = lora.left.to(device)
     return LowRank(down, up)
 
 

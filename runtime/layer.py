@@ -43,7 +43,6 @@ class PagedLayer:
         self.role = role
         self.patch: LayerPatch | None = None
         self.staged: StagedPatch | None = None
-        self._kept_up: Tensor | None = None
         #: The small tensors and the bias on the device, while the model is staged.
         self.constants: dict[str, Tensor] = {}
         self._plans: dict[tuple[bool, torch.dtype], Any] = {}
@@ -87,27 +86,32 @@ class PagedLayer:
         return self._plans[matmul, dtype]
 
     def set_patch(self, patch: LayerPatch | None) -> None:
-        if patch is not self.patch:
-            self._kept_up = self.staged.up_for(patch) if self.staged and patch else None
-            self.patch, self.staged = patch, None
-            self._bound.clear()
-            self.model.note_patch_change()
+        if patch is self.patch:
+            return
+        staged, bound = self.staged, self._bound
+        self.patch, self.staged, self._bound = patch, None, {}
+        self.model.note_patch_change()
+        try:
+            if staged and patch and staged.rescale(patch):
+                # A kernel bound for another dtype reads a converted copy, which is now out of date.
+                self._bound = {key: run for key, run in bound.items() if key[2] == self.model.dtype}
+                self.staged = staged
+        except RuntimeError as error:
+            if not is_out_of_memory(error):  # otherwise the next step makes room, and stages it afresh
+                raise
 
     def unstaged_bytes(self) -> int:
         """What `stage_patch` would add to the device."""
         if self.patch is None or self.staged is not None:
             return 0
-        kept = 0 if self._kept_up is None else self._kept_up.nbytes
-        return max(0, self.patch.device_bytes(self.model.dtype) - kept)
+        return self.patch.device_bytes(self.model.dtype)
 
     def stage_patch(self) -> None:
         if self.patch is not None and self.staged is None:
-            model = self.model
-            self.staged = StagedPatch(self.patch, self.weight.shape, model.device, model.dtype, self._kept_up)
-            self._kept_up = None
+            self.staged = StagedPatch(self.patch, self.weight.shape, self.model.device, self.model.dtype)
 
     def unstage(self, forget_plans: bool = False) -> None:
-        self.staged, self._kept_up, self.constants = None, None, {}
+        self.staged, self.constants = None, {}
         self._bound.clear()
         if forget_plans:
             self._plans = {}

@@ -46,6 +46,7 @@ class Paged(nn.Module):
     adoption: Adoption | None = None
     layer: PagedLayer | None = None
     _view: Tensor | None = None
+    _base: LazyWeight | None = None
     comfy_cast_weights = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -137,7 +138,11 @@ class Paged(nn.Module):
         self.publish(layer.model)
 
     def base_weight(self) -> LazyWeight:
-        return self._layer().views(self.weight.device, self.weight.dtype, None)["weight"]
+        """Kept, since every prompt asks for that of each patched layer twice."""
+        base, weight = self._base, self.weight
+        if base is None or (base.device, base.dtype) != (weight.device, weight.dtype):
+            base = vars(self)["_base"] = self._layer().views(weight.device, weight.dtype, None)["weight"]
+        return base
 
     def base_bias(self) -> Tensor | None:
         return self._layer().bias

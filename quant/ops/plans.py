@@ -55,8 +55,8 @@ class Plan:
 
 @dataclass(frozen=True, kw_only=True)
 class LinearPlan(Plan):
-    #: bind(tensors, bias, low_rank) takes views on the device and reads none of their bytes. The function
-    #: that it returns runs on the current stream, never syncs, and keeps no memory between calls.
+    #: bind(tensors, bias, low_rank) takes views on the device and reads none of their bytes, which may change
+    #: between calls. Its result runs on the current stream, never syncs, and keeps no memory between calls.
     bind: BindLinear
 
 

@@ -71,18 +71,59 @@ def test_adapters_are_counted(paged, tokens):
     assert model.stats()["adapter_bytes"] == 16 * (1024 + 512) * 2
 
 
-def test_a_new_strength_keeps_the_up_projection_and_gives_the_bits_of_a_fresh_start(paged, tokens):
-    module, model = paged(blocks=2, quantize="float8_e4m3fn")
-    layer, strong = module.blocks[0][1].layer, patches()["stacked slices"]
-    weak = LayerPatch(tuple(replace(branch, scale=branch.scale / 3) for branch in strong.branches))
-    layer.set_patch(strong)
-    before, up = module(tokens), layer.staged.low_rank.up
-    layer.set_patch(weak)
-    changed = module(tokens)
-    assert layer.staged.low_rank.up is up
-    model.release()
-    assert torch.equal(module(tokens), changed)
+def rescaled(patch, *factors):
+    pairs = zip(patch.branches, factors, strict=False)
+    return replace(patch, branches=tuple(replace(branch, scale=branch.scale * by) for branch, by in pairs))
+
+
+@pytest.mark.parametrize("format", ["none", "float8_e4m3fn", "int8_convrot"])
+@pytest.mark.parametrize("watermark", [None, 0])
+def test_a_new_strength_is_written_in_place_and_gives_the_bits_of_a_fresh_start(
+    paged, tokens, format, watermark
+):
+    module, model = paged(blocks=2, quantize=format, watermark_bytes=watermark)
+    linear, strong = module.blocks[0][1], patches()["stacked slices"]
+    weak = rescaled(strong, 0.3, 1, -2)
+    linear.layer.set_patch(strong)
+    with torch.inference_mode():
+        before, staged = module(tokens), linear.layer.staged
+    linear.layer.set_patch(weak)
+    changed, weight = module(tokens), linear.weight.to(torch.float32)
+    assert linear.layer.staged is staged
     assert not torch.equal(changed, before)
 
-    layer.set_patch(LayerPatch(tuple(replace(branch, left=-branch.left) for branch in weak.branches)))
-    assert not torch.equal(module(tokens), changed)
+    linear.layer.set_patch(strong)
+    assert torch.equal(module(tokens), before)
+    model.release()
+    linear.layer.set_patch(weak)
+    assert torch.equal(module(tokens), changed)
+    assert torch.equal(linear.weight.to(torch.float32), weight)
+
+
+def altered(patch, **changes):
+    return replace(patch, branches=(replace(patch.branches[0], **changes), *patch.branches[1:]))
+
+
+CHANGES = {
+    "strength": lambda patch: rescaled(patch, 0.5, 0.5, 0.5),
+    "up": lambda patch: altered(patch, left=-patch.branches[0].left),
+    "down": lambda patch: altered(patch, right=-patch.branches[0].right),
+    "one fewer": lambda patch: rescaled(patch, 1),
+    "bias": lambda patch: replace(patch, bias=None if patch.bias else Doubling()),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("kind", ["stacked slices", "lokr and lora"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_no_change_of_a_patch_leaves_the_old_one_behind(paged, device, change, kind, dtype):
+    module, model = paged(blocks=1, quantize="float8_e4m3fn")
+    linear, first = module.blocks[0][1], patches()[kind]
+    x = torch.randn(20, 512, device=device, dtype=dtype)
+    linear.layer.set_patch(first)
+    before = linear(x)
+    linear.layer.set_patch(CHANGES[change](first))
+    changed = linear(x)
+    assert not torch.equal(changed, before)
+    model.release()
+    assert torch.equal(linear(x), changed)
