@@ -24,6 +24,7 @@ class Case:
     replay: bool = False
     matmul: str = "auto"
     kernels: str = "auto"
+    streamed: bool = False  # a watermark of 0
 
     @property
     def paged(self) -> bool:
@@ -42,13 +43,14 @@ class Case:
             "replay": self.replay,
             f"matmul={self.matmul}": self.matmul != "auto",
             f"kernels={self.kernels}": self.kernels != "auto",
+            "streamed": self.streamed,
         }
         return " ".join(part for part, shown in parts.items() if shown)
 
     @property
-    def loader(self) -> tuple[str, ...]:
+    def loader(self) -> tuple[object, ...]:
         """Cases that agree in this can use one loaded model."""
-        return self.model, self.side, self.matmul, self.kernels
+        return self.model, self.side, self.matmul, self.kernels, self.streamed
 
     @property
     def card_size(self) -> float:
@@ -56,7 +58,7 @@ class Case:
 
     def on(self, side: Side) -> Case:
         """The same work for the stock loader, which has none of our options."""
-        return replace(self, side=side, replay=False, matmul="auto", kernels="auto")
+        return replace(self, side=side, replay=False, matmul="auto", kernels="auto", streamed=False)
 
 
 def in_running_order(cases: Iterable[Case]) -> list[Case]:
@@ -66,6 +68,6 @@ def in_running_order(cases: Iterable[Case]) -> list[Case]:
         group = get_args(Model).index(case.model), get_args(Side).index(case.side)
         task = get_args(Task).index(case.task)
         work = case.card_size, task, case.replay, case.loras, case.half_size
-        return *group, case.matmul, case.kernels, case.task == "prompt", *work
+        return *group, case.matmul, case.kernels, case.streamed, case.task == "prompt", *work
 
     return sorted(set(cases), key=rank)

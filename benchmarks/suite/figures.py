@@ -81,6 +81,10 @@ def peak_vram(results: Results, case: Case) -> float:
     return float(results.get(case, "peak_vram_bytes")) / 2**30
 
 
+def more_vram(results: Results, case: Case, base: Case) -> float:
+    return peak_vram(results, case) - peak_vram(results, base)
+
+
 def polling_cost(results: Results, case: Case) -> float:
     return float(100 * (results.get(case) / results.get(case, "unpolled_seconds") - 1))
 
@@ -100,6 +104,8 @@ FP8_LORA, FP8_512 = replace(FP8, loras=1), replace(FP8_WHOLE, half_size=True)
 REPLAY = replace(FP8_512, replay=True)
 WAN, WAN_WHOLE = Case("wan", 12), Case("wan", None)
 TRIPLE = Case("triple", 8)
+# On one card a larger model also streams a larger share. With nothing resident, only the size differs.
+ALL_STREAMED = replace(TRIPLE, streamed=True), replace(FP8, streamed=True)
 CURVE = tuple(Case("fp8", size) for size in CARD_SIZES)
 
 SPEEDUPS = (
@@ -139,6 +145,7 @@ def _bits(key: str, title: str, *cases: Case) -> Limit:
 
 
 _BOUND = "over the larger of the resident step and the link's time"
+_STREAMED = "Three times the model, nothing resident in either"
 LIMITS = (
     *(
         Limit(f"bound-{case.card}", f"Step at {case.card} GiB {_BOUND}", over_bound, (case, FP8_WHOLE), 1.1)
@@ -154,8 +161,10 @@ LIMITS = (
         f"Three times the model: step {_BOUND}",
         partial(over_bound, scale=3),
         (TRIPLE, FP8_WHOLE),
-        None,
+        1.1,
     ),
+    Limit("triple-streamed-time", f"{_STREAMED}: step time", time_ratio, ALL_STREAMED, 3),
+    Limit("triple-streamed-vram", f"{_STREAMED}: more VRAM", more_vram, ALL_STREAMED, None, " GiB"),
     _native_cost("fp8", 5),
     _native_cost("nvfp4", 5),
     _native_cost("int8", 15),

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 from .cases import Case
 from .figures import LIMITS, SPEEDUPS, Limit, Results, Speedup
 
-_CASE_COLUMNS = ("Case", "Time", "Slowest", "First step", "Streamed a step", "Peak VRAM", "Peak private RAM")
+_TIME_COLUMNS = ("Time", "Slowest", "First step", "Waited for copies")
+_CASE_COLUMNS = ("Case", *_TIME_COLUMNS, "Streamed a step", "Peak VRAM", "Peak private RAM")
 
 
 def markdown(results: Results) -> str:
@@ -94,7 +95,7 @@ def _case_row(results: Results, key: str) -> list[str]:
         reason = measurement["error"].splitlines()[0][:160].replace("|", "/")
         return [key, f"failed: {reason}", *[""] * (len(_CASE_COLUMNS) - 2)]
     slowest = max(measurement.get("samples", []), default=None)  # what a median would hide
-    times = [measurement["seconds"], slowest, measurement.get("first_step_seconds")]
+    times = [measurement["seconds"], slowest, *map(measurement.get, ("first_step_seconds", "stall_seconds"))]
     sizes = [measurement.get(field) for field in ("streamed_bytes", "peak_vram_bytes", "peak_ram_bytes")]
     return [
         key,

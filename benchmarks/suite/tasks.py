@@ -48,6 +48,7 @@ class Trial:
         measurement["first_step_seconds"] = _to_first_step(first)
         if before and after:
             measurement["streamed_bytes"] = (after["bytes_streamed"] - before["bytes_streamed"]) / count
+            measurement["stall_seconds"] = (after["stall_seconds"] - before["stall_seconds"]) / count
             measurement["staging_bytes"] = after["staging_bytes"]
             measurement["replays"] = (after.get("replay") or {}).get("replays", 0)
             measurement["kernels"] = Counter(f"{each['format']}: {each['kernel']}" for each in self._layers())

@@ -98,6 +98,8 @@ class Workloads:
     def _model(self, graph: Graph, case: Case, strength: float) -> Link:
         name = self.file(case.model).name
         model = graph.model(name, paged=case.paged, matmul=case.matmul, kernels=case.kernels)
+        if case.streamed:
+            model = graph.watermark(model, 0)
         for index in range(case.loras):
             model = graph.lora(model, self._lora(index), strength)
         return graph.add("ReplaySteps", model=model) if case.replay else model
