@@ -85,9 +85,9 @@ class Host:
         safetensors.torch.save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, path)
         return path.name
 
-    def decoded_copy(self, name):
+    def decoded_copy(self, name, on_gpu=torch.bfloat16):
         """An fp8 model's weights in the type that stock computes in: its hooks fail on any other."""
-        dtype = torch.bfloat16 if self.on_gpu else torch.float32
+        dtype = on_gpu if self.on_gpu else torch.float32
         return self.save({key: tensor.to(dtype) for key, tensor in decoded_fp8(self.tensors(name)).items()})
 
     def half_of(self, name):

@@ -26,7 +26,11 @@ def test_a_compiled_model_does_not_recompile_as_pages_move(host):
         return host.server.run(graph)
 
     results = [run(watermark) for watermark in (-1, 0, host.half_of(name), -1)]
-    host.assert_matches(results[0].tensor, host.stock_latent(name))
+    # Inductor skips roundings to bf16, such as that of Flux's timestep, so stock has to be compiled too.
+    stock = host.run(
+        lambda graph: graph.add("TorchCompileModel", model=graph.model(name, paged=False), backend=backend)
+    )
+    host.assert_matches(results[0].tensor, stock.tensor)
     assert results[0].ui("compiled_graphs")[0] > 0
     assert host.entry(name, results[1])["resident_bytes"] == 0
     for result in results[1:]:

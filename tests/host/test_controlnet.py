@@ -10,7 +10,7 @@ from paged_quant.tests.host.support import PICTURE, assert_same_bits
 pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("emptied")]
 
 
-def steered(host, name, control, size, watermark=None, failing_block=None, dynamic=True, **loader):
+def steered(host, name, control, size, watermark=None, failing_block=None, **loader):
     graph = Graph()
     hint = graph.add("EmptyImage", width=size.width, height=size.height, batch_size=1, color=0x3070B0)
     prompts = graph.add(
@@ -24,7 +24,6 @@ def steered(host, name, control, size, watermark=None, failing_block=None, dynam
         end_percent=1.0,
     )
     model = graph.model(name, **loader)
-    model = model if dynamic else graph.add("ProbeWithoutDynamicVRAM", model=model)
     model = model if watermark is None else graph.watermark(model, watermark)
     if failing_block is not None:
         model = graph.add("ProbeOutOfMemoryOnce", model=model, block=failing_block)
@@ -51,10 +50,10 @@ def test_a_control_lora_which_borrows_the_weights_of_a_quantized_model(host):
     safetensors.torch.save_file(tensors | {"lora_controlnet": torch.zeros(1)}, control)
 
     name, size = host.models.model("sd15_tiny", "fp8"), Sampling(steps=1)
-    decoded = host.decoded_copy(name)
+    # Stock keeps the file's type, and a Control-LoRA borrows without a cast. SD 1.5 computes in fp16.
+    decoded = host.decoded_copy(name, on_gpu=torch.float16)
     ours = steered(host, name, control.name, size, matmul="exact")
-    # Dynamic VRAM leaves the norms in the file's type, and a Control-LoRA borrows them without a cast.
-    stock = steered(host, decoded, control.name, size, paged=False, dynamic=False)
+    stock = steered(host, decoded, control.name, size, paged=False)
     host.assert_matches(ours, stock, without=host.stock_latent(decoded, size=size))
     assert_same_bits(steered(host, name, control.name, size, matmul="exact", watermark=0), ours)
 
