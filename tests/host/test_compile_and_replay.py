@@ -26,7 +26,7 @@ def test_a_compiled_model_does_not_recompile_as_pages_move(host):
         return host.server.run(graph)
 
     results = [run(watermark) for watermark in (-1, 0, host.half_of(name), -1)]
-    # Inductor skips roundings to bf16, such as that of Flux's timestep, so stock has to be compiled too.
+    # Inductor skips roundings to bf16, so stock has to be compiled too.
     stock = host.run(
         lambda graph: graph.add("TorchCompileModel", model=graph.model(name, paged=False), backend=backend)
     )
