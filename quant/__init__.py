@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from . import formats
-from .errors import CheckpointError, LayoutError
+from .errors import CheckpointError, LayoutError, UnsupportedFile
 from .files.checkpoint import Checkpoint, open_checkpoint
 from .files.convert import ConversionReport, convert_file, save_quantized
 from .files.kinds import guess_kind
@@ -42,6 +42,7 @@ __all__ = [
     "MappedFile",
     "PackedWeight",
     "QuantizePlan",
+    "UnsupportedFile",
     "convert_file",
     "formats",
     "get_layout_class",

@@ -19,6 +19,10 @@ class LayoutError(ValueError):
         return self.problem
 
 
+class UnsupportedLayout(LayoutError):
+    """The layer may be sound, but is in a form that is not read here."""
+
+
 class CheckpointError(ValueError):
     """Names the file, the layer if there is one, what is wrong and the likely fix."""
 
@@ -31,6 +35,10 @@ class CheckpointError(ValueError):
     def __str__(self) -> str:
         layer = f", layer {excerpt(self.layer, 200)}" if self.layer else ""
         return f"{Path(self.file).name}{layer}: {self.problem.rstrip('.')}. {self.fix}"
+
+
+class UnsupportedFile(CheckpointError):
+    """Nothing shows that the file is damaged. It is of a kind that is not read here, but may be elsewhere."""
 
 
 def excerpt(value: object, limit: int = 80) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 
-from .errors import LayoutError, excerpt
+from .errors import UnsupportedLayout, excerpt
 
 if TYPE_CHECKING:
     from .packed import PackedWeight
@@ -130,7 +130,7 @@ def resolve_format(name: str) -> tuple[type[Layout], Options]:
         if spelling == registered.lower() or spelling in layout.aliases:
             return layout, layout.aliases.get(spelling, {})
     known = ", ".join(key for key in QUANT_ALGOS if key != PlainLayout.name and not key.startswith("gguf_"))
-    raise LayoutError(
+    raise UnsupportedLayout(
         f"the format '{excerpt(name)}' is unknown",
         f"Update PagedQuant, or use a file in GGUF or one of: {known}.",
     )

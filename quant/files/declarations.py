@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import CONVERT_AGAIN, CheckpointError, LayoutError, excerpt
+from ..errors import CONVERT_AGAIN, CheckpointError, LayoutError, UnsupportedFile, UnsupportedLayout, excerpt
 from ..formats.checks import describe, flag
 from .bounded_json import parse_json
 from .mapped import MappedFile
@@ -60,7 +60,8 @@ def blaming(file: MappedFile, layer: str | None) -> Iterator[None]:
     try:
         yield
     except LayoutError as error:
-        raise CheckpointError(file.path, error.problem, error.fix, layer) from None
+        kind = UnsupportedFile if isinstance(error, UnsupportedLayout) else CheckpointError
+        raise kind(file.path, error.problem, error.fix, layer) from None
 
 
 def parse_marker(marker: Tensor) -> Any:

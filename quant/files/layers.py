@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..errors import CheckpointError, LayoutError, excerpt
+from ..errors import CheckpointError, LayoutError, UnsupportedFile, excerpt
 from ..formats.checks import BYTE_DTYPES, FP8_DTYPES, describe
 from ..layout import QUANT_ALGOS
 from ..packed import MARKER
@@ -89,7 +89,7 @@ def check_unscaled(name: str, weight: Tensor) -> None:
 def _refuse_foreign(file: MappedFile, tensors: Mapping[str, Tensor]) -> None:
     for pattern, maker in _FOREIGN.items():
         for key in filter(pattern.search, tensors):
-            raise CheckpointError(file.path, f"{maker} weights are not supported", _USE_ANOTHER, key)
+            raise UnsupportedFile(file.path, f"{maker} weights are not supported", _USE_ANOTHER, key)
 
 
 def _group_by_layer(file: MappedFile, tensors: dict[str, Tensor]) -> dict[str, StoredLayer]:
@@ -156,7 +156,7 @@ def _check_leftovers(
             unused.append(key)
         elif _is_stray_scale(suffix) or (key.endswith("_scale") and key.removesuffix("_scale") in packed):
             problem = f"{excerpt(key, 200)} belongs to a format that is not supported, and cannot be left out"
-            raise CheckpointError(file.path, problem, _USE_ANOTHER, name)
+            raise UnsupportedFile(file.path, problem, _USE_ANOTHER, name)
     for key in unused:
         del tensors[key]
     if unused:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import CheckpointError, LayoutError, excerpt
+from ..errors import CheckpointError, LayoutError, UnsupportedFile, excerpt
 from .bounded_json import parse_json
 from .mapped import DOWNLOAD_AGAIN, MappedFile
 
@@ -36,6 +36,7 @@ _TORCH_NAMES = {
 DTYPES = {code: getattr(torch, name) for code, name in _TORCH_NAMES.items() if hasattr(torch, name)}
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
+_PICKLES = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 # What people save under a model's name by mistake, by how it starts.
 _IMPOSTORS = {
     (b"version https://git-lfs",): (
@@ -45,10 +46,6 @@ _IMPOSTORS = {
     (b"<",): (
         "this is a web page, not the model",
         "Log in if the site asks for it, and use the download link.",
-    ),
-    (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): (
-        "this is a pickle or a zip archive, which is never opened because it can run code",
-        "Use the model's .safetensors or .gguf release.",
     ),
     (b'{"', b"{\n", b"{\r", b"{ "): (
         "this is a JSON text, such as a server's error or an index of shards, not the model",
@@ -154,6 +151,9 @@ def _not_a_model(file: MappedFile, start: bytes) -> CheckpointError:
     if file.size <= _LENGTH_BYTES:
         return cut_off(file, _LENGTH_BYTES + 1)
     text = start.lstrip(b"\xef\xbb\xbf \t\r\n")
+    if text.startswith(_PICKLES):
+        problem = "this is a pickle or a zip archive, which is never opened because it can run code"
+        return UnsupportedFile(file.path, problem, "Use the model's .safetensors or .gguf release.")
     for prefixes, (problem, fix) in _IMPOSTORS.items():
         if text.startswith(prefixes):
             return CheckpointError(file.path, problem, fix)

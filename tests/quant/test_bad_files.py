@@ -64,7 +64,7 @@ def path(tmp_path):
 )
 def test_what_is_not_a_whole_model(path, refusal, content, cause, layer):
     path.write_bytes(content)
-    refusal(path, cause, layer)
+    assert not isinstance(refusal(path, cause, layer), quant.UnsupportedFile)
 
 
 def test_a_folder_and_a_missing_file(path, refusal):
@@ -84,7 +84,7 @@ def test_pickles_are_never_opened(path, refusal):
     refusal(path, "pickle")
     torch.save({"a": Payload()}, path)
     assert zipfile.is_zipfile(path)
-    refusal(path, "pickle")
+    assert isinstance(refusal(path, "pickle"), quant.UnsupportedFile)
     assert not witness.exists()
 
 
@@ -151,7 +151,7 @@ def test_a_bad_marker(packed, write, marker, refusal, content, cause):
 
 @pytest.mark.parametrize(("key", "maker"), [("a.weight.absmax", "bitsandbytes"), ("a.qweight", "Nunchaku")])
 def test_other_libraries_formats_are_named(write, refusal, key, maker):
-    refusal(write({key: torch.zeros(4)}), maker, key)
+    assert isinstance(refusal(write({key: torch.zeros(4)}), maker, key), quant.UnsupportedFile)
 
 
 @pytest.mark.parametrize(
