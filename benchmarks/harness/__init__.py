@@ -3,11 +3,14 @@
 from .adapters import write_adapter
 from .checkpoints import FORMATS, ModelFolder
 from .client import Client, PromptError, Result, ServerGoneError, newest_entry
+from .families import SAMPLING, TINY_MODELS
 from .graph import Graph, Link, Sampling
 from .launcher import Server, find_comfy
 
 __all__ = [
     "FORMATS",
+    "SAMPLING",
+    "TINY_MODELS",
     "Client",
     "Graph",
     "Link",

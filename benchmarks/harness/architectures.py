@@ -1,14 +1,17 @@
 """Prints, as JSON, the tensors of each architecture as ComfyUI's own model classes define them.
 
 It runs as a process of its own with ComfyUI on its path, because importing ComfyUI parses the
-command line and claims the GPU. Each tensor is `name: [role, shape]`.
+command line and claims the GPU. Each architecture has `tensors`, as `name: [role, shape]`, and the
+`metadata` of its file. One whose class this ComfyUI lacks is left out.
 """
 
 from __future__ import annotations
 
+import importlib
 import json
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,6 +36,7 @@ import comfy.text_encoders.t5  # noqa: E402
 
 COMFY = Path(comfy.ops.__file__).parent
 BUILD = {"dtype": torch.bfloat16, "device": "meta", "operations": comfy.ops.disable_weight_init}
+BUFFER_ROLES = {"adaln_t_table": "curves", "inv_freq": "frequencies"}  # H3 reads these from its file
 
 
 def flux(width: int, double: int, single: int, context: int, cls: Any = comfy.ldm.flux.model.Flux) -> Any:
@@ -59,6 +63,78 @@ def flux(width: int, double: int, single: int, context: int, cls: Any = comfy.ld
 def wan(width: int, feed_forward: int, layers: int) -> Any:
     sizes = {"dim": width, "ffn_dim": feed_forward, "num_heads": width // 128, "num_layers": layers}
     return comfy.ldm.wan.model.WanModel(**sizes, **BUILD)
+
+
+def recent(module: str, name: str, **config: Any) -> Any:
+    """A class that older hosts lack, and so is imported only when it is needed."""
+    return getattr(importlib.import_module(f"comfy.ldm.{module}"), name)(**config, **BUILD)
+
+
+def flux2(width: int, double: int, single: int, context: int) -> Any:
+    return comfy.ldm.flux.model.Flux(
+        in_channels=128,
+        out_channels=128,
+        vec_in_dim=None,
+        context_in_dim=context,
+        hidden_size=width,
+        mlp_ratio=3.0,
+        num_heads=width // 128,
+        depth=double,
+        depth_single_blocks=single,
+        axes_dim=[32] * 4,
+        theta=2000,
+        patch_size=1,
+        qkv_bias=False,
+        guidance_embed=False,
+        txt_ids_dims=[3],
+        global_modulation=True,
+        mlp_silu_act=True,
+        ops_bias=False,
+        **BUILD,
+    )
+
+
+def z_image(width: int, layers: int, context: int) -> Any:
+    sizes = {"dim": width, "n_layers": layers, "n_heads": width // 128, "cap_feat_dim": context}
+    fixed = {"in_channels": 16, "qk_norm": True, "axes_dims": [32, 48, 48], "ffn_dim_multiplier": 8 / 3}
+    return recent(
+        "lumina.model", "NextDiT", z_image_modulation=True, pad_tokens_multiple=32, **sizes, **fixed
+    )
+
+
+def ltx(heads: int, layers: int, connector_layers: int) -> Any:
+    """LTX-2.3. The host reads all of this from the file's metadata."""
+    config = {
+        "num_layers": layers,
+        "num_attention_heads": heads,
+        "attention_head_dim": 128,
+        "cross_attention_dim": 128 * heads,
+        "audio_num_attention_heads": heads,
+        "audio_attention_head_dim": 64,
+        "audio_cross_attention_dim": 64 * heads,
+        "connector_num_layers": connector_layers,
+        "connector_num_attention_heads": heads,
+        "audio_connector_attention_head_dim": 64,
+        "connector_apply_gated_attention": True,
+        "caption_proj_before_connector": True,
+        "caption_projection_first_linear": False,
+        "apply_gated_attention": True,
+        "cross_attention_adaln": True,
+        "causal_temporal_positioning": True,
+        "use_middle_indices_grid": True,
+        "av_ca_timestep_scale_multiplier": 1000.0,
+        "rope_type": "split",
+        "frequencies_precision": "float64",
+    }
+    model = recent("lightricks.av_model", "LTXAVModel", **config)
+    model.file_metadata = {"config": json.dumps({"transformer": config})}
+    return model
+
+
+# The form that people run, of 20 GB in int8: a table of eight curves stands in for the time embedder.
+h3 = partial(recent, "minimax.model", "MiniMaxH3Model", adaln_curve_grid=1025, time_embed_dim=8)
+krea2 = partial(recent, "krea2.model", "SingleStreamDiT")
+qwen_image = partial(comfy.ldm.qwen_image.model.QwenImageTransformer2DModel, **BUILD)
 
 
 def sd_unet(levels: int, cls: Any = unet.UNetModel, **config: Any) -> Any:
@@ -107,7 +183,8 @@ def vae(latent_channels: int) -> Any:
     return torch.nn.ModuleDict(parts)
 
 
-# The host fixes the sizes of Qwen-Image's block and of all text encoders, so these are its smallest.
+# The host fixes the sizes of all text encoders, and the widths of Z-Image and Qwen-Image. Their `shallow`
+# forms are the smallest that it detects by itself; the `tiny` ones need probe_nodes/narrow_models.py.
 ARCHITECTURES: dict[str, Callable[[], torch.nn.Module]] = {
     "flux": partial(flux, 3072, 19, 38, 4096),
     "flux_3x": partial(flux, 3072, 57, 114, 4096),
@@ -118,9 +195,29 @@ ARCHITECTURES: dict[str, Callable[[], torch.nn.Module]] = {
     "controlnet_tiny": partial(flux, 256, 1, 0, 768, comfy.ldm.flux.controlnet.ControlNetFlux),
     "wan_14b": partial(wan, 5120, 13824, 40),
     "wan_tiny": partial(wan, 256, 1024, 3),
-    "qwen_image_shallow": partial(
-        comfy.ldm.qwen_image.model.QwenImageTransformer2DModel, num_layers=1, **BUILD
+    "flux2_klein": partial(flux2, 3072, 5, 20, 7680),
+    "flux2_tiny": partial(flux2, 256, 2, 2, 768),
+    "z_image": partial(z_image, 3840, 30, 2560),
+    "z_image_shallow": partial(z_image, 3840, 2, 2560),
+    "z_image_tiny": partial(z_image, 256, 2, 768),
+    "krea2": krea2,
+    "krea2_tiny": partial(krea2, features=512, heads=4, kvheads=2, layers=2, txtdim=320, txtlayers=3),
+    "qwen_image": qwen_image,
+    "qwen_image_shallow": partial(qwen_image, num_layers=1),
+    "qwen_image_tiny": partial(qwen_image, num_layers=2, num_attention_heads=2, joint_attention_dim=768),
+    "h3": h3,
+    # As in the full model, attention is wider than the stream.
+    "h3_tiny": partial(
+        h3,
+        hidden_size=256,
+        num_layers=2,
+        token_refiner_num_layers=1,
+        num_attention_heads=4,
+        ffn_hidden_size=768,
+        text_dim=768,
     ),
+    "ltx": partial(ltx, 32, 48, 8),
+    "ltx_tiny": partial(ltx, 4, 2, 1),
     "sd15_tiny": sd15_tiny,
     "controlnet_sd15_tiny": partial(sd15_tiny, cls=comfy.cldm.cldm.ControlNet, hint_channels=3),
     "sdxl_narrow": sdxl_narrow,
@@ -134,6 +231,13 @@ ARCHITECTURES: dict[str, Callable[[], torch.nn.Module]] = {
 
 
 def role_of(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> str:
+    if name in BUFFER_ROLES:
+        return BUFFER_ROLES[name]
+    # Krea 2's own parameters, the scales of its norms too, are added to something.
+    if "scale_shift_table" in name or type(module).__module__ == "comfy.ldm.krea2.model":
+        return "table"
+    if name in ("cap_pad_token", "x_pad_token", "learnable_registers"):
+        return "embedding"
     if name != "bias" and tensor.ndim == 1:
         return "norm"
     if name == "weight":
@@ -148,15 +252,25 @@ def file_key(path: str, name: str) -> str:
     return f"{path}.scale" if path.endswith(("query_norm", "key_norm")) else f"{path}.{name}".lstrip(".")
 
 
-def describe(build: Callable[[], torch.nn.Module]) -> dict[str, tuple[str, list[int]]]:
+def stored(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    buffers = [(name, tensor) for name, tensor in module.named_buffers(recurse=False) if name in BUFFER_ROLES]
+    return [*module.named_parameters(recurse=False), *buffers]
+
+
+def describe(build: Callable[[], torch.nn.Module]) -> dict[str, Any]:
     with torch.device("meta"):
         model = build()
-    return {
+    tensors = {
         file_key(path, name): (role_of(module, name, tensor), list(tensor.shape))
         for path, module in model.named_modules()
-        for name, tensor in module.named_parameters(recurse=False)
+        for name, tensor in stored(module)
     }
+    return {"tensors": tensors, "metadata": getattr(model, "file_metadata", {})}
 
 
 if __name__ == "__main__":
-    print(json.dumps({name: describe(build) for name, build in ARCHITECTURES.items()}))
+    descriptions = {}
+    for architecture, build in ARCHITECTURES.items():
+        with suppress(ModuleNotFoundError):
+            descriptions[architecture] = describe(build)
+    print(json.dumps(descriptions))

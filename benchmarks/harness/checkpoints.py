@@ -46,17 +46,32 @@ _FOLDERS = {
     "vae": "vae",
     "controlnet": "controlnet",
 }
+_STACKS = ("blocks.", "block.", "layers.", "_refiner.")
+# The first that is part of a weight's name scales it.
+_GAINS = {
+    "selfattention.q.": 1 / 8,  # T5 leaves the division by the root of the head size to its weights
+    # Flux.2 and Qwen-Image modulate by the time alone, whose embedding is small: the gates would be shut.
+    "stream_modulation": 2.0,
+    "time_text_embed.timestep_embedder.linear_2": 3.0,
+    "mod": 0.5,  # modulation gates whole branches
+    "adaln": 0.5,
+}
+_NARROWEST = 64  # rows; converters leave such layers as LTX's gates for each head alone
 
 
 class Parameter(NamedTuple):
     name: str
-    role: str  # linear, conv, embedding, norm or offset
+    role: str  # linear, conv, embedding, norm, offset, table, curves or frequencies
     shape: tuple[int, ...]
 
     @property
     def in_block(self) -> bool:
         """Whether it is a Linear of a repeated block: the layers that converters and trainers touch."""
-        return self.role == "linear" and any(part in self.name for part in ("blocks.", "block.", "layers."))
+        return self.role == "linear" and any(part in self.name for part in _STACKS)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.role in ("curves", "frequencies") else torch.bfloat16
 
 
 def seeded_normal(name: str, shape: tuple[int, ...], seed: int, device: torch.device) -> torch.Tensor:
@@ -75,13 +90,19 @@ def random_weight(parameter: Parameter, seed: int, device: torch.device) -> torc
         values = 1 + values / 10
     elif role == "offset":
         values *= 0.02
-    return values.bfloat16()
+    elif role == "table":
+        values *= 0.3
+    elif role == "curves":  # smooth along the rows, which stand for the time
+        time = torch.linspace(0, 1, shape[0], device=device)[:, None]
+        values = math.sqrt(2) * torch.cos(3 * (values[0] * time + values[1]))
+    elif role == "frequencies":
+        values = 10_000 ** -(torch.arange(shape[0], device=device) / shape[0])
+    return values.to(parameter.dtype)
 
 
 def _gain(name: str) -> float:
-    if "SelfAttention.q." in name:
-        return 1 / 8  # T5 leaves the division by the root of the head size to its weights
-    return 0.5 if "mod" in name.removeprefix("model.").lower() else 1.0  # modulation gates whole branches
+    name = name.removeprefix("model.").lower()
+    return next((gain for part, gain in _GAINS.items() if part in name), 1.0)
 
 
 def _quantized(weight: torch.Tensor, format: str) -> dict[str, torch.Tensor]:
@@ -114,13 +135,21 @@ class ModelFolder:
         for folder in {"diffusion_models", "checkpoints", "loras", *_FOLDERS.values()}:
             (root / folder).mkdir(parents=True, exist_ok=True)
 
-    def parameters(self, architecture: str) -> list[Parameter]:
-        """The tensors of one of architectures.py's models."""
+    def has(self, architecture: str) -> bool:
+        """Whether it is one of architectures.py's models, and this ComfyUI has its class."""
         with self._describing:
             if not self._architectures:
                 self._architectures = self._describe()
-        tensors = self._architectures[architecture]
+        return architecture in self._architectures
+
+    def parameters(self, architecture: str) -> list[Parameter]:
+        tensors = self._description(architecture)["tensors"]
         return [Parameter(name, role, tuple(shape)) for name, (role, shape) in tensors.items()]
+
+    def _description(self, architecture: str) -> Any:
+        if not self.has(architecture):
+            raise LookupError(f"The ComfyUI at {self._comfy} has no class for {architecture}.")
+        return self._architectures[architecture]
 
     def _describe(self) -> dict[str, Any]:
         path = os.pathsep.join(filter(None, [str(self._comfy), os.environ.get("PYTHONPATH")]))
@@ -141,22 +170,22 @@ class ModelFolder:
         """
         path = self.path(architecture, format, seed)
         if not path.exists():
-            self._write(path, self._pieces(architecture, format, seed, ""))
+            metadata = self._description(architecture)["metadata"]
+            self._write(path, self._pieces(architecture, format, seed, ""), metadata)
         return path.name
 
     def checkpoint(self, name: str, parts: Mapping[str, tuple[str, str]]) -> str:
         """Writes an all-in-one checkpoint. `parts` maps each key prefix to an architecture and a format."""
         path = self.root / "checkpoints" / name
         if not path.exists():
-            self._write(
-                path, [piece for prefix, part in parts.items() for piece in self._pieces(*part, 0, prefix)]
-            )
+            pieces = [piece for prefix, part in parts.items() for piece in self._pieces(*part, 0, prefix)]
+            self._write(path, pieces, {})
         return name
 
-    def _write(self, path: Path, pieces: list[Piece]) -> None:
+    def _write(self, path: Path, pieces: list[Piece], metadata: Mapping[str, str]) -> None:
         unfinished = path.with_suffix(".part")
         try:
-            write_pieces(unfinished, pieces)
+            write_pieces(unfinished, pieces, metadata)
             unfinished.replace(path)
         finally:
             unfinished.unlink(missing_ok=True)
@@ -167,7 +196,9 @@ class ModelFolder:
         for parameter in self.parameters(architecture):
             chosen = formats[turn % len(formats)] if parameter.in_block else "bf16"
             turn += parameter.in_block
-            if chosen != "bf16" and parameter.shape[1] % FORMATS[chosen].multiple:
+            if chosen != "bf16" and (
+                parameter.shape[1] % FORMATS[chosen].multiple or parameter.shape[0] < _NARROWEST
+            ):
                 chosen = "bf16"
             pieces.append(self._piece(parameter, chosen, seed, prefix + parameter.name))
         return pieces
@@ -175,7 +206,7 @@ class ModelFolder:
     def _piece(self, parameter: Parameter, format: str, seed: int, key: str) -> Piece:
         weight = partial(random_weight, parameter, seed, self.device)
         if format == "bf16":
-            layout = torch.empty(parameter.shape, dtype=torch.bfloat16, device="meta")
+            layout = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
             return Piece({key: layout}, lambda: {key: weight()})
 
         def named(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import uuid
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 LOADER_DEFAULTS = {"matmul": "auto", "kernels": "auto", "quantize": "none"}
 
@@ -33,6 +33,7 @@ class Sampling:
     tokens: int = 16
     context_dim: int = 768
     pooled_dim: int = 768
+    audio: Literal["h3", "ltx"] | None = None  # the model whose latent has sound beside the video
 
 
 class Graph:
@@ -83,12 +84,26 @@ class Graph:
         sizes = {name: getattr(sampling, name) for name in ("tokens", "context_dim", "pooled_dim")}
         return self.add("ProbeConditioning", seed=seed, **sizes)
 
+    def empty_latent(self, sampling: Sampling) -> Link:
+        size = {"width": sampling.width, "height": sampling.height}
+        if sampling.audio == "h3":  # it takes no batch
+            return self.add("EmptyMiniMaxH3LatentAV", length=sampling.frames, **size)
+        size["batch_size"] = sampling.batch
+        if sampling.audio == "ltx":
+            video = self.add("EmptyLTXVLatentVideo", length=sampling.frames, **size)
+            audio = self.add("ProbeEmptyLTXAudio", frames=sampling.frames, batch=sampling.batch)
+            return self.add("LTXVConcatAVLatent", video_latent=video, audio_latent=audio)
+        if sampling.frames:
+            return self.add("EmptyHunyuanLatentVideo", length=sampling.frames, **size)
+        return self.add("EmptyLatentImage", **size)  # the sampler fits its channels to the model
+
     def sample(
         self,
         model: Link,
         sampling: Sampling,
         positive: Link | None = None,
         negative: Link | None = None,
+        latent: Link | None = None,
     ) -> Link:
         """The stock KSampler. It runs on every prompt, also when an equal one ran before."""
         return self.add(
@@ -98,7 +113,7 @@ class Graph:
             sampler_name="euler",
             scheduler="simple",
             denoise=1.0,
-            **self._sampler_inputs(model, sampling, positive, negative),
+            **self._sampler_inputs(model, sampling, positive, negative, latent),
         )
 
     def sample_timed(
@@ -114,32 +129,35 @@ class Graph:
             noise_seed=sampling.seed,
             sampler=self.add("ProbeTimedEuler", profile=profile),
             sigmas=sigmas,
-            **self._sampler_inputs(model, sampling, positive, None),
+            **self._sampler_inputs(model, sampling, positive, None, None),
         )
         self.add("ProbeTiming", after=latent)
         return latent
 
     def _sampler_inputs(
-        self, model: Link, sampling: Sampling, positive: Link | None, negative: Link | None
+        self,
+        model: Link,
+        sampling: Sampling,
+        positive: Link | None,
+        negative: Link | None,
+        latent: Link | None,
     ) -> dict[str, Any]:
-        size = {"width": sampling.width, "height": sampling.height, "batch_size": sampling.batch}
-        if sampling.frames:
-            latent = self.add("EmptyHunyuanLatentVideo", length=sampling.frames, **size)
-        else:
-            latent = self.add("EmptyLatentImage", **size)  # the sampler fits its channels to the model
         return {
             "model": model,
             "cfg": sampling.cfg,
             "positive": positive or self.conditioning(sampling),
             "negative": negative or self.conditioning(sampling, seed=1),
-            "latent_image": self.rerun(latent),
+            "latent_image": self.rerun(latent or self.empty_latent(sampling)),
         }
 
     def decode(self, latent: Link, vae_name: str) -> Link:
         return self.add("VAEDecode", samples=latent, vae=self.add("VAELoader", vae_name=vae_name))
 
     def record(self, value: Link) -> Link:
-        """Brings a latent, conditioning or image back to the client, bit for bit, in `Result.tensors`."""
+        """Brings a latent, conditioning or image back to the client, bit for bit, in `Result.tensors`.
+
+        A latent with sound comes as one row for each of the batch: the video's values, then the audio's.
+        """
         return self.add("ProbeRecord", value=value)
 
     def stats(self, after: Link) -> Link:

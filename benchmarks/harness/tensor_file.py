@@ -32,7 +32,7 @@ class Piece(NamedTuple):
     compute: Callable[[], Mapping[str, torch.Tensor]]
 
 
-def write_pieces(path: Path, pieces: Sequence[Piece]) -> None:
+def write_pieces(path: Path, pieces: Sequence[Piece], metadata: Mapping[str, str]) -> None:
     layout = {name: tensor for piece in pieces for name, tensor in piece.layout.items()}
     entries, offsets, size = {}, {}, 0
     # The safetensors package's order, which keeps every tensor aligned: widest dtype first, then by name.
@@ -41,7 +41,7 @@ def write_pieces(path: Path, pieces: Sequence[Piece]) -> None:
         span = [size, size + tensor.nbytes]
         entries[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
         offsets[name], size = span
-    header = json.dumps(entries).encode()
+    header = json.dumps({"__metadata__": metadata, **entries} if metadata else entries).encode()
     header += b" " * (-len(header) % 8)
     path.write_bytes(struct.pack("<Q", len(header)) + header)
     buffers = threading.local()

@@ -11,7 +11,7 @@ import folder_paths
 import safetensors.torch
 import torch
 
-from . import for_tests  # noqa: F401  (defining a Probe registers it)
+from . import for_tests, narrow_models  # noqa: F401  (importing them registers what they define)
 from .probe import ANY, COUNT, NONCE, Probe
 from .timing import timed_euler
 
@@ -26,7 +26,19 @@ class ProbeConditioning(Probe):
     def run(self, seed: int, tokens: int, context_dim: int, pooled_dim: int) -> tuple[Any]:
         generator = torch.Generator().manual_seed(seed)
         context = torch.randn(1, tokens, context_dim, generator=generator)
-        return ([[context, {"pooled_output": torch.randn(1, pooled_dim, generator=generator)}]],)
+        pooled = torch.randn(1, pooled_dim, generator=generator)
+        # LTX-2.3's text encoder sets this flag, which makes the model run its connectors. Others ignore it.
+        return ([[context, {"pooled_output": pooled, "unprocessed_ltxav_embeds": True}]],)
+
+
+class ProbeEmptyLTXAudio(Probe):
+    """The stock node needs an audio VAE to tell it this shape. At 25 frames a second, each has one latent."""
+
+    INPUTS = {"frames": COUNT, "batch": COUNT}
+    RETURN_TYPES = ("LATENT",)
+
+    def run(self, frames: int, batch: int) -> tuple[Any]:
+        return ({"samples": torch.zeros(batch, 8, frames, 16)},)
 
 
 class ProbeRerun(Probe):
@@ -52,6 +64,8 @@ class ProbeRecord(Probe):
     def run(self, value: Any) -> dict[str, Any]:
         if isinstance(value, dict):  # a latent
             value = value["samples"]
+            if value.is_nested:
+                value = torch.cat([stream.flatten(1) for stream in value.unbind()], dim=1)
         elif isinstance(value, list):  # a conditioning
             value = value[0][0]
         path = Path(folder_paths.get_output_directory()) / f"{uuid.uuid4().hex}.recorded"
