@@ -10,21 +10,19 @@ import torch
 from torch import Tensor
 
 from ..quant import PackedWeight, get_layout_class
+from ..quant.formats.blockwise import BlockwiseLayout
 from ..quant.formats.gguf import GGUF_LAYOUTS, GgufLayout
+from ..quant.formats.gguf_rare import RARE_GGUF_LAYOUTS
 from ..quant.swizzle import round_up, swizzle
 
+#: Those that have kernels.
 FORMATS = (
     *("float8_e4m3fn", "float8_e5m2", "int8_tensorwise", "int8_convrot", "nvfp4", "mxfp8"),
-    *("convrot_w4a4", "asym_w4a8_int8", "w6a8_int8"),
+    *("convrot_w4a4", "asym_w4a8_int8", "w6a8_int8", "w5a8_int8", "w3a8_int8"),
+    *("float8_e4m3fn_blockwise", "int8_blockwise"),
     *(layout.name for layout in GGUF_LAYOUTS),
 )
-
-# Where the fp16 scales of a GGUF block lie, if not in its first two bytes.
-_GGUF_SCALES = {
-    **dict.fromkeys(("gguf_q4_1", "gguf_q5_1", "gguf_q4_k", "gguf_q5_k"), slice(0, 4)),
-    **dict.fromkeys(("gguf_q3_k", "gguf_q6_k"), slice(-2, None)),
-    "gguf_q2_k": slice(-4, None),
-}
+TWIN_FORMATS = tuple(layout.name for layout in RARE_GGUF_LAYOUTS)
 
 
 class _Draw:
@@ -52,13 +50,24 @@ def random_weight(
     extras: tuple[str, ...] = (),
     **options: Any,
 ) -> PackedWeight:
-    """`extras` names optional tensors by suffix, or is "row_scales", "one_scale" or "f32_groups"."""
+    """`extras` names optional tensors by suffix, or is "row_scales", "one_scale", "f32_groups" or
+    "bf16_tiles".
+    """
     draw, layout = _Draw(device), get_layout_class(format)
     if issubclass(layout, GgufLayout):
         blocks = draw.bytes(n * k // layout.block_values, layout.block_bytes)
-        scales = blocks[:, _GGUF_SCALES.get(format, slice(0, 2))]
-        scales[:] = (draw.near(2e-4, len(blocks), scales.shape[1] // 2) - 1.2e-4).half().view(torch.uint8)
+        scales = blocks[:, layout.factors]
+        if not scales.numel():
+            blocks &= 0x7B  # Its factors are no fp16 in one place. This keeps them finite and below 1e5.
+        else:
+            scales[:] = (draw.near(2e-4, len(blocks), scales.shape[1] // 2) - 1.2e-4).half().view(torch.uint8)
         tensors, options = {"weight": blocks.flatten()}, {"orig_shape": (n, k)}
+    elif issubclass(layout, BlockwiseLayout):
+        rows, columns = options.setdefault("block_size", (128, 128))
+        is_int8 = layout.dtype == torch.int8
+        codes = draw.bytes(n, k).view(torch.int8) if is_int8 else draw.fp8(layout.dtype, n, k)
+        scales = draw.near(3e-4, -(-n // rows), -(-k // columns))
+        tensors = {"weight": codes, "weight_scale": scales.bfloat16() if "bf16_tiles" in extras else scales}
     else:
         tensors = _tensors(draw, format, n, k, extras, options.get("group_size", 16))
         options = {"convrot": format == "int8_convrot", **options}
@@ -95,7 +104,7 @@ def _tensors(
         return {"weight": draw.fp8(e4m3, rows, columns), "weight_scale": scales}
     if format == "convrot_w4a4":
         return {"weight": draw.bytes(n, k // 2).view(torch.int8), "weight_scale": draw.near(5e-3, n)}
-    bits = 6 if format == "w6a8_int8" else 4
+    bits = get_layout_class(format).bits
     # Large enough that some products are clamped.
     relative = draw.near(2.0 ** (8 - bits), n, k // group)
     tensors = {
@@ -103,8 +112,8 @@ def _tensors(
         "weight_s_rel": relative if "f32_groups" in extras else relative.to(e4m3),
         "weight_s_channel": draw.near(3e-4, n),
     }
-    if "weight_codebook" in extras and bits == 4:
-        tensors["weight_codebook"] = draw.near(16, 16) - 16
+    if bits == 3 or ("weight_codebook" in extras and bits == 4):
+        tensors["weight_codebook"] = draw.near(2**bits, 2**bits) - 2**bits
     if "weight_correction" in extras:
         tensors["weight_correction"] = (draw.near(0.02, k // group, n) - 0.02).bfloat16()
     return tensors

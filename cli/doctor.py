@@ -14,6 +14,7 @@ import torch
 
 from .. import aimdo, quant
 from ..aimdo import ram
+from ..quant.formats.blockwise import BlockwiseLayout
 from ..quant.formats.gguf import GgufLayout
 from ..quant.formats.grouped import GroupedInt8Layout
 from ..runtime import size_text
@@ -191,6 +192,9 @@ def _sample_weights(dtype: torch.dtype) -> Iterator[quant.PackedWeight]:
             codes = torch.zeros(side, side * layout.bits // 8, dtype=torch.int8)
             groups = torch.ones(side, side // 16).to(torch.float8_e4m3fn)
             yield layout.read({"weight": codes, "weight_s_rel": groups, "weight_s_channel": scales}, {})
+        elif issubclass(layout, BlockwiseLayout):
+            codes = torch.zeros(side, side, dtype=layout.dtype)
+            yield layout.read({"weight": codes, "weight_scale": torch.ones(side // 128, side // 128)}, {})
         elif issubclass(layout, GgufLayout):
             blocks = torch.zeros(side, side // layout.block_values * layout.block_bytes, dtype=torch.uint8)
             yield layout.read({"weight": blocks}, {})

@@ -5,7 +5,17 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-CONVERT_AGAIN = "Download the file again, or convert it again from the unquantized model."
+# A download that fails leaves a file short, or bytes that make no sense. It never drops or reshapes a tensor.
+CONVERT_AGAIN = (
+    "The program that wrote the file left it so. Use another release, or convert the unquantized model."
+)
+CHECK_THE_COPY = (
+    "If the file's checksum differs from its publisher's, download it again. Otherwise use another release."
+)
+USE_ANOTHER = (
+    "Use a release in fp8, int8, nvfp4, mxfp8 or GGUF, or make one from the unquantized model with "
+    "`paged-quant convert`."
+)
 
 
 class LayoutError(ValueError):
@@ -21,6 +31,9 @@ class LayoutError(ValueError):
 
 class UnsupportedLayout(LayoutError):
     """The layer may be sound, but is in a form that is not read here."""
+
+    def __init__(self, problem: str, fix: str = USE_ANOTHER) -> None:
+        super().__init__(problem, fix)
 
 
 class CheckpointError(ValueError):

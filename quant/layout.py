@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from .errors import UnsupportedLayout, excerpt
 
 if TYPE_CHECKING:
+    from .kernels.readers import Reader
     from .packed import PackedWeight
     from .rounding import Scale
 
@@ -38,6 +40,23 @@ class Layout:
     padding: ClassVar[int] = 1
     #: Set this if the tensors can be cut at multiples of so many rows. The twins then work in small pieces.
     granule: ClassVar[int | None] = None
+    #: Besides scalars and pre_quant_scale, these tensors serve every row and every expert alike.
+    shared: ClassVar[tuple[str, ...]] = ("weight_codebook",)
+    #: The width of a code.
+    bits: ClassVar[int] = 8
+    #: What tensor cores multiply the codes as, with no second rounding: "int8", "fp8", "nvfp4" or "mxfp8".
+    operands: ClassVar[str | None] = None
+    #: Whether the experts of a bank are padded or scaled so that a kernel must take them one at a time.
+    read_by_expert: ClassVar[bool] = False
+    #: Whether stock ComfyUI reads an embedding in this format, and a pre_quant_scale beside it.
+    stock_looks_up: ClassVar[bool] = False
+    stock_smooths: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if vars(cls).keys() & {"decode", "integers"} and "reader" not in vars(cls):
+            # The kernels of the format that it derives from would give that format's values.
+            cls.reader = vars(Layout)["reader"]  # type: ignore[method-assign]
 
     @classmethod
     def read(cls, tensors: Tensors, options: Options) -> PackedWeight:
@@ -70,6 +89,26 @@ class Layout:
         return cls.granule
 
     @classmethod
+    def row_axis(cls, weight: PackedWeight, suffix: str) -> tuple[int, int]:
+        """The dimension of a matrix's tensor that follows its rows, and the rows that one entry serves."""
+        return 0, 1
+
+    @classmethod
+    def reshape(cls, weight: PackedWeight, shape: Shape) -> PackedWeight:
+        """The same values, in the same order, in another shape. Raises `LayoutError` if it cannot be."""
+        return weight.fit(shape)
+
+    @classmethod
+    def reader(cls, weight: PackedWeight) -> Reader | None:
+        """How kernels read the codes of one matrix. Without this, the format runs on `decode`."""
+        return None
+
+    @classmethod
+    def matmul_obstacle(cls, weight: PackedWeight) -> str | None:
+        """Why this weight must be decoded for a matmul, though its format has `operands`."""
+        return None
+
+    @classmethod
     def label(cls, weight: PackedWeight) -> str:
         """The format as people call it."""
         return cls.name
@@ -86,6 +125,11 @@ class PlainLayout(Layout):
     name = "plain"
     granule = 1
     required = ("weight",)
+    stock_looks_up = True
+
+    @classmethod
+    def reshape(cls, weight: PackedWeight, shape: Shape) -> PackedWeight:
+        return replace(weight, shape=shape, tensors={"weight": weight.tensors["weight"].reshape(shape)})
 
     @classmethod
     def decode(cls, weight: PackedWeight) -> Tensor:

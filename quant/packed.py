@@ -24,9 +24,6 @@ DECODE_CHUNK = 1 << 22
 # A CPU is several times as fast on runs that fit its cache. A GPU would pay for the extra launches.
 _CPU_CHUNK = 1 << 18
 
-# Besides scalars, these serve every row and every expert alike.
-_SHARED = ("pre_quant_scale", "weight_codebook")
-
 
 @dataclass(frozen=True, eq=False)
 class PackedWeight:
@@ -65,8 +62,8 @@ class PackedWeight:
     @property
     def stock_readable(self) -> bool:
         """Whether stock ComfyUI 0.33 would read `state_dict()` right."""
-        if "pre_quant_scale" in self.tensors and self.format != "nvfp4":
-            return False  # Stock loads it for nvfp4 only.
+        if "pre_quant_scale" in self.tensors and not self.layout.stock_smooths:
+            return False
         linear = len(self.shape) == 2 or "num_experts" in self.options
         return (linear or self.is_plain) and self.layout.stock_reads(self)
 
@@ -89,6 +86,12 @@ class PackedWeight:
         if smoothing is not None and len(smoothing) != wanted[-1]:
             raise LayoutError(f"pre_quant_scale has {len(smoothing)} values for {wanted[-1]} inputs")
         return replace(self, shape=wanted)
+
+    def reshape(self, shape: Sequence[int]) -> PackedWeight:
+        """The same values in the same order. Raises `LayoutError` where the scales do not allow it."""
+        if "pre_quant_scale" in self.tensors:
+            return self.fit(shape)
+        return self.layout.reshape(self, tuple(shape))
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """The reference value, on the tensors' device: products in f32, then one rounding."""
@@ -114,7 +117,7 @@ class PackedWeight:
             return None
         rows = index.flatten()
 
-        def gather(tensor: Tensor, dim: int) -> Tensor:
+        def gather(tensor: Tensor, dim: int, _: int) -> Tensor:
             # Not every backend can index fp8, but all can index its bytes.
             movable = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
             return movable.index_select(dim, rows).view(tensor.dtype)
@@ -126,9 +129,11 @@ class PackedWeight:
         if not len(self.shape) == 3 == self.tensors["weight"].ndim:
             raise ValueError(f"A {self.label} weight of shape {list(self.shape)} is not a bank of experts.")
 
-        def select(tensor: Tensor, dim: int) -> Tensor:
+        is_one_scale = self.shape[1] != 1 and self.layout.row_axis(self, "weight_scale") == (0, 1)
+
+        def select(tensor: Tensor, dim: int, _: int) -> Tensor:
             own = tensor.select(dim, index)
-            return own.reshape(()) if own.shape == (1, 1) and self.shape[1] != 1 else own
+            return own.reshape(()) if own.shape == (1, 1) and is_one_scale else own
 
         options = {key: value for key, value in self.options.items() if key != "num_experts"}
         return replace(self._cut(self.shape[1:], select), options=options)
@@ -157,19 +162,19 @@ class PackedWeight:
         return values if smoothing is None else values * smoothing
 
     def _row_range(self, start: int, stop: int, step: int) -> PackedWeight:
-        # The last range keeps the padding rows that follow `stop`.
-        return self._cut(
-            (stop - start, *self.shape[1:]),
-            lambda tensor, dim: tensor.narrow(dim, start, min(step, tensor.shape[dim] - start)),
-        )
+        def narrow(tensor: Tensor, dim: int, rows_each: int) -> Tensor:
+            # The last range keeps the padding rows that follow `stop`.
+            first = start // rows_each
+            return tensor.narrow(dim, first, min(step // rows_each, tensor.shape[dim] - first))
 
-    def _cut(self, shape: Shape, cut: Callable[[Tensor, int], Tensor]) -> PackedWeight:
-        """Applies `cut` to each tensor along the dimension that follows `self.shape[0]`."""
-        tensors = dict(self.tensors)
+        return self._cut((stop - start, *self.shape[1:]), narrow)
+
+    def _cut(self, shape: Shape, cut: Callable[[Tensor, int, int], Tensor]) -> PackedWeight:
+        """Applies `cut` to each tensor, with the `row_axis` that follows `self.shape[0]`."""
+        tensors, is_bank = dict(self.tensors), self.tensors["weight"].ndim == 3
         for suffix, tensor in self.tensors.items():
-            if tensor.ndim and suffix not in _SHARED:
-                # A correction is stored [groups, N], the other way round.
-                tensors[suffix] = cut(tensor, int(suffix == "weight_correction" and tensor.ndim == 2))
+            if tensor.ndim and suffix not in ("pre_quant_scale", *self.layout.shared):
+                tensors[suffix] = cut(tensor, *((0, 1) if is_bank else self.layout.row_axis(self, suffix)))
         return PackedWeight(self.layout, shape, tensors, self.options, self.source)
 
 

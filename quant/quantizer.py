@@ -11,7 +11,7 @@ from .layout import Layout, Options, resolve_format
 from .packed import PackedWeight, rows_per_chunk
 from .rounding import Scale
 
-WRITABLE_FORMATS = ("float8_e4m3fn", "float8_e5m2", "nvfp4", "mxfp8", "int8_convrot")
+WRITABLE_FORMATS = ("float8_e4m3fn", "float8_e5m2", "nvfp4", "mxfp8", "int8_convrot", "asym_w4a8_int8")
 
 
 def quantize(
@@ -72,7 +72,9 @@ def _pack(
     ]
     stacked = {
         suffix: torch.stack([expert.tensors[suffix].cpu() for expert in experts])
-        for suffix in experts[0].tensors
+        if suffix not in layout.shared
+        else first.cpu()
+        for suffix, first in experts[0].tensors.items()
     }
     bank = layout.read(stacked, experts[0].options).fit(shape)
     return bank.with_tensors({suffix: part.to(tensor.device) for suffix, part in bank.tensors.items()})
@@ -91,7 +93,9 @@ def _pack_matrix(
         own_scale = scale[rows] if isinstance(scale, Tensor) and scale.numel() > 1 else scale
         runs.append(layout.quantize(matrix[rows], options, own_scale, _reseed(seed, start)))
     tensors = {
-        suffix: torch.cat([run.tensors[suffix] for run in runs]) if first.ndim else first
+        suffix: torch.cat([run.tensors[suffix] for run in runs])
+        if first.ndim and suffix not in layout.shared
+        else first
         for suffix, first in runs[0].tensors.items()
     }
     return replace(runs[0], shape=tuple(matrix.shape), tensors=tensors)

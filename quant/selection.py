@@ -18,8 +18,8 @@ _REPEATED_BLOCK = re.compile(r"(?:blocks?|layers?|refiner|(?:^|\.)h)\.\d+\.")
 _SENSITIVE = re.compile(
     r"(?:^|\.)(?:vae|first_stage_model|audio_vae|vocoder|final_layer|distilled_guidance_layer|router)\."
 )
-# ComfyUI detects a UNet from the width of this one, which 4-bit packing would halve.
-_MEASURED_BY_THE_HOST = re.compile(r"\.0\.attn2\.to_k\.weight$")
+# ComfyUI detects UNets, LTX and CogVideoX from the width of these, which 4-bit packing would halve.
+_MEASURED_BY_THE_HOST = re.compile(r"(?:\.0\.attn2\.to_k|(?:^|\.)blocks\.0\.norm1\.linear)\.weight$")
 
 
 def is_lookup_table(name: str) -> bool:
@@ -37,7 +37,7 @@ def should_quantize(name: str, shape: Sequence[int], format: str) -> bool:
     if not _REPEATED_BLOCK.search(name) or is_lookup_table(name) or _SENSITIVE.search(name):
         return False
     layout, options = resolve_format(format)
-    if layout.name == "nvfp4" and _MEASURED_BY_THE_HOST.search(name):
+    if layout.bits < 8 and _MEASURED_BY_THE_HOST.search(name):
         return False
     # Tensor cores take multiples of 16, and a padded layer would misstate the model's size.
     aligned = all(size % max(layout.padding, 16) == 0 for size in shape)

@@ -16,8 +16,6 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError, excerpt
-from ..formats.fp8 import Fp8Layout
-from ..formats.int8 import Int8Layout
 from ..layout import get_layout_class
 from ..ops import plan_quantize
 from ..packed import MARKER, PackedWeight
@@ -228,10 +226,9 @@ def _choose(entries: Entries, path: Path, format: str, skip_layers: str) -> set[
 
 
 def _stock_reads(key: str, weight: PackedWeight) -> bool:
-    looked_up_by_row = weight.is_plain or issubclass(weight.layout, (Fp8Layout, Int8Layout))
     if _CLIP_LAYER.search(key):
         return weight.is_plain
-    return weight.stock_readable and (looked_up_by_row or not is_lookup_table(key))
+    return weight.stock_readable and (weight.layout.stock_looks_up or not is_lookup_table(key))
 
 
 def _stored(key: str, value: Tensor | PackedWeight) -> Mapping[str, Tensor]:
@@ -242,5 +239,6 @@ def _possible_keys(entries: Entries, chosen: set[str], format: str) -> Iterator[
     for key, value in entries.items():
         yield from _stored(key, value)
         if key in chosen:
-            for suffix in (*get_layout_class(format).required, MARKER):
+            layout = get_layout_class(format)
+            for suffix in (*layout.required, *layout.optional, MARKER):
                 yield key.removesuffix("weight") + suffix

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-from ..layout import register_layout_class
+from ..layout import Layout, register_layout_class
+from .blockwise import BLOCKWISE_LAYOUTS
 from .fp8 import Fp8E4M3Layout, Fp8E5M2Layout
 from .gguf import GGUF_LAYOUTS
-from .grouped import W4A8Layout, W6A8Layout
+from .gguf_rare import RARE_GGUF_LAYOUTS
+from .grouped import W3A8Layout, W4A8Layout, W5A8Layout, W6A8Layout
 from .int8 import Int8Layout
 from .mxfp8 import Mxfp8Layout
 from .nvfp4 import Nvfp4Layout
 from .w4a4 import ConvRotW4A4Layout
 
-for _layout in (
+_BUILT_IN: tuple[type[Layout], ...] = (
     Fp8E4M3Layout,
     Fp8E5M2Layout,
     Int8Layout,
     Nvfp4Layout,
     Mxfp8Layout,
     ConvRotW4A4Layout,
+    W3A8Layout,
     W4A8Layout,
+    W5A8Layout,
     W6A8Layout,
+    *BLOCKWISE_LAYOUTS.values(),
     *GGUF_LAYOUTS,
-):
+    *RARE_GGUF_LAYOUTS,
+)
+for _layout in _BUILT_IN:
     register_layout_class(_layout.name, _layout)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import LayoutError, excerpt
+from ..errors import CHECK_THE_COPY, LayoutError, excerpt
 from ..layout import Options, Shape, Tensors, dtype_name
 from ..rotation import DEFAULT_GROUP, is_power_of_four
 from ..swizzle import swizzled_shape
@@ -52,15 +52,24 @@ def finite_floats(tensors: Tensors, suffix: str) -> Tensor:
     return values
 
 
+def bulk_floats(tensors: Tensors, suffix: str) -> Tensor:
+    """Floats that are too many to copy, in a type that the kernels read."""
+    tensor = tensors[suffix]
+    if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise wrong_tensor(suffix, tensor, "float32, bfloat16 or float16")
+    require_finite(tensor, suffix)
+    return tensor
+
+
 def require_finite(values: Tensor, suffix: str) -> None:
     if not math.isfinite(values.abs().max()):
-        raise LayoutError(f"{suffix} is not finite")
+        raise LayoutError(f"{suffix} is not finite", CHECK_THE_COPY)
 
 
 def require_codes_below(scales: Tensor, first_invalid: int, suffix: str) -> None:
     """Block scales are too many to convert, but their largest byte tells the same."""
     if int(scales.view(torch.uint8).numpy().max()) >= first_invalid:
-        raise LayoutError(f"{suffix} holds a block scale that is not finite, or is negative")
+        raise LayoutError(f"{suffix} holds a block scale that is not finite, or is negative", CHECK_THE_COPY)
 
 
 def reshaped(values: Tensor, suffix: str, *shapes: Shape) -> Tensor:

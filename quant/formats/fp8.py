@@ -7,10 +7,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..layout import Layout, Options, Tensors
+from ..kernels.readers import Reader
+from ..layout import Layout, Options, Shape, Tensors
 from ..packed import PackedWeight
 from ..rounding import Scale, cast_to_fp8, choose_scale
 from .checks import FP8_DTYPES, as_bytes, broadcast_scale
+from .elementwise import elementwise_reader, reshape_elementwise
 
 
 class Fp8Layout(Layout):
@@ -18,6 +20,8 @@ class Fp8Layout(Layout):
 
     dtype: ClassVar[torch.dtype]
     granule = 1
+    operands = "fp8"
+    stock_looks_up = True
 
     @classmethod
     def read(cls, tensors: Tensors, options: Options) -> PackedWeight:
@@ -31,6 +35,14 @@ class Fp8Layout(Layout):
     @classmethod
     def decode(cls, weight: PackedWeight) -> Tensor:
         return weight.tensors["weight"].float().mul_(weight.tensors["weight_scale"])
+
+    @classmethod
+    def reader(cls, weight: PackedWeight) -> Reader:
+        return elementwise_reader(weight)
+
+    @classmethod
+    def reshape(cls, weight: PackedWeight, shape: Shape) -> PackedWeight:
+        return reshape_elementwise(weight, shape)
 
     @classmethod
     def quantize(cls, matrix: Tensor, options: Options, scale: Scale, seed: int | None) -> PackedWeight:

@@ -6,17 +6,20 @@ import torch
 from torch import Tensor
 
 from ..errors import LayoutError
-from ..layout import Layout, Options, Tensors
+from ..kernels.readers import Reader
+from ..layout import Layout, Options, Shape, Tensors
 from ..packed import PackedWeight
 from ..rotation import rotate, rotation_group
 from ..rounding import Scale, choose_scale, round_to_integer
 from .checks import as_bytes, broadcast_scale, flag, rotation_option
+from .elementwise import elementwise_reader, reshape_elementwise
 
 
 class IntegerLayout(Layout):
     """A format that widens to int8 with a scale for each row, and so can use the int8 matmul."""
 
     granule = 1
+    operands = "int8"
 
     @classmethod
     def integers(cls, weight: PackedWeight) -> tuple[Tensor, Tensor]:
@@ -38,6 +41,7 @@ class Int8Layout(IntegerLayout):
     """
 
     name = "int8_tensorwise"
+    stock_looks_up = True
     aliases = {
         **{alias: {} for alias in ("int8", "int8_rowwise", "int8_per_row", "int8_per_channel", "int8_sq")},
         **{alias: {"convrot": True} for alias in ("int8_convrot", "convrot_int8")},
@@ -57,6 +61,14 @@ class Int8Layout(IntegerLayout):
     @classmethod
     def integers(cls, weight: PackedWeight) -> tuple[Tensor, Tensor]:
         return weight.tensors["weight"], weight.tensors["weight_scale"]
+
+    @classmethod
+    def reader(cls, weight: PackedWeight) -> Reader:
+        return elementwise_reader(weight)
+
+    @classmethod
+    def reshape(cls, weight: PackedWeight, shape: Shape) -> PackedWeight:
+        return reshape_elementwise(weight, shape)
 
     @classmethod
     def quantize(cls, matrix: Tensor, options: Options, scale: Scale, seed: int | None) -> PackedWeight:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from ..errors import LayoutError
+from ..kernels.readers import Reader, packed_rows
 from ..layout import Layout, Options, Tensors
 from ..packed import PackedWeight
 from ..rounding import Scale, cast_to_fp8, divide, divide_blocks
@@ -32,9 +35,11 @@ class Mxfp8Layout(Layout):
     """weight: e4m3 [N, K], N and K padded to 32. weight_scale: e8m0 exponents as uint8, swizzled."""
 
     name = "mxfp8"
-    aliases = {alias: {} for alias in ("mx_fp8", "mxfp8_e4m3", "mxfp8_e4m3fn")}
+    aliases = {alias: {} for alias in ("mx_fp8", "mxfp8_e4m3", "mxfp8_e4m3fn", "hybrid_mxfp8")}
     padding = BLOCK
     granule = TILE_ROWS
+    operands = "mxfp8"
+    read_by_expert = True
 
     @classmethod
     def read(cls, tensors: Tensors, options: Options) -> PackedWeight:
@@ -55,6 +60,11 @@ class Mxfp8Layout(Layout):
         rows, columns = cls.stored_shape(weight)
         steps = decode_e8m0(unswizzle(weight.tensors["weight_scale"], rows, columns // BLOCK))
         return weight.tensors["weight"].float().unflatten(1, (-1, BLOCK)).mul_(steps.unsqueeze(-1)).flatten(1)
+
+    @classmethod
+    def reader(cls, weight: PackedWeight) -> Reader:
+        blocks = weight.tensors["weight_scale"].shape[1]
+        return replace(packed_rows("Mxfp8", weight), block_scales="weight_scale", blocks_in_row=blocks)
 
     @classmethod
     def quantize(cls, matrix: Tensor, options: Options, scale: Scale, seed: int | None) -> PackedWeight:

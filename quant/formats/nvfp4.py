@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from ..kernels.readers import Reader, packed_rows
 from ..layout import Layout, Options, Shape, Tensors
 from ..nibbles import pack_nibbles, unpack_nibbles
 from ..packed import PackedWeight
@@ -44,6 +47,10 @@ class Nvfp4Layout(Layout):
     required = ("weight", "weight_scale", "weight_scale_2")
     padding = BLOCK
     granule = TILE_ROWS
+    bits = 4
+    operands = "nvfp4"
+    read_by_expert = True
+    stock_smooths = True
 
     @classmethod
     def read(cls, tensors: Tensors, options: Options) -> PackedWeight:
@@ -69,6 +76,16 @@ class Nvfp4Layout(Layout):
         steps = block_scales.float() * weight.tensors["weight_scale_2"]
         values = decode_e2m1(unpack_nibbles(weight.tensors["weight"], high_first=True))
         return values.unflatten(1, (-1, BLOCK)).mul_(steps.unsqueeze(-1)).flatten(1)
+
+    @classmethod
+    def reader(cls, weight: PackedWeight) -> Reader:
+        # The reader folds the tensor's scale into each block's.
+        return replace(
+            packed_rows("Nvfp4", weight),
+            block_scales="weight_scale",
+            row_scales="weight_scale_2",
+            blocks_in_row=weight.tensors["weight_scale"].shape[1],
+        )
 
     @classmethod
     def quantize(cls, matrix: Tensor, options: Options, scale: Scale, seed: int | None) -> PackedWeight:

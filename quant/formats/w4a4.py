@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..errors import LayoutError, excerpt
+from ..kernels.readers import Reader, packed_rows
 from ..layout import Options, Shape, Tensors
 from ..nibbles import unpack_nibbles
 from ..packed import PackedWeight
@@ -21,6 +22,8 @@ class ConvRotW4A4Layout(IntegerLayout):
 
     name = "convrot_w4a4"
     aliases = {alias: {} for alias in ("int4_convrot", "w4a4_convrot")}
+    bits = 4
+    read_by_expert = True
 
     @classmethod
     def read(cls, tensors: Tensors, options: Options) -> PackedWeight:
@@ -40,6 +43,10 @@ class ConvRotW4A4Layout(IntegerLayout):
     def integers(cls, weight: PackedWeight) -> tuple[Tensor, Tensor]:
         nibbles = unpack_nibbles(weight.tensors["weight"], high_first=False)
         return (nibbles << 4).view(torch.int8) >> 4, weight.tensors["weight_scale"].unsqueeze(-1)
+
+    @classmethod
+    def reader(cls, weight: PackedWeight) -> Reader:
+        return packed_rows("Int4", weight).scaled_by(weight, "weight_scale")
 
     @classmethod
     def stored_shape(cls, weight: PackedWeight) -> Shape:

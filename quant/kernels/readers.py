@@ -9,8 +9,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..formats.gguf import GgufLayout
-from ..formats.grouped import GroupedInt8Layout
 from ..layout import Tensors, as_matrix
 from ..packed import PackedWeight
 from .errors import Unsupported
@@ -27,9 +25,6 @@ ELEMENT_TYPES = {
     torch.float8_e5m2: "E5m2",
     torch.int8: "I8",
 }
-
-_ELEMENTWISE = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise")
-_PACKED = ("nvfp4", "mxfp8", "convrot_w4a4", "asym_w4a8_int8", "w6a8_int8")
 
 
 def element_type(dtype: torch.dtype) -> str:
@@ -59,6 +54,10 @@ class Reader:
     blocks_in_row: int = 0
     #: A thread does best to read a whole part of a GGUF block.
     reads_parts: bool = False
+    #: Whether `row_scales` are left to a `RowScaled` around this reader, or to the matmul.
+    unscaled: bool = False
+    #: The template arguments of the `Corrected` that adds the weight's offsets, if it has any.
+    correction: tuple[int, str] | None = None
 
     @property
     def ragged(self) -> bool:
@@ -67,6 +66,11 @@ class Reader:
     def wrapped(self, outer: str, *arguments: str | int) -> Reader:
         listed = ", ".join(map(str, (self.type, *arguments)))
         return replace(self, type=f"{outer}<{listed}>", reads_parts=False)
+
+    def scaled_by(self, weight: PackedWeight, suffix: str) -> Reader:
+        """With the tensor that holds one scale, or one for each row."""
+        stride = int(weight.tensors[suffix].numel() > 1)
+        return replace(self, row_scales=suffix, row_scale_stride=stride, unscaled=True)
 
     def rotated(self, group: int | None) -> Reader:
         if group and group > STRIP:
@@ -104,86 +108,49 @@ def dense(dtype: torch.dtype, rows: int, columns: int) -> Reader:
     return Reader(name, rows, columns, columns * dtype.itemsize)
 
 
+def packed_rows(type: str, weight: PackedWeight) -> Reader:
+    """For a reader that loads whole words from each row of a matrix of codes."""
+    row_bytes = weight.tensors["weight"].shape[1]
+    if row_bytes % 4:
+        raise Unsupported("the packed rows are not whole words")
+    return Reader(type, *as_matrix(weight.shape), row_bytes)
+
+
 def is_read_by_expert(weight: PackedWeight) -> bool:
     """In a bank of a packed format each expert is padded and scaled alone, so no reader takes it whole."""
-    return weight.format in _PACKED and weight.tensors["weight"].ndim == 3
+    return weight.layout.read_by_expert and weight.tensors["weight"].ndim == 3
 
 
 def stored_codes(weight: PackedWeight) -> Reader:
     """Before any row scale, correction or rotation: what the 8-bit tensor cores take of an 8-bit format."""
-    stored, layout = weight.tensors["weight"], weight.layout
+    stored = weight.tensors["weight"]
     if not stored.numel() or math.prod(weight.shape) >= 2**31:
         raise Unsupported("the weight is empty, or too large for 32-bit indices")
-    if issubclass(layout, GgufLayout):
-        # Blocks that run on from row to row are one long row.
-        *leading, columns = layout.stored_shape(weight)
-        name = f"Gguf<{layout.name.removeprefix('gguf_').upper()}>"
-        # These two are read in so many 2-byte pieces that spreading them out costs more than it saves.
-        reads_parts = layout.name not in ("gguf_q8_0", "gguf_q6_k")
-        return Reader(name, math.prod(leading), columns, stored.shape[-1], reads_parts=reads_parts)
-    rows, columns = as_matrix(weight.shape or (1,))
     if weight.is_plain:
-        return dense(stored.dtype, rows, columns)
-    if weight.format in _ELEMENTWISE:
-        # A bank may have a scale for each row of each expert.
-        rows = max(rows, weight.tensors["weight_scale"].numel())
-        return _with_row_scales(dense(stored.dtype, rows, stored.numel() // rows), weight, "weight_scale")
-    if weight.format not in _PACKED:
+        return dense(stored.dtype, *as_matrix(weight.shape or (1,)))
+    reader = weight.layout.reader(weight)
+    if reader is None:
         raise Unsupported(f"there is no kernel for {weight.format}")
-    return _packed_codes(weight, Reader("", rows, columns, stored.shape[1]))
-
-
-def _packed_codes(weight: PackedWeight, reader: Reader) -> Reader:
-    tensors = weight.tensors
-    if weight.format in ("nvfp4", "mxfp8"):
-        return replace(
-            reader,
-            type=weight.format.capitalize(),
-            block_scales="weight_scale",
-            row_scales="weight_scale_2",
-            blocks_in_row=tensors["weight_scale"].shape[1],
-        )
-    if reader.row_bytes % 4:
-        raise Unsupported("the packed rows are not whole words")
-    if weight.format == "convrot_w4a4":
-        return _with_row_scales(replace(reader, type="Int4"), weight, "weight_scale")
-    assert issubclass(weight.layout, GroupedInt8Layout)
-    group, scales = weight.options["group_size"], tensors["weight_s_rel"]
-    if group % RUN:
-        raise Unsupported(f"there is no kernel for groups of {group}")
-    has_codebook = int("weight_codebook" in tensors)
-    name = f"Grouped<{weight.layout.bits}, {group}, {element_type(scales.dtype)}, {has_codebook}>"
-    grouped = replace(reader, type=name, block_scales="weight_s_rel", blocks_in_row=scales.shape[1])
-    return _with_row_scales(grouped, weight, "weight_s_channel")
-
-
-def _with_row_scales(reader: Reader, weight: PackedWeight, suffix: str) -> Reader:
-    return replace(reader, row_scales=suffix, row_scale_stride=int(weight.tensors[suffix].numel() > 1))
+    return reader
 
 
 def stored_values(weight: PackedWeight) -> Reader:
     """Scaled, but still rotated and without pre_quant_scale: a layer can apply those to its input."""
     reader = _row_scaled(stored_codes(weight))
-    correction = weight.tensors.get("weight_correction")
-    if correction is None:
-        return reader
-    return reader.wrapped("Corrected", weight.options["group_size"], element_type(correction.dtype))
+    return reader.wrapped("Corrected", *reader.correction) if reader.correction else reader
 
 
 def true_values(weight: PackedWeight) -> Reader:
     """What `weight.dequantize` gives, by the same steps in the same order."""
-    group = rotation_of(weight)
-    if "weight_correction" in weight.tensors:
+    group, codes = rotation_of(weight), stored_codes(weight)
+    if codes.correction:
         return stored_values(weight).rotated(group).smoothed(weight)
-    codes = stored_codes(weight)
     unrotated = codes.wrapped("RotatedIntegers") if group == STRIP else codes.rotated(group)
     return _row_scaled(unrotated).smoothed(weight)
 
 
 def _row_scaled(reader: Reader) -> Reader:
-    # nvfp4's scale for the tensor is not one of these: its reader folds that into each block's.
-    has_row_scales = reader.row_scales in ("weight_scale", "weight_s_channel")
-    return reader.wrapped("RowScaled") if has_row_scales else reader
+    return reader.wrapped("RowScaled") if reader.unscaled else reader
 
 
 class Inputs:

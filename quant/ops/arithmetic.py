@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 import torch
 
-from ..formats.fp8 import Fp8Layout
-from ..formats.int8 import IntegerLayout
 from ..kernels.card import ADA, BLACKWELL, TURING
 from ..kernels.readers import rotation_of
 from ..packed import PackedWeight
@@ -44,23 +42,24 @@ def choose_arithmetic(weight: PackedWeight, generation: int, matmul: str) -> tup
         return [], "matmul is exact"
     if weight.options.get("full_precision_matrix_mult"):
         return [], "the file asks for full precision in this layer"
-    if "weight_correction" in weight.tensors:
-        return [], "the int8 matmul cannot apply a weight_correction"
+    if obstacle := weight.layout.matmul_obstacle(weight):
+        return [], obstacle
     if generation < TURING:
         return [], "the device has no 8-bit tensor cores"
 
     as_stored = "the card multiplies this format as it is stored"
-    if issubclass(weight.layout, IntegerLayout):
+    operands = weight.layout.operands
+    if operands == "int8":
         return [Arithmetic("int8", "the file is meant for the int8 tensor cores")], ""
-    is_fp8 = issubclass(weight.layout, Fp8Layout) or (
+    is_fp8 = operands == "fp8" or (
         matmul == "fast" and weight.is_plain and stored in (torch.float8_e4m3fn, torch.float8_e5m2)
     )
     if is_fp8 and generation >= ADA:
         return [Arithmetic("fp8", as_stored)], ""
 
     ways = [Arithmetic("stored", as_stored)]
-    if weight.format in ("nvfp4", "mxfp8") and generation >= BLACKWELL:
-        ways = [Arithmetic(weight.format, as_stored)]
+    if operands in ("nvfp4", "mxfp8") and generation >= BLACKWELL:
+        ways = [Arithmetic(operands, as_stored)]
     if matmul == "fast":
         ways.append(Arithmetic("fp8" if generation >= ADA else "int8", "matmul is fast", recoded=True))
     if weight.is_plain:

@@ -16,7 +16,7 @@ from ..kernels.launcher import current_stream
 from ..kernels.readers import Reader, dense
 from ..layout import Tensors, get_layout_class
 from ..packed import PackedWeight
-from ..quantizer import WRITABLE_FORMATS, quantize
+from ..quantizer import quantize
 from ..rotation import rotation_group
 from ..swizzle import round_up, swizzled_shape
 from .plans import QuantizePlan, QuantizeRequest
@@ -104,15 +104,23 @@ class BlockPacker(Packer):
         return {"weight": codes, "weight_scale": scales, **outer}
 
 
-_PACKERS: dict[str, type[Packer]] = {"nvfp4": BlockPacker, "mxfp8": BlockPacker, "int8_convrot": Int8Packer}
+_PACKERS: dict[str, type[Packer]] = {
+    "float8_e4m3fn": Fp8Packer,
+    "float8_e5m2": Fp8Packer,
+    "nvfp4": BlockPacker,
+    "mxfp8": BlockPacker,
+    "int8_convrot": Int8Packer,
+}
+#: The writable formats that have a kernel. The others are packed by their twins.
+KERNEL_FORMATS = tuple(_PACKERS)
 
 
-@register_layout_op("quantize", WRITABLE_FORMATS)
+@register_layout_op("quantize", KERNEL_FORMATS)
 def quantize_weight(request: QuantizeRequest) -> QuantizePlan | None:
     format, card = request.format, request.card
     if not card.is_cuda:
         return None
-    packer = _PACKERS.get(format, Fp8Packer)
+    packer = _PACKERS[format]
     # The kernel depends on each tensor. Building the usual one tells whether there are any to be had.
     packer(format, torch.bfloat16, 256, card)
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from paged_quant.benchmarks.packed_weights import FORMATS, on_device, random_weight
+from paged_quant.benchmarks.packed_weights import FORMATS, TWIN_FORMATS, on_device, random_weight
 from paged_quant.quant import PackedWeight, quantize
 from paged_quant.quant.kernels import readers
 from paged_quant.quant.kernels.card import describe
@@ -44,6 +44,10 @@ def test_every_format(format):
         ("asym_w4a8_int8", 21, 512, BF16, {"extras": ("weight_codebook",)}),
         ("asym_w4a8_int8", 21, 512, F32, {"extras": ("weight_correction", "f32_groups"), "group_size": 32}),
         ("w6a8_int8", 3, 80, F32, {"convrot_groupsize": 16}),
+        ("w5a8_int8", 7, 320, BF16, {"convrot_groupsize": 64, "extras": ("f32_groups",)}),
+        ("w3a8_int8", 7, 192, F16, {"convrot_groupsize": 64, "group_size": 32}),
+        ("float8_e5m2_blockwise", 70, 200, BF16, {"block_size": (64, 64), "extras": ("bf16_tiles",)}),
+        ("int8_blockwise", 5, 96, F16, {"block_size": (1, 32), "extras": ("pre_quant_scale",)}),
         ("gguf_q8_0", 3, 96, BF16, {}),
         ("gguf_q4_k", 8, 96, F16, {}),  # Its blocks run on from row to row.
     ],
@@ -100,6 +104,12 @@ def test_what_has_no_kernel_gets_the_twin_and_a_reason():
         plan = plan_decode(weight, BF16, GPU, "native")
         assert plan.fallback and why in plan.reason
         assert_same_bits(plan.bind(on_device(weight.tensors, GPU))(), weight.dequantize(BF16))
+
+
+@pytest.mark.parametrize("format", TWIN_FORMATS)
+def test_rare_types_give_the_same_bits_on_the_gpu(format):
+    pytest.importorskip("gguf")
+    check(random_weight(format, 9, 512), F32, "torch")
 
 
 def test_unscaled_fp8():

@@ -30,11 +30,18 @@ def _packed(format, shape=(48, 256), seed=0):
     if format.startswith("gguf_"):
         blocks = _random_bytes(generator, *rows, columns // layout.block_values * layout.block_bytes)
         blocks[..., 1::2] &= 0xBF  # Every aligned pair of bytes is then a finite fp16.
+        if format in ("gguf_mxfp4", "gguf_iq1_m"):
+            blocks &= 0x7B  # These keep their factors elsewhere.
         return layout.read({"weight": blocks}, {})
     if format == "convrot_w4a4":
         codes = _random_bytes(generator, *rows, columns // 2)
         return layout.read({"weight": codes, "weight_scale": row_scales}, {})
-    if format in ("asym_w4a8_int8", "w6a8_int8"):
+    if format.endswith("_blockwise"):
+        codes = (_trained(*shape, seed=seed) * 1000).clamp(-127, 127).to(layout.dtype)
+        grid = (*rows[:-1], -(-rows[-1] // 32), columns // 32)
+        scales = torch.rand(grid, generator=generator) * 1e-3 + 1e-4
+        return layout.read({"weight": codes, "weight_scale": scales}, {"block_size": 32})
+    if format.endswith("a8_int8"):
         tensors = {
             "weight": _random_bytes(generator, *rows, columns * layout.bits // 8),
             "weight_s_rel": (torch.rand(*rows, columns // 16, generator=generator) * 4).to(
@@ -43,6 +50,10 @@ def _packed(format, shape=(48, 256), seed=0):
             "weight_s_channel": row_scales,
             "weight_correction": torch.randn(*rows[:-1], columns // 16, rows[-1], generator=generator) * 1e-3,
         }
+        if layout.bits % 2:
+            del tensors["weight_correction"]
+        if layout.bits == 3:
+            tensors["weight_codebook"] = torch.linspace(-30, 30, 8)
         return layout.read(tensors, {})
     return quant.quantize(_trained(*shape, seed=seed), format)
 

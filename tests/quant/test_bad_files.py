@@ -133,7 +133,7 @@ def test_codes_that_lost_both_marker_and_scale(packed, write, refusal, format):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ({"format": "int8_blockwise"}, "'int8_blockwise' is unknown"),
+        ({"format": "int2_lattice"}, "'int2_lattice' is unknown"),
         ({"format": "x\nFAKE LOG LINE"}, "is unknown"),
         ({"format": 8}, "not a name"),
         ([1], "names no format"),

@@ -99,7 +99,11 @@ def test_packed_sources_are_kept_converted_or_decoded_for_stock(packed, trained,
     [
         ("double_blocks.0.img_attn.qkv.weight", (9216, 3072), quant.WRITABLE_FORMATS),
         ("encoder.block.3.layer.1.DenseReluDense.wo.weight", (4096, 10240), quant.WRITABLE_FORMATS),
-        ("blocks.0.ffn.0.weight", (80, 256), ("float8_e4m3fn", "float8_e5m2", "nvfp4", "int8_convrot")),
+        (
+            "blocks.0.ffn.0.weight",
+            (80, 256),
+            ("float8_e4m3fn", "float8_e5m2", "nvfp4", "int8_convrot", "asym_w4a8_int8"),
+        ),
         (
             "input_blocks.4.1.transformer_blocks.0.attn2.to_k.weight",
             (640, 2048),

@@ -16,6 +16,8 @@ gguf = pytest.importorskip("gguf")
 
 F32 = torch.float32
 TYPES = ["Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL", "Q6_K", "Q5_K", "Q4_K", "IQ4_XS", "Q3_K", "Q2_K"]
+TYPES += ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"]
+TYPES += ["TQ1_0", "TQ2_0", "MXFP4", "NVFP4"]
 
 
 def q8_0(tensor):
@@ -47,6 +49,8 @@ def assert_equal(found, expected):
 
 @pytest.mark.parametrize("kind", TYPES)
 def test_random_blocks_decode_to_the_packages_bits(write_gguf, refusal, kind):
+    if kind not in gguf.GGMLQuantizationType.__members__:
+        pytest.skip(f"this gguf package is older than {kind}")
     ggml_type = gguf.GGMLQuantizationType[kind]
     blocks = np.random.default_rng(0).integers(0, 256, (2048, gguf.GGML_QUANT_SIZES[ggml_type][1]), np.uint8)
     with np.errstate(all="ignore"):
@@ -185,9 +189,7 @@ def test_mistral_gets_its_tekken_vocabulary(write_gguf):
 
 def test_refusals(write_gguf, refusal):
     ones = torch.ones(8, 8)
-    refusal(
-        write_gguf({"a.weight": (torch.zeros(1, 66, dtype=torch.uint8), "IQ2_XXS")}), "IQ2_XXS", "a.weight"
-    )
+    refusal(write_gguf({"a.weight": (torch.zeros(1, 292, dtype=torch.uint8), "Q8_K")}), "Q8_K", "a.weight")
     refusal(write_gguf({"token_embd.weight": ones}, "mamba"), "architecture mamba")
     refusal(write_gguf({"blk.0.ffn_up_exps.weight": ones}, "llama"), "no place", "blk.0.ffn_up_exps.weight")
     refusal(write_gguf({"blk.0.attn_q.weight": ones}, "llama"), "head count", "blk.0.attn_q.weight")

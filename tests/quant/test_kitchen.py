@@ -28,11 +28,13 @@ CASES = {
         {**ROTATED, "convrot_groupsize": 64},
     ),
     "w4a4": ("TensorCoreConvRotW4A4Layout", {"format": "convrot_w4a4"}, {}),
-    "w4a8 codebook": (*W4A8, {}),
+    "asym_w4a8_int8": (*W4A8, {}),
     "w4a8 uniform": (*W4A8, {"codebook": False}),
     "w4a8 correction": (*W4A8, {"symmetric": False}),
     "w4a8 f32 scales": (W4A8[0], {**W4A8[1], "group_size": 32}, {"group_size": 32, "scale_dtype": F32}),
     "w6a8": (W4A8[0], {"format": "w6a8_int8"}, {"bits": 6}),
+    "w5a8": (W4A8[0], {"format": "w5a8_int8"}, {"bits": 5}),
+    "w3a8": (W4A8[0], {"format": "w3a8_int8"}, {"bits": 3}),
 }
 
 
@@ -52,7 +54,7 @@ def quantized_by_kitchen(case, exact):
 
 @pytest.mark.parametrize("case", CASES)
 def test_kitchens_files_decode_to_kitchens_values(case, trained, write, marker):
-    exact = trained(136, 512 if "4a" in case or "rot" in case or "6a" in case else 200)
+    exact = trained(136, 512 if "4a" in case or "a8" in case or "rot" in case else 200)
     tensors, expected = quantized_by_kitchen(case, exact)
     path = write({**tensors, "a.comfy_quant": marker(CASES[case][1])})
     weight = quant.open_checkpoint(path).entries["a.weight"].fit(exact.shape)

@@ -115,7 +115,7 @@ def test_rows_of_an_embedding(packed, any_format):
     table = packed(any_format)
     index = torch.tensor([[47, 0], [5, 5]])
     rows = table.take_rows(index)
-    if any_format in ("nvfp4", "mxfp8"):
+    if any_format in ("nvfp4", "mxfp8") or any_format.endswith("_blockwise"):
         assert rows is None
     else:
         assert torch.equal(rows.dequantize(F32), table.dequantize(F32)[index.flatten()])

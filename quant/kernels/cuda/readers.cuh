@@ -67,7 +67,26 @@ struct Int4 {
     }
 };
 
-// W4A8 and W6A8 as the int8 codes that they stand for.
+// One code for each value, and a scale for each tile of ROWS by COLUMNS.
+template <class T, int ROWS, int COLUMNS, class Scale>
+struct Tiled {
+    static_assert(COLUMNS % RUN == 0, "a run must lie in one tile");
+
+    static INLINE Run read(const Matrix& m, u32 row, u32 column) {
+        const float scale = load_one<Scale>(m.block_scales, row / ROWS * m.blocks_in_row + column / COLUMNS);
+        return load_run<T>(m.row(row), column) * scale;
+    }
+};
+
+// Eight bit pairs, as a byte each. Each product moves two pairs to bit 4 of their bytes, and nothing carries.
+INLINE Words<2> pairs_to_high_nibbles(u32 pairs) {
+    const auto spread = [](u32 four) {
+        return ((four & 0x33) * 0x10010u & 0x00300030u) | ((four & 0xCC) * 0x400400u & 0x30003000u);
+    };
+    return {spread(pairs), spread(pairs >> 8)};
+}
+
+// W3A8 to W6A8 as the int8 codes that they stand for.
 template <int BITS, int GROUP, class Scale, bool CODEBOOK>
 struct Grouped {
     static_assert(GROUP % RUN == 0, "a run must lie in one group");
@@ -79,25 +98,35 @@ struct Grouped {
         return I8::pack(unrounded(m, row, column));
     }
 
+    // A byte for each code. A row is a plane of low bits, then a plane of the others.
+    static INLINE Words<2> codes(const Matrix& m, u32 row, u32 column) {
+        const u8* top = m.row(row) + m.columns / (BITS == 3 ? 4 : 2);
+        if constexpr (BITS == 3) {
+            const Words<2> low =
+                pairs_to_high_nibbles(__ldg(reinterpret_cast<const u16*>(m.row(row) + column / 4)));
+            return with_high_bits({low[0] >> 4, low[1] >> 4}, bits_to_bytes(__ldg(top + column / 8)), 2);
+        } else {
+            const Words<2> low = nibbles_to_bytes(load_nibbles(m, row, column));
+            if constexpr (BITS == 5) return with_high_bits(low, bits_to_bytes(__ldg(top + column / 8)), 4);
+            if constexpr (BITS == 6) {
+                const u32 pairs = __ldg(reinterpret_cast<const u16*>(top + column / 4));
+                return with_high_bits(low, pairs_to_high_nibbles(pairs), 0);
+            }
+            return low;
+        }
+    }
+
     static INLINE Run unrounded(const Matrix& m, u32 row, u32 column) {
-        const u32 nibbles = load_nibbles(m, row, column);
         const float scale = load_one<Scale>(m.block_scales, row * m.blocks_in_row + column / GROUP);
         Run run;
-        if constexpr (CODEBOOK) {
+        if constexpr (CODEBOOK && BITS == 4) {
+            const u32 nibbles = load_nibbles(m, row, column);
             UNROLL for (int i = 0; i < RUN; ++i) run[i] = __ldg(m.codebook + (nibbles >> 4 * i & 15));
+        } else if constexpr (CODEBOOK) {
+            const Words<2> bytes = codes(m, row, column);
+            UNROLL for (int i = 0; i < RUN; ++i) run[i] = __ldg(m.codebook + (bytes[i / 4] >> i % 4 * 8 & 255));
         } else {
-            Words<2> codes = nibbles_to_bytes(nibbles);
-            if constexpr (BITS == 6) {
-                const u32 pairs =
-                    __ldg(reinterpret_cast<const u16*>(m.row(row) + m.columns / 2 + column / 4));
-                UNROLL for (int half = 0; half < 2; ++half) {
-                    // Each product moves two pairs to bit 4 of their bytes, and nothing carries.
-                    const u32 four = pairs >> 8 * half;
-                    codes[half] |=
-                        ((four & 0x33) * 0x10010u & 0x00300030u) | ((four & 0xCC) * 0x400400u & 0x30003000u);
-                }
-            }
-            run = bytes_to_run(codes, 1 << (BITS - 1));
+            run = bytes_to_run(codes(m, row, column), 1 << (BITS - 1));
         }
         UNROLL for (int i = 0; i < RUN; ++i) run[i] = clamp_magnitude(run[i] * scale, I8::LIMIT);
         return run;
