@@ -8,17 +8,31 @@ import math
 import sys
 import time
 from fnmatch import fnmatch
+from functools import reduce
 from pathlib import Path
+from typing import get_args
 
 import torch
 from harness.testbed import Testbed, temporary_testbed
-from suite.cases import Case, in_running_order
-from suite.figures import FIGURES, PROFILED, QUICK, Results
+from suite.cases import Case, Side, in_running_order
+from suite.catalogue import FIGURES
+from suite.figures import Results
+from suite.paging_figures import PROFILED, QUICK
 from suite.plot import plot_card_sizes
-from suite.report import duration, markdown
+from suite.report import duration, kernel_lists, markdown
 from suite.runner import Runner
+from suite.sides import Sides
+from suite.split import PARTS, split
 from suite.tasks import Measurement
 from suite.workloads import FULL, TINY
+
+SIDES = [side for side in get_args(Side) if side != "profiled"]
+
+
+def folder(text: str) -> Path:
+    if not Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a folder")
+    return Path(text).resolve()
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -28,19 +42,26 @@ def parse_arguments() -> argparse.Namespace:
     add("--only", nargs="+", default=[], metavar="FIGURE", help="figures to measure; * matches anything")
     add("--quick", action="store_true", help="the main fp8 and int8 figures, with --no-fast and --repeats 1")
     add("--no-fast", action="store_true", help="leave out stock with --fast")
+    add("--sides", nargs="+", choices=SIDES, default=SIDES, help="measure only these (default: all)")
+    add("--baseline", type=folder, metavar="FOLDER", help="another checkout of the pack, to compare with")
+    add("--gguf", type=folder, metavar="FOLDER", help="ComfyUI-GGUF (default: the one in custom_nodes)")
+    add("--kitchen", type=folder, metavar="FOLDER", help="has the comfy-kitchen for stock's int8 attention")
     add("--repeats", type=int, default=2, help="loads and whole prompts to time (default: 2)")
     add("--profile", action="store_true", help="add kernel and Python profiles of our steps")
     add("--tiny", action="store_true", help="miniature models, to try the benchmark itself; needs no GPU")
     add("--deadline", type=float, default=math.inf, metavar="SECONDS", help="start no case after this time")
     add("--out", type=Path, default=Path("build/benchmark"), help="for results (default: %(default)s)")
-    add("--scratch", type=Path, help="for the generated models, up to 45 GB (default: the temporary folder)")
+    add("--scratch", type=Path, help="for the generated models, up to 50 GB (default: the temporary folder)")
     add("--report", action="store_true", help="measure nothing; redo the tables and the plot in --out")
+    add("--merge", nargs="+", type=Path, metavar="FILE", help="like --report, from these runs' results.json")
     args = parser.parse_args()
     if args.quick:
         args.only, args.no_fast, args.repeats = [*args.only, *QUICK], True, 1
     for pattern in args.only:
         if not any(fnmatch(figure.key, pattern) for figure in FIGURES):
             parser.error(f"no figure matches {pattern!r}; choose from {keys}")
+    if args.no_fast:
+        args.sides = [side for side in args.sides if side != "fast"]
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
     return args
@@ -48,7 +69,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def chosen_cases(args: argparse.Namespace) -> list[Case]:
     figures = [f for f in FIGURES if any(fnmatch(f.key, pattern) for pattern in args.only or ["*"])]
-    cases = [case for f in figures for case in f.cases if not (args.no_fast and case.side == "fast")]
+    cases = [case for f in figures for case in f.cases if case.side in args.sides]
     if args.profile:
         cases += [case for case in PROFILED if any(case.model == other.model for other in cases)]
     return in_running_order(cases)
@@ -57,24 +78,44 @@ def chosen_cases(args: argparse.Namespace) -> list[Case]:
 def measure(args: argparse.Namespace, testbed: Testbed) -> None:
     """Saves after every case, so that a run that is cut short keeps what it has."""
     start = time.monotonic()
-    runner = Runner(testbed, TINY if args.tiny else FULL)
+    gguf = args.gguf or testbed.comfy / "custom_nodes" / "ComfyUI-GGUF"
+    runner = Runner(Sides(testbed, args.baseline, gguf, args.kitchen), TINY if args.tiny else FULL)
     runner.machine["models"] = "miniature" if args.tiny else "full-size"
     cases: dict[str, Measurement] = {}
     profiles = ""
     try:
         for case, measurement in runner.run(chosen_cases(args), args.repeats, start + args.deadline):
-            outcome = measurement.get("error") or duration(measurement.get("seconds"))
-            print(f"[{time.monotonic() - start:4.0f} s] {case.key}: {outcome}", flush=True)
+            print(f"[{time.monotonic() - start:4.0f} s] {case.key}: {outcome(measurement)}", flush=True)
             if "profile" in measurement:
                 profiles += f"==== {case.key}\n{measurement['profile']}\n"
                 (args.out / "profile.txt").write_text(profiles)
             else:
                 cases[case.key] = measurement
-            (args.out / "results.json").write_text(json.dumps({"machine": runner.machine, "cases": cases}))
+            save(Results(runner.machine, cases, runner.skipped), args.out)
             save_logs(runner, args.out)
     finally:
         runner.stop()
+        save(Results(runner.machine, cases, runner.skipped), args.out)
         save_logs(runner, args.out)
+
+
+def outcome(measurement: Measurement) -> str:
+    text = str(measurement.get("error") or duration(measurement.get("seconds")))
+    if "trace" in measurement:
+        parts = split(measurement["trace"])
+        text += "".join(f", {part} {duration(parts[part])}" for part in PARTS)
+    return text
+
+
+def save(results: Results, out: Path) -> None:
+    (out / "results.json").write_text(json.dumps(vars(results)))
+
+
+def read(files: list[Path]) -> Results:
+    try:
+        return reduce(Results.merged, (Results(**json.loads(file.read_text())) for file in files))
+    except (OSError, ValueError) as error:
+        sys.exit(f"Could not read the results. {error}")
 
 
 def save_logs(runner: Runner, out: Path) -> None:
@@ -85,16 +126,18 @@ def save_logs(runner: Runner, out: Path) -> None:
 def main() -> int:
     args = parse_arguments()
     saved = args.out / "results.json"
-    if not args.report:
+    if not (args.report or args.merge):
         if not (args.tiny or torch.cuda.is_available()):
             sys.exit("Found no CUDA device. Add --tiny to try the benchmark on the CPU.")
         with temporary_testbed(args.scratch) as testbed:
             args.out.mkdir(parents=True, exist_ok=True)
             saved.unlink(missing_ok=True)
             measure(args, testbed)
-    if not saved.exists():
-        sys.exit(f"There are no results in {args.out}.")
-    results = Results(**json.loads(saved.read_text()))
+    results = read(args.merge or [saved])
+    if args.merge:
+        args.out.mkdir(parents=True, exist_ok=True)
+        save(results, args.out)
+    (args.out / "kernels.txt").write_text(kernel_lists(results))
     tables = markdown(results)
     (args.out / "results.md").write_text(tables)
     print(f"\n{tables}")

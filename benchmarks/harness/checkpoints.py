@@ -5,18 +5,21 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 import threading
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from .tensor_file import Piece, write_pieces
+from .gguf_file import Q4_0_BLOCK, q4_0, write_gguf
+from .tensor_file import Piece, write_pieces, write_tensors
 
 
 class Format(NamedTuple):
@@ -122,6 +125,34 @@ def _quantized_layout(shape: tuple[int, ...], format: str, device: torch.device)
     return {suffix: tensor.to("meta") for suffix, tensor in sample.items()}
 
 
+def _fits(shape: tuple[int, ...], format: str) -> bool:
+    multiple = Q4_0_BLOCK if format == "q4_0" else FORMATS[format].multiple
+    return shape[0] >= _NARROWEST and shape[1] % multiple == 0
+
+
+def _stored(weight: torch.Tensor, format: str, *, gguf: bool) -> dict[str, torch.Tensor]:
+    if format == "q4_0":
+        return {"weight": q4_0(weight)}
+    if gguf:
+        return {"weight": weight.half() if weight.ndim == 2 else weight.float()}
+    return {"weight": weight} if format == "bf16" else _quantized(weight, format)
+
+
+def _named(key: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """A parameter's tensors by their keys in the file. The one called "weight" is the parameter itself."""
+    layer = key.removesuffix("weight")
+    return {key if suffix == "weight" else layer + suffix: tensor for suffix, tensor in tensors.items()}
+
+
+def _write(path: Path, writer: Callable[..., None], *contents: object) -> None:
+    unfinished = path.with_suffix(".part")
+    try:
+        writer(unfinished, *contents)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
 class ModelFolder:
     """A ComfyUI `models` folder whose files are generated on demand, on `device`."""
 
@@ -161,7 +192,8 @@ class ModelFolder:
 
     def path(self, architecture: str, format: str = "bf16", seed: int = 0) -> Path:
         folder = _FOLDERS.get(architecture.split("_")[0], "diffusion_models")
-        return self.root / folder / f"{architecture}-{format}-{seed}.safetensors"
+        suffix = "gguf" if format == "q4_0" else "safetensors"
+        return self.root / folder / f"{architecture}-{format}-{seed}.{suffix}"
 
     def model(self, architecture: str, format: str = "bf16", seed: int = 0) -> str:
         """Writes a model unless it is there, and returns its name in the loader's menu.
@@ -171,37 +203,46 @@ class ModelFolder:
         path = self.path(architecture, format, seed)
         if not path.exists():
             metadata = self._description(architecture)["metadata"]
-            self._write(path, self._pieces(architecture, format, seed, ""), metadata)
+            _write(path, write_pieces, self._pieces(architecture, format, seed, ""), metadata)
         return path.name
+
+    def draft(self, architecture: str, format: str) -> Callable[[], None]:
+        """Makes a model in RAM whose blocks all hold the first one's weights, and returns its writer.
+
+        The writer needs no device, so it can run while a server is timed. `format` may also be "q4_0".
+        """
+        distinct: dict[tuple[Parameter, str], dict[str, torch.Tensor]] = {}
+        tensors = {}
+        for parameter, chosen in self._formats(architecture, format):
+            first = parameter._replace(name=re.sub(r"(blocks|layers|refiner)\.\d+", r"\1.0", parameter.name))
+            if (first, chosen) not in distinct:
+                stored = _stored(random_weight(first, 0, self.device), chosen, gguf=format == "q4_0")
+                distinct[first, chosen] = {suffix: tensor.cpu() for suffix, tensor in stored.items()}
+            tensors |= _named(parameter.name, distinct[first, chosen])
+        path = self.path(architecture, format)
+        if format == "q4_0":
+            return partial(_write, path, write_gguf, architecture.split("_")[0], tensors)
+        return partial(_write, path, write_tensors, tensors, self._description(architecture)["metadata"])
 
     def checkpoint(self, name: str, parts: Mapping[str, tuple[str, str]]) -> str:
         """Writes an all-in-one checkpoint. `parts` maps each key prefix to an architecture and a format."""
         path = self.root / "checkpoints" / name
         if not path.exists():
             pieces = [piece for prefix, part in parts.items() for piece in self._pieces(*part, 0, prefix)]
-            self._write(path, pieces, {})
+            _write(path, write_pieces, pieces, {})
         return name
 
-    def _write(self, path: Path, pieces: list[Piece], metadata: Mapping[str, str]) -> None:
-        unfinished = path.with_suffix(".part")
-        try:
-            write_pieces(unfinished, pieces, metadata)
-            unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
+    def _formats(self, architecture: str, format: str) -> Iterator[tuple[Parameter, str]]:
+        turns = cycle(format.split("+"))
+        for parameter in self.parameters(architecture):
+            chosen = next(turns) if parameter.in_block else "bf16"
+            yield parameter, chosen if chosen == "bf16" or _fits(parameter.shape, chosen) else "bf16"
 
     def _pieces(self, architecture: str, format: str, seed: int, prefix: str) -> list[Piece]:
-        formats = format.split("+")
-        pieces, turn = [], 0
-        for parameter in self.parameters(architecture):
-            chosen = formats[turn % len(formats)] if parameter.in_block else "bf16"
-            turn += parameter.in_block
-            if chosen != "bf16" and (
-                parameter.shape[1] % FORMATS[chosen].multiple or parameter.shape[0] < _NARROWEST
-            ):
-                chosen = "bf16"
-            pieces.append(self._piece(parameter, chosen, seed, prefix + parameter.name))
-        return pieces
+        formats = self._formats(architecture, format)
+        return [
+            self._piece(parameter, chosen, seed, prefix + parameter.name) for parameter, chosen in formats
+        ]
 
     def _piece(self, parameter: Parameter, format: str, seed: int, key: str) -> Piece:
         weight = partial(random_weight, parameter, seed, self.device)
@@ -209,8 +250,5 @@ class ModelFolder:
             layout = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
             return Piece({key: layout}, lambda: {key: weight()})
 
-        def named(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-            return {key.removesuffix("weight") + suffix: tensor for suffix, tensor in tensors.items()}
-
         layouts = _quantized_layout(parameter.shape, format, self.device)
-        return Piece(named(layouts), lambda: named(_quantized(weight(), format)))
+        return Piece(_named(key, layouts), lambda: _named(key, _quantized(weight(), format)))

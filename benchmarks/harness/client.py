@@ -65,7 +65,7 @@ class Result:
 
     @property
     def timing(self) -> Json:
-        """The timed sampler's report: `first_step_at`, `step_seconds` and, if asked for, `profile`."""
+        """The sampler's report: `first_step_at`, `step_seconds`, `memory`, and any profile or trace."""
         (only,) = self.ui("timing")
         return dict(only)
 
@@ -155,14 +155,14 @@ class Client:
     def interrupt(self) -> None:
         self.post("/interrupt", {})
 
-    def free(self, *, forget: bool = True) -> None:
+    def free(self, *, forget: bool = True, timeout: float = 300) -> None:
         """Unloads all models and, with `forget`, drops the cached nodes too. Returns when that is done."""
         self.post("/free", {"unload_models": True, "free_memory": forget})
         # The worker reads the request after a prompt, so the second of two prompts runs after the work.
         for _ in range(2):
             graph = Graph()
             graph.add("ProbeIdle", nonce=uuid.uuid4().hex)
-            self.run(graph)
+            self.run(graph, timeout)
 
     def stats(self) -> Json:
         return dict(self.get("/paged_quant/stats"))

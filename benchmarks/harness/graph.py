@@ -72,6 +72,11 @@ class Graph:
     def watermark(self, model: Link, gb: float = -1, keep_gb: float = 0, priority: str = "normal") -> Link:
         return self.add("SetVRAMWatermark", model=model, watermark_gb=gb, keep_gb=keep_gb, priority=priority)
 
+    def plan_for(self, multiprocessors: int = 0, generation: int = 0) -> Link:
+        """Models that later prompts load get the kernels of such a card. 0 is what the card really has."""
+        nonce = uuid.uuid4().hex
+        return self.add("ProbePlanFor", multiprocessors=multiprocessors, generation=generation, nonce=nonce)
+
     def rerun(self, value: Link) -> Link:
         """Passes a value on so that the nodes after it run again, and those before it stay cached."""
         return self.add("ProbeRerun", value=value, nonce=uuid.uuid4().hex)
@@ -117,9 +122,19 @@ class Graph:
         )
 
     def sample_timed(
-        self, model: Link, sampling: Sampling, positive: Link | None = None, *, profile: bool = False
+        self,
+        model: Link,
+        sampling: Sampling,
+        positive: Link | None = None,
+        *,
+        profile: bool = False,
+        trace: bool = False,
+        multiprocessors: int = 0,
     ) -> Link:
-        """The same sampling through SamplerCustom, with step times in `Result.timing`."""
+        """The same sampling through SamplerCustom, with step times in `Result.timing`.
+
+        `trace` adds the last step's kernels. With `multiprocessors`, the steps run on a slice of the card.
+        """
         sigmas = self.add(
             "BasicScheduler", model=model, scheduler="simple", steps=sampling.steps, denoise=1.0
         )
@@ -127,7 +142,9 @@ class Graph:
             "SamplerCustom",
             add_noise=True,
             noise_seed=sampling.seed,
-            sampler=self.add("ProbeTimedEuler", profile=profile),
+            sampler=self.add(
+                "ProbeTimedEuler", profile=profile, trace=trace, multiprocessors=multiprocessors
+            ),
             sigmas=sigmas,
             **self._sampler_inputs(model, sampling, positive, None, None),
         )

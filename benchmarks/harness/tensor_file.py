@@ -28,7 +28,7 @@ _STAGING_BYTES = 32 * 2**20
 class Piece(NamedTuple):
     """Tensors that are computed together, such as a quantized weight and its scales."""
 
-    layout: Mapping[str, torch.Tensor]  # their shapes and dtypes, on the meta device
+    layout: Mapping[str, torch.Tensor]  # read for their shapes and dtypes alone
     compute: Callable[[], Mapping[str, torch.Tensor]]
 
 
@@ -55,6 +55,12 @@ def write_pieces(path: Path, pieces: Sequence[Piece], metadata: Mapping[str, str
 
     with ThreadPoolExecutor(_WRITERS) as pool:
         list(pool.map(write, pieces))
+
+
+def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> None:
+    """For tensors that are at hand. Several names may share one, which the safetensors package refuses."""
+    pieces = [Piece({name: tensor}, {name: tensor}.copy) for name, tensor in tensors.items()]
+    write_pieces(path, pieces, metadata)
 
 
 def _staged(chunk: torch.Tensor, buffers: threading.local) -> torch.Tensor:

@@ -19,7 +19,7 @@ class Testbed:
     __test__ = False  # pytest goes by the name
 
     def __init__(self, comfy: Path, root: Path) -> None:
-        self._comfy, self._root = comfy, root
+        self.comfy, self._root = comfy, root
         self.on_gpu = torch.cuda.is_available()
         self.models = ModelFolder(comfy, root / "models", "cuda" if self.on_gpu else "cpu")
         # Together these give a model that is quick to run and still spans dozens of pages.
@@ -28,7 +28,7 @@ class Testbed:
 
     def server(self, name: str, **options: Any) -> Server:
         """A server that has not been started. The options are `Server`'s."""
-        return Server(self._comfy, self._root / name, self.models.root, cpu=not self.on_gpu, **options)
+        return Server(self.comfy, self._root / name, self.models.root, cpu=not self.on_gpu, **options)
 
 
 @contextmanager

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from .figures import CURVE, FP8_WHOLE, Results
+from .figures import Results
+from .paging_figures import CURVE, FP8_WHOLE
 
 
 def plot_card_sizes(results: Results, path: Path) -> None:

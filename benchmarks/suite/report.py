@@ -3,27 +3,55 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+from . import family_figures, paging_figures
 from .cases import Case
-from .figures import LIMITS, SPEEDUPS, Limit, Results, Speedup
+from .catalogue import LIMITS
+from .figures import Limit, Results, Speedup
+from .split import PARTS, part_of, split
 
 _TIME_COLUMNS = ("Time", "Slowest", "First step", "Waited for copies")
-_CASE_COLUMNS = ("Case", *_TIME_COLUMNS, "Streamed a step", "Peak VRAM", "Peak private RAM")
+_CASE_COLUMNS = ("Case", *_TIME_COLUMNS, "Streamed a step", "Activations", "Peak VRAM", "Peak private RAM")
+_VERDICT_COLUMNS = ("Ours", "Speed-up", "Target", "Met", "Output differs")
+_SPLIT_COLUMNS = ("Case", "Step", "Attention", "Matmul", "The rest", "Activations", "Fused blocks")
+_LISTED_KERNELS = 30
 
 
 def markdown(results: Results) -> str:
     """The figures whose cases were tried, then every case by itself."""
-    speedups = [_speedup_row(results, figure) for figure in SPEEDUPS if _tried(results, figure.cases[:2])]
+    families, paging = (
+        [_speedup_row(results, figure) for figure in figures if _tried(results, figure.cases[:2])]
+        for figures in (family_figures.SPEEDUPS, paging_figures.SPEEDUPS)
+    )
+    splits = [_split_row(key, measurement) for key, measurement in _traced(results)]
     limits = [_limit_row(results, figure) for figure in LIMITS if _tried(results, figure.cases)]
-    against_stock = ["Case", "Stock", "Stock `--fast`", "Ours", "Speed-up", "Target", "Met", "Output differs"]
     sections = [
         _machine(results),
-        _table(against_stock, speedups),
+        "\n".join(f"- Skipped {what}: {reason}." for what, reason in results.skipped.items()),
+        _table(["Case", "Against", "Theirs", *_VERDICT_COLUMNS], families),
+        _table(_SPLIT_COLUMNS, splits),
+        _table(["Case", "Stock", "Stock `--fast`", *_VERDICT_COLUMNS], paging),
         _table(["Figure", "Measured", "At most", "Met"], limits),
         _table(_CASE_COLUMNS, [_case_row(results, key) for key in results.cases]),
     ]
     return "\n\n".join(section for section in sections if section) + "\n"
+
+
+def kernel_lists(results: Results) -> str:
+    """The slowest kernels of each traced step: milliseconds, launches, stream, part and name."""
+    lines = []
+    for key, measurement in _traced(results):
+        lines.append(f"==== {key}")
+        for kernel in measurement["trace"][:_LISTED_KERNELS]:
+            numbers = f"{1000 * kernel['seconds']:9.2f} ms {kernel['count']:6}x  stream {kernel['stream']:<4}"
+            lines.append(f"{numbers} {part_of(kernel['name']):9} {kernel['name']}")
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _traced(results: Results) -> list[tuple[str, Mapping[str, Any]]]:
+    return [(key, measurement) for key, measurement in results.cases.items() if "trace" in measurement]
 
 
 def _tried(results: Results, cases: Iterable[Case]) -> bool:
@@ -52,6 +80,10 @@ def duration(seconds: float | None) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"
 
 
+def _size(size: float | None) -> str:
+    return "" if size is None else f"{size / 2**30:.2f} GiB"
+
+
 def _time(results: Results, case: Case) -> str:
     return "failed" if results.get(case, "error") else duration(results.get(case))
 
@@ -63,14 +95,40 @@ def _verdict(met: bool, target: float | None) -> str:
 
 
 def _speedup_row(results: Results, figure: Speedup) -> list[str]:
-    ours, stock = figure.ours, figure.ours.on("stock")
-    times = [_time(results, case) for case in (stock, ours.on("fast"), ours)]
+    ours, theirs = figure.cases[:2]
+    if ours.traced:
+        times = [_rival(results, theirs), _time(results, theirs), _time(results, ours)]
+    else:
+        times = [_time(results, case) for case in (theirs, ours.on("fast"), ours)]
     target = f"{figure.target:g}x" if figure.target else ""
-    if results.get(ours) is None or results.get(stock) is None:
+    if results.get(ours) is None or results.get(theirs) is None:
         return [figure.title, *times, "", target, _verdict(False, figure.target), ""]
-    ratio = results.get(stock) / results.get(ours)
+    ratio = results.get(theirs) / results.get(ours)
     met = _verdict(ratio >= (figure.target or 0), figure.target)
-    return [figure.title, *times, f"{ratio:.2f}x", target, met, _difference(results, ours, stock)]
+    return [figure.title, *times, f"{ratio:.2f}x", target, met, _difference(results, ours, theirs)]
+
+
+def _rival(results: Results, case: Case) -> str:
+    if case.side == "int8_attention":
+        return f"Stock with the int8 attention of comfy-kitchen {results.get(case, 'comfy_kitchen') or ''}"
+    return "ComfyUI-GGUF" if case.side == "gguf" else "Stock"
+
+
+def _split_row(key: str, measurement: Mapping[str, Any]) -> list[str]:
+    parts = split(measurement["trace"])
+    times = [measurement["seconds"], *(parts[part] for part in PARTS)]
+    blocks = measurement.get("blocks")
+    fused = (
+        f"{sum(b['count'] for b in blocks if b['fused'])} of {sum(b['count'] for b in blocks)}"
+        if blocks
+        else ""
+    )
+    return [
+        key,
+        *(f"{1000 * seconds:.0f} ms" for seconds in times),
+        _size(measurement["activation_bytes"]),
+        fused,
+    ]
 
 
 def _difference(results: Results, ours: Case, stock: Case) -> str:
@@ -80,10 +138,12 @@ def _difference(results: Results, ours: Case, stock: Case) -> str:
 
 
 def _limit_row(results: Results, figure: Limit) -> list[str]:
-    target = "" if figure.target is None else f"{figure.target:g}{figure.unit}"
+    target = "" if figure.target is None else f"{figure.target:.3g}{figure.unit}"
     if any(results.get(case) is None for case in figure.cases):
         return [figure.title, "failed", target, _verdict(False, figure.target)]
     value = figure.formula(results, *figure.cases)
+    if value is None:
+        return [figure.title, "not measured", target, ""]
     digits = {"": 0, "%": 1}.get(figure.unit, 2)
     met = _verdict(value <= (figure.target or 0), figure.target)
     return [figure.title, f"{value:.{digits}f}{figure.unit}", target, met]
@@ -96,9 +156,8 @@ def _case_row(results: Results, key: str) -> list[str]:
         return [key, f"failed: {reason}", *[""] * (len(_CASE_COLUMNS) - 2)]
     slowest = max(measurement.get("samples", []), default=None)  # what a median would hide
     times = [measurement["seconds"], slowest, *map(measurement.get, ("first_step_seconds", "stall_seconds"))]
-    sizes = [measurement.get(field) for field in ("streamed_bytes", "peak_vram_bytes", "peak_ram_bytes")]
-    return [
-        key,
-        *map(duration, times),
-        *("" if size is None else f"{size / 2**30:.2f} GiB" for size in sizes),
+    sizes = [
+        measurement.get(field)
+        for field in ("streamed_bytes", "activation_bytes", "peak_vram_bytes", "peak_ram_bytes")
     ]
+    return [key, *map(duration, times), *map(_size, sizes)]

@@ -19,6 +19,8 @@ from .workloads import Workloads
 Measurement = dict[str, Any]
 
 PROMPT_TIMEOUT = 90
+# On an H100, a step of the long clip takes about 8 s, and one of the longest three times that.
+_SPLIT_STEPS = {"usual": 4, "long": 2, "longest": 1}
 
 
 @dataclass
@@ -45,13 +47,32 @@ class Trial:
         after = self._model_stats()
         steps = result.timing["step_seconds"][1:]
         measurement = {"seconds": statistics.median(steps), "samples": steps, **_fingerprint(result.tensor)}
-        measurement["first_step_seconds"] = _to_first_step(first)
+        measurement |= {"first_step_seconds": _to_first_step(first), **result.timing["memory"]}
         if before and after:
             measurement["streamed_bytes"] = (after["bytes_streamed"] - before["bytes_streamed"]) / count
             measurement["stall_seconds"] = (after["stall_seconds"] - before["stall_seconds"]) / count
             measurement["staging_bytes"] = after["staging_bytes"]
             measurement["replays"] = (after.get("replay") or {}).get("replays", 0)
-            measurement["kernels"] = Counter(f"{each['format']}: {each['kernel']}" for each in self._layers())
+            measurement |= self._plans(after)
+        return measurement
+
+    def split(self) -> Measurement:
+        """One prompt, whose first step loads the model and whose last is traced.
+
+        The GPU limits these steps, so whatever disturbs one only adds to it, and the fastest counts.
+        """
+        self._settle()
+        result = self._sample(_SPLIT_STEPS[self.case.clip])
+        timing = result.timing
+        steps = timing["step_seconds"] or [timing["loading_step_seconds"]]
+        measurement = {"seconds": min(steps), "samples": steps, **_fingerprint(result.tensor)}
+        measurement |= {"first_step_seconds": _to_first_step(result), **timing["memory"]}
+        measurement |= {"trace": timing["kernels"], "comfy_kitchen": timing["comfy_kitchen"]}
+        if entry := self._model_stats():
+            measurement |= self._plans(entry)
+            for step in entry["steps"][-1:]:
+                measurement["streamed_bytes"] = step["ram_bytes"] + step["disk_bytes"]
+                measurement["stall_seconds"] = step["stall_seconds"]
         return measurement
 
     def load(self) -> Measurement:
@@ -109,6 +130,10 @@ class Trial:
     def _model_stats(self) -> dict[str, Any] | None:
         name = self.workloads.file(self.case.model).name
         return newest_entry(self.server.stats(), name) if self.case.paged else None
+
+    def _plans(self, entry: dict[str, Any]) -> Measurement:
+        kernels = Counter(f"{layer['format']}: {layer['kernel']}" for layer in self._layers())
+        return {"kernels": kernels, "blocks": entry.get("blocks")}
 
     def _layers(self) -> list[dict[str, Any]]:
         entry = self._model_stats()

@@ -2,20 +2,27 @@
 
 from dataclasses import replace
 
-from paged_quant.benchmarks.suite import figures
+import pytest
+import torch
+
+from paged_quant.benchmarks.harness.gguf_file import q4_0
 from paged_quant.benchmarks.suite.cases import in_running_order
-from paged_quant.benchmarks.suite.figures import FP8, FP8_512, FP8_WHOLE, REPLAY
+from paged_quant.benchmarks.suite.catalogue import FIGURES
+from paged_quant.benchmarks.suite.family_figures import FLUX, H3_LONG, H3_LONG_6
+from paged_quant.benchmarks.suite.figures import Results
+from paged_quant.benchmarks.suite.paging_figures import FP8, FP8_512, FP8_WHOLE, REPLAY
 from paged_quant.benchmarks.suite.report import markdown
+from paged_quant.benchmarks.suite.split import part_of
 
 MACHINE = {"link_bytes_per_second": 50e9, "cores": 1, "ram_bytes": 1}
 MACHINE |= dict.fromkeys(["device", "comfyui", "torch", "python", "models"], "")
 RAM = {"peak_ram_bytes": 0, "idle_ram_bytes": 0}
-EVERY_CASE = in_running_order(case for figure in figures.FIGURES for case in figure.cases)
+EVERY_CASE = in_running_order(case for figure in FIGURES for case in figure.cases)
 
 
 def row(title, measurements):
     """The cells after the title."""
-    tables = markdown(figures.Results(MACHINE, {case.key: values for case, values in measurements.items()}))
+    tables = markdown(Results(MACHINE, {case.key: values for case, values in measurements.items()}))
     (line,) = [line for line in tables.splitlines() if line.startswith(f"| {title}")]
     return [cell.strip() for cell in line.split("|")[2:-1]]
 
@@ -55,3 +62,112 @@ def test_equal_bits_prove_nothing_about_a_replay_that_never_ran():
 def test_cases_have_distinct_keys_and_stock_gets_none_of_our_options():
     assert len({case.key for case in EVERY_CASE}) == len(EVERY_CASE)
     assert replace(REPLAY, matmul="fast").on("stock") == replace(FP8_512, side="stock")
+
+
+def test_the_baseline_gets_our_options_and_stock_has_one_case_for_both_sets_of_kernels():
+    assert REPLAY.on("baseline").replay
+    assert FLUX.case.on("baseline").mma
+    assert FLUX.case.on("stock") == replace(FLUX.case, mma=False).on("stock")
+    assert FLUX.case.on("stock").sliced
+
+
+def test_figures_have_distinct_keys():
+    assert len({figure.key for figure in FIGURES}) == len(FIGURES)
+
+
+def test_traced_cases_share_no_server_with_others_and_come_last_for_each_model():
+    traced = {case.server for case in EVERY_CASE if case.traced}
+    assert traced.isdisjoint(case.server for case in EVERY_CASE if not case.traced)
+    for model in {case.model for case in EVERY_CASE}:
+        order = [case.traced for case in EVERY_CASE if case.model == model]
+        assert order == sorted(order)
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        (
+            "void pytorch_flash::flash_fwd_kernel<Flash_fwd_kernel_traits<128, cutlass::bfloat16_t>>",
+            "attention",
+        ),
+        ("fmha_cutlassF_bf16_aligned_64x128_rf_sm80", "attention"),
+        ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16", "attention"),
+        ("void qk_int_sv_i8_attn_kernel<128u, 64u>", "attention"),
+        ("void (anonymous namespace)::quant_qk_fused<__nv_bfloat16>", "attention"),
+        ("nvjet_tst_256x128_64x4_1x2_h_bz_coopA_bias_TNT", "matmul"),
+        ("void cutlass::Kernel2<cutlass_80_tensorop_i16832gemm_s8_128x64_128x3_tn_align16>", "matmul"),
+        ("gemm_sm80", "matmul"),
+        ("gemm_sm90", "matmul"),
+        ("gemv", "matmul"),
+        ("project", "matmul"),
+        ("quantize_rows", "rest"),
+        ("finish_sums", "rest"),
+        ("void comfy::dequantize_int8_linear_kernel<__nv_bfloat16>", "rest"),
+        ("void at::native::vectorized_elementwise_kernel<8, at::native::GeluCUDAKernelImpl>", "rest"),
+        ("Memcpy DtoD (Device -> Device)", "rest"),
+        ("Memcpy HtoD (Pinned -> Device)", "link"),
+    ],
+)
+def test_a_kernel_is_known_by_its_name(name, part):
+    assert part_of(name) == part
+
+
+def traced(seconds=1.0, activation_bytes=2**30, **kernels):
+    trace = [{"name": name, "seconds": time} for name, time in kernels.items()]
+    return {"seconds": seconds, "activation_bytes": activation_bytes, "trace": trace}
+
+
+def test_a_step_is_split_without_the_copies_beside_it():
+    measurement = traced(flash_fwd=0.3, gemm_sm80=0.4, gemv=0.1, convert=0.15, **{"Memcpy HtoD": 0.2})
+    measurement["blocks"] = [{"count": 38, "fused": True}, {"count": 19, "fused": False}]
+    tables = markdown(Results(MACHINE, {FLUX.case.key: measurement}))
+    assert f"| {FLUX.case.key} | 1000 ms | 300 ms | 500 ms | 150 ms | 1.00 GiB | 38 of 57 |" in tables
+
+
+def test_the_rest_is_held_against_a_third_of_the_baselines():
+    def verdict(rest):
+        baseline = {FLUX.case.on("baseline"): traced(gemm_sm80=0.5, convert=0.3)}
+        return row("The rest over", baseline | {FLUX.case: traced(gemm_sm80=0.9, convert=rest)})
+
+    assert verdict(0.09) == ["0.30x", "0.333x", "yes"]
+    assert verdict(0.11) == ["0.37x", "0.333x", "**no**"]
+
+
+def test_activations_are_held_against_stocks_and_get_no_verdict_where_they_were_not_measured():
+    def verdict(ours, stock):
+        cases = {H3_LONG: traced(activation_bytes=ours), H3_LONG.on("stock"): traced(activation_bytes=stock)}
+        return row("Activations over", cases)
+
+    assert verdict(60, 100) == ["0.60x", "0.7x", "yes"]
+    assert verdict(80, 100) == ["0.80x", "0.7x", "**no**"]
+    assert verdict(None, None) == ["not measured", "0.7x", ""]
+
+
+def test_a_clip_that_ran_out_of_memory_did_not_finish():
+    failed = {H3_LONG_6: {"error": "out of memory"}}
+    assert row("H3 int8, 1344x768x124 finishes", failed) == ["failed", "6 GiB", "**no**"]
+
+
+def test_a_rival_is_named_with_its_version():
+    rival = {FLUX.case.on("int8_attention"): traced(1.2) | {"comfy_kitchen": "0.2.44"}}
+    against, *cells = row("Flux.1 int8", rival | {FLUX.case: traced(0.8)})
+    assert against.endswith("comfy-kitchen 0.2.44")
+    assert cells[:3] == ["1.20 s", "800 ms", "1.50x"]
+
+
+def test_merged_runs_keep_the_later_case_and_only_the_skips_that_still_hold():
+    baseline = FP8.on("baseline").key
+    first = Results(MACHINE, {FP8.key: {"error": "a"}}, {"baseline": "none given", "gguf": "not installed"})
+    merged = first.merged(Results(MACHINE, {FP8.key: {"seconds": 1}, baseline: {"seconds": 2}}))
+    assert merged.cases == {FP8.key: {"seconds": 1}, baseline: {"seconds": 2}}
+    assert merged.skipped == {"gguf": "not installed"}
+    with pytest.raises(ValueError, match="another H200"):
+        first.merged(Results(MACHINE | {"device": "H200"}, {}))
+
+
+def test_the_benchmarks_q4_0_has_the_bytes_of_the_gguf_packages():
+    gguf = pytest.importorskip("gguf")
+    weight = torch.randn(16, 96, generator=torch.Generator().manual_seed(0))
+    weight[3] = 0
+    expected = gguf.quantize(weight.numpy(), gguf.GGMLQuantizationType.Q4_0)
+    assert torch.equal(q4_0(weight), torch.from_numpy(expected))

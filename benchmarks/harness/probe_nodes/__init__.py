@@ -75,11 +75,11 @@ class ProbeRecord(Probe):
 
 
 class ProbeTimedEuler(Probe):
-    INPUTS = {"profile": ("BOOLEAN", {})}
+    INPUTS = {"profile": ("BOOLEAN", {}), "trace": ("BOOLEAN", {}), "multiprocessors": COUNT}
     RETURN_TYPES = ("SAMPLER",)
 
-    def run(self, profile: bool) -> tuple[Any]:
-        return (comfy.samplers.KSAMPLER(timed_euler, {"profile": profile, "report": _last_report}),)
+    def run(self, **options: int) -> tuple[Any]:
+        return (comfy.samplers.KSAMPLER(timed_euler, {**options, "report": _last_report}),)
 
 
 class ProbeTiming(Probe):

@@ -7,11 +7,15 @@ import io
 import pstats
 import time
 from collections.abc import Callable
-from itertools import pairwise
+from contextlib import ExitStack
+from importlib.metadata import version
 from typing import Any
 
 import torch
 from comfy.k_diffusion.sampling import sample_euler
+
+from .slices import on_slice
+from .usage import ActivationMeter, KernelTrace
 
 
 class StepClock:
@@ -19,28 +23,32 @@ class StepClock:
 
     def __init__(self, device: torch.device) -> None:
         self._cuda = device.type == "cuda"
-        self._marks: list[Any] = []
+        self._spans: list[tuple[Any, Any]] = []
         self._first_step_at = 0.0
+        self.restart()
+
+    def restart(self) -> None:
+        """Leaves the time since the last mark out of the coming step."""
+        self._last: Any = torch.cuda.Event(enable_timing=True) if self._cuda else time.perf_counter()
+        if self._cuda:
+            self._last.record()
 
     def mark(self) -> None:
-        if self._cuda:
-            self._marks.append(torch.cuda.Event(enable_timing=True))
-            self._marks[-1].record()
-        else:
-            self._marks.append(time.perf_counter())
-        if len(self._marks) == 1:
+        start = self._last
+        self.restart()
+        self._spans.append((start, self._last))
+        if len(self._spans) == 1:
             self.wait()
             self._first_step_at = time.time()
 
     def wait(self) -> None:
         if self._cuda:
-            self._marks[-1].synchronize()
+            self._last.synchronize()
 
     def report(self) -> dict[str, Any]:
         self.wait()
-        pairs = pairwise(self._marks)
-        seconds = [a.elapsed_time(b) / 1000 if self._cuda else b - a for a, b in pairs]
-        return {"first_step_at": self._first_step_at, "step_seconds": seconds}
+        first, *later = [a.elapsed_time(b) / 1000 if self._cuda else b - a for a, b in self._spans]
+        return {"first_step_at": self._first_step_at, "loading_step_seconds": first, "step_seconds": later}
 
 
 class StepProfiler:
@@ -80,19 +88,37 @@ def timed_euler(
     *,
     callback: Callable[[dict[str, Any]], None],
     profile: bool,
+    trace: bool,
+    multiprocessors: int,
     report: dict[str, Any],
     **options: Any,
 ) -> torch.Tensor:
-    clock = StepClock(x.device)
-    profiler = StepProfiler(clock, x.device) if profile else None
-
-    def after_step(state: dict[str, Any]) -> None:
-        clock.mark()
-        if profiler:
-            profiler.after_step(state["i"])
-        callback(state)
-
+    """`trace` records the last step's kernels. `multiprocessors` is the size of the slice, or 0."""
     report.clear()
-    samples: torch.Tensor = sample_euler(model, x, sigmas, callback=after_step, **options)
-    report.update(clock.report(), profile=profiler.tables() if profiler else None)
+    with ExitStack() as stack:
+        stack.enter_context(on_slice(x.device, multiprocessors))
+        clock, memory = StepClock(x.device), ActivationMeter(x.device)
+        profiler = StepProfiler(clock, x.device) if profile else None
+        kernel_trace = KernelTrace(x.device) if trace else None
+
+        def before_step(index: int) -> None:
+            if kernel_trace and index == len(sigmas) - 2:
+                clock.wait()
+                stack.enter_context(kernel_trace)
+                clock.restart()
+
+        def after_step(state: dict[str, Any]) -> None:
+            clock.mark()
+            if state["i"] == 0:
+                memory.lap()
+            if profiler:
+                profiler.after_step(state["i"])
+            callback(state)
+            before_step(state["i"] + 1)
+
+        before_step(0)
+        samples: torch.Tensor = sample_euler(model, x, sigmas, callback=after_step, **options)
+        report.update(clock.report(), memory=memory.report(), profile=profiler.tables() if profiler else None)
+    if kernel_trace:
+        report.update(kernels=kernel_trace.kernels(), comfy_kitchen=version("comfy-kitchen"))
     return samples

@@ -1,0 +1,41 @@
+"""The servers that are compared: what each has installed, and why one cannot be had."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness import Server
+from harness.launcher import PACK
+from harness.testbed import Testbed
+
+from .cases import Case, Side
+
+_ARGS = {"fast": ["--fast"], "int8_attention": ["--use-ck-attention"]}
+
+
+@dataclass(frozen=True)
+class Sides:
+    testbed: Testbed
+    baseline: Path | None  # another checkout of the pack
+    gguf: Path  # ComfyUI-GGUF, which may not exist
+    kitchen: Path | None  # a folder with another comfy-kitchen, for stock's int8 attention
+
+    def missing(self, side: Side) -> str | None:
+        if side == "baseline" and self.baseline is None:
+            return "no --baseline was given"
+        if side == "gguf" and not self.gguf.is_dir():
+            return "ComfyUI-GGUF is not installed, and no --gguf was given"
+        if side == "int8_attention" and not self.testbed.on_gpu:
+            return "comfy-kitchen's int8 attention needs a GPU"
+        return None
+
+    def server(self, case: Case) -> Server:
+        packs = {"ours": PACK, "profiled": PACK, "baseline": self.baseline, "gguf": self.gguf}
+        env = {}
+        if case.side == "int8_attention" and self.kitchen:
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.kitchen), os.getenv("PYTHONPATH")]))
+        return self.testbed.server(
+            case.server, args=_ARGS.get(case.side, []), env=env, pack=packs.get(case.side)
+        )
