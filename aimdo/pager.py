@@ -15,6 +15,8 @@ from .errors import AimdoError, CorruptPage, OutOfDeviceMemory
 from .locking import Locker
 from .meter import Meter
 from .policy import placement
+from .policy.loops import Loop, find_loops, number_loops
+from .policy.order import first_rounds, without_repeats
 from .policy.pages import round_up
 from .prefetch import Prefetcher
 from .ram import DEFAULT_LOCK_BUDGET, LockBudget
@@ -39,7 +41,8 @@ class Pager:
     address = pager.acquire(index); ...queue the work...; pager.release()   # one block at a time
     pager.end()
 
-    The kept pages are pinned from `begin` to `end`. In between steps, other VBARs may take them.
+    The kept pages are pinned from `begin` to `end`. In between steps, other VBARs may take them. A few
+    blocks that a step goes through again and again are a loop, and stay in the ring until it moves on.
     """
 
     def __init__(
@@ -74,6 +77,9 @@ class Pager:
         self._pinned_bytes = 0
         self._trace: list[int] = []
         self._taken = False
+        self._seen_loops: list[Loop] = []
+        self._expected_loops: list[Loop] = []
+        self._current_loop = 0
         # RAM that stayed locked after its owner went would give stale bytes to whatever lay there next.
         self._cleanup = weakref.finalize(self, _give_back, self._prefetcher, self.meter, self.locker)
         self._cleanup.atexit = False
@@ -136,6 +142,12 @@ class Pager:
     def acquire(self, block: int) -> int:
         """The block's address, for work on the current stream. 0 if it is absent and not streamable."""
         self._trace.append(block)
+        loop = self._prefetcher.loops[block]
+        if loop != self._current_loop:
+            self._current_loop = loop
+            if self._prefetcher.held:
+                self._prefetcher.held.clear()
+                self._prefetcher.advance()
         address = self._ready[block]
         if address:
             return address
@@ -152,11 +164,22 @@ class Pager:
 
     def end(self, learn: bool = True) -> None:
         try:
-            if learn and self._prefetcher.order.learn(self._trace):
-                self._restart()
+            self._prefetcher.held.clear()
+            if learn:
+                self._learn()
             self.meter.end_step()
         finally:
             self._unpin()
+
+    def in_loop(self, block: int) -> bool:
+        return bool(self._prefetcher.loops[block])
+
+    def expect_loops(self, loops: Sequence[Loop]) -> None:
+        """While no block is acquired: spares the first step from finding them out by copying again."""
+        if loops != self._expected_loops:
+            self._expected_loops = list(loops)
+            if loops and self._number_loops():
+                self._restart()
 
     def repeat_step(self) -> None:
         """The step starts over, after an attempt that failed midway."""
@@ -234,6 +257,31 @@ class Pager:
             if resident != zlib.crc32(scratch.data):
                 return True
         return False
+
+    def _learn(self) -> None:
+        trace, used = self._trace, set(self._trace)
+        if len(used) < len(trace) or self._seen_loops:
+            # A step that a cache cut short says nothing about the blocks that it skipped.
+            skipped = [loop for loop in self._seen_loops if loop.isdisjoint(used)]
+            self._seen_loops = find_loops(first_rounds(trace)) + skipped
+        renumbered = self._number_loops()
+        if self._prefetcher.order.learn(without_repeats(trace, self._prefetcher.loops)) or renumbered:
+            self._restart()
+
+    def _number_loops(self) -> bool:
+        """Says whether they changed."""
+        prefetcher, loops = self._prefetcher, self._seen_loops + self._expected_loops
+        if not loops and not any(prefetcher.loops):
+            return False
+        sizes = [
+            size if block.streamable else 0 for size, block in zip(self._sizes, self.blocks, strict=True)
+        ]
+        numbers = number_loops(loops, sizes, self.full_ring_bytes)
+        if numbers == prefetcher.loops:
+            return False
+        prefetcher.loops = numbers
+        prefetcher.order.blocks = without_repeats(prefetcher.order.blocks, numbers)
+        return True
 
     def _unpin(self) -> None:
         size, self._pinned_bytes = self._pinned_bytes, 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from .backends import Backend
 from .bounce import Bounce
 from .errors import AimdoError
 from .meter import Meter
+from .policy.loops import visits
 from .policy.order import ExecutionOrder
 from .policy.placement import ring_offsets
 from .ram import LockBudget
@@ -42,6 +44,10 @@ class Prefetcher:
         self.homes = [0] * len(blocks)
         #: The same, once the bytes are there and compute has waited for them.
         self.ready = [0] * len(blocks)
+        #: The number of each block's loop, or 0. Call `restart` after a change.
+        self.loops = [0] * len(blocks)
+        #: The streamed blocks of the loop that the step is in. They keep their places in the ring.
+        self.held: dict[int, _Transfer] = {}
         #: Whether to run on into the next step's first blocks.
         self.wraps = True
         self.ring = 0
@@ -70,11 +76,18 @@ class Prefetcher:
     def restart(self) -> None:
         """Plans the ring again, after the order, the homes or the ring changed."""
         self.drain()
-        sizes = [self._ring_need(block) for block in self.order.blocks]
-        self._ring_offsets = ring_offsets(sizes, self.ring_bytes)
+        # A loop's blocks lie in one piece, so that none takes another's place.
+        sizes = [list(map(self._ring_need, visit)) for visit in visits(self.order.blocks, self.loops)]
+        starts = ring_offsets(list(map(sum, sizes)), self.ring_bytes)
+        self._ring_offsets = [
+            offset
+            for start, own in zip(starts, sizes, strict=True)
+            for offset in itertools.accumulate(own[:-1], initial=start)
+        ]
 
     def drain(self) -> None:
         """Gives up what was copied ahead into the ring. Compute follows whatever is still under way."""
+        self.held.clear()
         self._drop(list(self._queue))
         self._rewind()
         self.follow(self._backend.current_stream(), self._backend.copy_stream)
@@ -94,11 +107,14 @@ class Prefetcher:
         """After a failure: trusts no address any more, and calls no driver."""
         self._meter.recycle(*(transfer.arrived for transfer in self._queue))
         self._queue.clear()
+        self.held.clear()
         self.ready[:] = self.homes[:] = [0] * len(self.homes)
 
     def take(self, block: int) -> int:
         """The block's address. The current stream waits until its bytes are there."""
         queue = self._queue
+        if block in self.held:
+            return self.held[block].address
         transfer = queue[0] if queue and queue[0].block == block else self._find(block)
         stream = self._backend.current_stream()
         since = self._meter.stamp(stream) if self._meter.timing else 0
@@ -110,6 +126,8 @@ class Prefetcher:
             self._meter.recycle(transfer.arrived)
         self._used = max(self._used, transfer.position + 1)
         self.ready[block] = self.homes[block]
+        if self.loops[block] and not self.homes[block]:
+            self.held[block] = transfer
         return transfer.address
 
     def advance(self) -> None:
@@ -124,6 +142,8 @@ class Prefetcher:
             elif not self.ready[block] and (self.homes[block] or self._blocks[block].streamable):
                 address = self._address(block, self._cursor)
                 if len(queue) >= _MOST_AHEAD or self._in_the_way(block, address):
+                    return
+                if self.held and self._held_in_the_way(block, address):
                     return
                 if len(queue) >= _BLOCKING_AHEAD and not self.is_locked(block):
                     return
@@ -161,6 +181,10 @@ class Prefetcher:
         end = address + self._blocks[block].size
         return [queued for queued in self._queue if address < queued.end and queued.address < end]
 
+    def _held_in_the_way(self, block: int, address: int) -> list[int]:
+        end = address + self._blocks[block].size
+        return [other for other, held in self.held.items() if address < held.end and held.address < end]
+
     def _find(self, block: int) -> _Transfer:
         """After a wrong guess: the block's copy from further down the queue, or a new one."""
         transfer = next((queued for queued in self._queue if queued.block == block), None) or self._demand(
@@ -184,6 +208,8 @@ class Prefetcher:
         elif position >= self._cursor:
             self._served_early.add(position)
         self._drop(self._in_the_way(block, address))
+        for other in self._held_in_the_way(block, address):
+            del self.held[other]
         self.follow(self._backend.copy_stream, self._backend.current_stream())
         self._send(block, position, address)
         return self._queue[-1]

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import aimdo, quant
+from ..quant.fusion import Form, Prepared, Residual
+from ..quant.ops import Unsupported, products
 from .adapters import LayerPatch, StagedPatch, with_kroneckers
 from .lazy import LazyWeight, decode_from_ram
 from .out_of_memory import is_out_of_memory
@@ -123,6 +125,25 @@ class PagedLayer:
             return self.apply(functional.linear, x)
         return self._use(PagedLayer._bind_linear, x.dtype, x)
 
+    def form(self, dtype: torch.dtype) -> Form | None:
+        """How `multiply` takes its input. None is as floats."""
+        patch = self.patch
+        if patch is not None and len(patch.loras) < len(patch.branches):
+            return None
+        form: Form | None = self.plan(dtype, matmul=True).form
+        return form
+
+    def multiply(
+        self, x: Prepared, dtype: torch.dtype, out: Tensor | None, residual: Residual | None
+    ) -> Tensor:
+        """`linear` for a prepared input on the model's device. It refuses a patch that has to be merged."""
+        return self._use(PagedLayer._bind_product, dtype, (x, out, residual))
+
+    def expect_repeats(self) -> None:
+        """This layer's feed-forward is about to work in pieces, and so will the model's others."""
+        if not self.model.pager.in_loop(self.index):
+            self.model.expect_loops()
+
     def apply(self, operation: Callable[[Tensor, Tensor, Tensor | None], Tensor], x: Tensor) -> Tensor:
         """`operation(x, weight, bias)` on the decoded and patched weight."""
         return operation(x, self.decoded(x.device, x.dtype), self.decoded_bias(x.device, x.dtype))
@@ -210,14 +231,31 @@ class PagedLayer:
         return run
 
     def _bind_linear(self, tensors: dict[str, Tensor], dtype: torch.dtype, x: Tensor) -> Bound:
+        self._note_work(x)
+        run: Bound = self.plan(dtype, matmul=True).bind(tensors, *self._bias_and_low_rank(dtype))
+        staged = self.staged
+        return with_kroneckers(run, staged.kroneckers) if staged and staged.kroneckers else run
+
+    def _bind_product(self, tensors: dict[str, Tensor], dtype: torch.dtype, arguments: Any) -> Bound:
+        if self.patch is not None and self.patch.needs_dense:
+            raise Unsupported(f"a patch is merged into {self.name} on each call")
+        x = arguments[0].values
+        if self.staged and self.staged.kroneckers:
+            product = products.around(self._bind_linear(tensors, dtype, x))
+        else:
+            self._note_work(x)
+            plan = self.plan(dtype, matmul=True)
+            product = products.bind_product(plan, tensors, *self._bias_and_low_rank(dtype))
+        return lambda arguments: product(*arguments)
+
+    def _note_work(self, x: Tensor) -> None:
         rows = max(math.prod(x.shape[:-1]), _MEMORY_BOUND_ROWS)
         self.model.pager.blocks[self.index].work = math.prod(self.weight.shape) * rows // _MEMORY_BOUND_ROWS
-        staged = self.staged
-        low_rank = (
-            staged and staged.low_rank and quant.LowRank(*(factor.to(dtype) for factor in staged.low_rank))
-        )
-        run: Bound = self.plan(dtype, matmul=True).bind(tensors, self.decoded_bias(x.device, dtype), low_rank)
-        return with_kroneckers(run, staged.kroneckers) if staged and staged.kroneckers else run
+
+    def _bias_and_low_rank(self, dtype: torch.dtype) -> tuple[Tensor | None, quant.LowRank | None]:
+        factors = self.staged and self.staged.low_rank
+        low_rank = quant.LowRank(*(factor.to(dtype) for factor in factors)) if factors else None
+        return self.decoded_bias(self.model.device, dtype), low_rank
 
     def _bind_decode(self, tensors: dict[str, Tensor], dtype: torch.dtype, _: None) -> Bound:
         if not tensors:

@@ -60,6 +60,10 @@ class PagedModel:
         self.stepping = False
         self.adapter_bytes = 0
         self.constant_bytes = 0
+        #: The layers of each feed-forward that a fused block or another pack may run in pieces.
+        self.feed_forwards: list[frozenset[int]] = []
+        #: Which blocks are fused, and why not, as the statistics give it.
+        self.block_report: list[dict[str, Any]] = []
         self._page_size = page_size or settings().page_size
         self._verify = settings().verify if verify is None else verify
         self._files = {layer.weight.source for layer in layers if layer.weight.source is not None}
@@ -131,6 +135,10 @@ class PagedModel:
         self.pager.vbar.prioritize()
         self.set_limits(self.limits)
         self.share.fresh = True
+        self.pager.expect_loops([])  # the next prompt may be of another size
+
+    def expect_loops(self) -> None:
+        self.pager.expect_loops(self.feed_forwards)
 
     def note_patch_change(self) -> None:
         self._patches_staged = False

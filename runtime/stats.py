@@ -42,6 +42,7 @@ def describe(model: PagedModel) -> dict[str, Any]:
             {"time": eviction.time, "bytes": eviction.size, "cause": eviction.cause}
             for eviction in vbar.recent_evictions()
         ],
+        "blocks": model.block_report,
         "replay": model.replayer.describe(),
     }
 

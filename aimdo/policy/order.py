@@ -4,8 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .loops import visits
+
 # A text generator loops over its layers thousands of times in one step; a few rounds predict the rest.
 _MAX_ROUNDS = 32
+
+
+def first_rounds(trace: list[int]) -> list[int]:
+    return trace[: _MAX_ROUNDS * len(set(trace))]
+
+
+def without_repeats(trace: list[int], loops: Sequence[int]) -> list[int]:
+    """The uses that need a copy, given the number of each block's loop."""
+    return [block for visit in visits(trace, loops) for block in visit] if any(loops) else trace
 
 
 class ExecutionOrder:
@@ -16,7 +27,7 @@ class ExecutionOrder:
 
     def learn(self, trace: list[int]) -> bool:
         """Takes in one step's uses, and says whether the prediction changed."""
-        trace = trace[: _MAX_ROUNDS * len(set(trace))]
+        trace = first_rounds(trace)
         repeated, self._previous = trace == self._previous, trace
         if not trace:
             return False

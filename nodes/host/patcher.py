@@ -24,6 +24,8 @@ log = logging.getLogger("paged_quant")
 # Norms and the like are small enough that offloading them would cost more than it frees.
 _ALWAYS_RESIDENT = 256 << 20
 _UNLIMITED = 1e32
+# What a 4 GiB card can give. It joins the two prompts of a megapixel picture, which already fill a card.
+_BATCH_BUDGET = 3328 << 20
 
 
 @dataclass
@@ -67,11 +69,14 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
         return int(min(super().loaded_size(), self.paging.unpaged_bytes)) + self.paged.held_bytes
 
     def get_free_memory(self, device: torch.device) -> int:
-        """Blind to the watermark, because the sampler batches by it and batching changes the bits."""
+        """The sampler batches by this, and batching changes the bits. So it is the same on every card.
+
+        Only a card with less to give says so, since finishing matters more.
+        """
         held = sum(
             model.pager.vbar.loaded_size() + model.pager.ring_bytes for model in registry.lowest_first(device)
         )
-        return int(super().get_free_memory(device)) + held
+        return min(int(super().get_free_memory(device)) + held, _BATCH_BUDGET)
 
     def _load_list(self, *args: Any, **kwargs: Any) -> list[Any]:
         return [item for item in super()._load_list(*args, **kwargs) if not isinstance(item[-2], Paged)]

@@ -20,6 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ...runtime import PagedModel
 from ...runtime.modules import input_shape, wrap_method
 from . import safe_point
+from .blocks.fusion import Fusion
 
 _LARGEST_PINNED_INPUT = 64 << 20
 
@@ -27,7 +28,8 @@ _LARGEST_PINNED_INPUT = 64 << 20
 def wrap(patcher: Any) -> None:
     _settle_attention(patcher.load_device)
     if not patcher.is_clip:
-        wrap_method(patcher.model, "apply_model", _diffusion_step)
+        fusion = Fusion(patcher.model, patcher.paged)
+        wrap_method(patcher.model, "apply_model", functools.partial(_diffusion_step, fusion))
         return
     for method in ("encode_token_weights", "generate"):
         if hasattr(type(patcher.model), method):
@@ -73,6 +75,7 @@ def _upload(value: Any, device: torch.device) -> Any:
 
 
 def _diffusion_step(
+    fusion: Fusion,
     model: Any,
     apply_model: Callable[..., Tensor],
     /,
@@ -95,9 +98,10 @@ def _diffusion_step(
     stable = {key: value for key, value in options.items() if key != "uuids"}
 
     def forward(inputs: list[Any], own_options: dict[str, Any], keywords: dict[str, Any]) -> Tensor:
-        return apply_model(
-            *inputs, options | own_options if paged.replayer.capturing else options, **keywords
-        )
+        with fusion.step(options):
+            return apply_model(
+                *inputs, options | own_options if paged.replayer.capturing else options, **keywords
+            )
 
     def attempt() -> Tensor:
         # A UNet uses up the lists of its ControlNet, and a step that ran out of memory comes here again.

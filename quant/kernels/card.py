@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-TURING, AMPERE, ADA, HOPPER, BLACKWELL = 75, 80, 89, 90, 100
+TURING, AMPERE, ADA, HOPPER, BLACKWELL, GEFORCE_BLACKWELL = 75, 80, 89, 90, 100, 120
 
 
 @dataclass(frozen=True)

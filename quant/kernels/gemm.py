@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from .compiler import Source
 from .errors import Unsupported
 from .launcher import load
 from .readers import RUN, address_of, element_type
+from .rows import NO_RESIDUAL, RESIDUAL
 
 PROBLEM = "3Q4iq"
 TILE_ROWS = 128
@@ -29,8 +30,20 @@ _PTX_TYPES = {
 
 #: A tensor that starts with a matrix's codes, and the address of their scales.
 Codes = tuple[Tensor, int]
-#: multiply(rows, x, w, x @ down.T if there is an `up`, y, stream)
-Multiply = Callable[[int, Codes, Codes, Tensor | None, Tensor, int], None]
+
+
+class Multiply(Protocol):
+    def __call__(
+        self,
+        rows: int,
+        x: Codes,
+        w: Codes,
+        hidden: Tensor | None,
+        y: Tensor,
+        stream: int,
+        residual: tuple[int, ...] = NO_RESIDUAL,
+    ) -> None:
+        """`hidden` is x @ down.T if there is an `up`. `residual` is from `Frame.residual`."""
 
 
 def ptx_type(dtype: torch.dtype) -> str:
@@ -75,7 +88,7 @@ class Operands:
 
 class Gemm:
     name: str
-    #: Whether `bind` takes an `up`. If not, the caller adds the low-rank term.
+    #: Whether it takes an `up` and a residual. If not, the caller adds them.
     fuses_low_rank = False
     #: The tensor of x's codes must have room for this many more rows. What they hold does not matter.
     spare_rows = 0
@@ -114,7 +127,15 @@ class CublasGemm(Gemm):
         def matrix(codes: Codes, first: int, rows: int) -> Tensor:
             return codes[0].view(torch.int8).view(-1)[first * k : (first + rows) * k].view(rows, k)
 
-        def multiply(rows: int, x: Codes, w: Codes, hidden: Tensor | None, y: Tensor, stream: int) -> None:
+        def multiply(
+            rows: int,
+            x: Codes,
+            w: Codes,
+            hidden: Tensor | None,
+            y: Tensor,
+            stream: int,
+            residual: object = (),
+        ) -> None:
             for first in range(0, rows, slab_rows):
                 count = min(slab_rows, rows - first)
                 sums = torch._int_mm(matrix(x, first, max(count, self.spare_rows)), matrix(w, 0, n).t())
@@ -131,7 +152,7 @@ class AmpereGemm(Gemm):
     """mma.sync. The default ring takes 48 KB, so that a GeForce multiprocessor holds two blocks."""
 
     name = "mma matmul"
-    _PARAMS = struct.Struct(f"{PROBLEM}5Q")
+    _PARAMS = struct.Struct(f"{PROBLEM}5Q{RESIDUAL}")
 
     @classmethod
     def source(cls, operands: Operands, tile_columns: int = 128, stages: int = 3) -> Source:
@@ -159,9 +180,17 @@ class AmpereGemm(Gemm):
         tiles_across = -(-self.operands.n // self._source.number("TILE_N"))
         launch, pack = self._launch, self._PARAMS.pack
 
-        def multiply(rows: int, x: Codes, w: Codes, hidden: Tensor | None, y: Tensor, stream: int) -> None:
+        def multiply(
+            rows: int,
+            x: Codes,
+            w: Codes,
+            hidden: Tensor | None,
+            y: Tensor,
+            stream: int,
+            residual: tuple[int, ...] = NO_RESIDUAL,
+        ) -> None:
             addresses = (x[0].data_ptr(), w[0].data_ptr(), address_of(hidden), up_address, y.data_ptr())
-            params = pack(x[1], w[1], bias_address, rows, *sizes, *addresses)
+            params = pack(x[1], w[1], bias_address, rows, *sizes, *addresses, *residual)
             launch(-(-rows // TILE_ROWS) * tiles_across, threads, shared_bytes, stream, params)
 
         return multiply

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,9 +15,10 @@ from .errors import Unsupported
 from .gemm import PROBLEM, Codes, Gemm, Multiply, Operands
 from .launcher import BOX_BYTES, TENSOR_MAP_BYTES, load, tensor_map
 from .readers import address_of
+from .rows import NO_RESIDUAL, RESIDUAL
 
 _WARP_ROWS = 16
-_PARAMS = struct.Struct(f"{TENSOR_MAP_BYTES}s" * 5 + f"{PROBLEM}16x")
+_PARAMS = struct.Struct(f"{TENSOR_MAP_BYTES}s" * 5 + f"{PROBLEM}{RESIDUAL}Q8x")
 
 
 class Tile(NamedTuple):
@@ -75,7 +77,7 @@ class HopperGemm(Gemm):
     fuses_low_rank = True
 
     @staticmethod
-    def source(operands: Operands, tile: Tile) -> Source:
+    def source(operands: Operands, tile: Tile, residual: bool = False) -> Source:
         return Source.of(
             "gemm_sm90",
             _PARAMS,
@@ -84,6 +86,7 @@ class HopperGemm(Gemm):
             STAGES=tile.stages,
             OUT_SLOTS=tile.out_slots,
             CLUSTER=tile.cluster,
+            RESIDUAL=residual,
             THREADS=tile.threads,
             SHARED_BYTES=tile.shared_bytes,
             **operands.macros(),
@@ -99,6 +102,13 @@ class HopperGemm(Gemm):
             (load(self.source(operands, tile), card).launch, tile, tile.threads, tile.shared_bytes)
             for tile in tiles
         ]
+        self._residual_launches: dict[Tile, Callable[..., None]] = {}
+
+    def _residual_launch(self, tile: Tile) -> Callable[..., None]:
+        """Built at its first use, since most layers never add a residual."""
+        if tile not in self._residual_launches:
+            self._residual_launches[tile] = load(self.source(self.operands, tile, True), self.card).launch
+        return self._residual_launches[tile]
 
     def bind(self, bias: Tensor | None, up: Tensor | None) -> Multiply:
         n, k, _, rank = sizes = self.operands.sizes(up)
@@ -106,9 +116,19 @@ class HopperGemm(Gemm):
         tiles, variants = self._tiles, self._variants
         device, multiprocessors = self.card.device.index, self.card.multiprocessors
 
-        def multiply(rows: int, x: Codes, w: Codes, hidden: Tensor | None, y: Tensor, stream: int) -> None:
+        def multiply(
+            rows: int,
+            x: Codes,
+            w: Codes,
+            hidden: Tensor | None,
+            y: Tensor,
+            stream: int,
+            residual: tuple[int, ...] = NO_RESIDUAL,
+        ) -> None:
             choice, blocks = _schedule(tiles, rows, n, multiprocessors)
             launch, tile, threads, shared_bytes = variants[choice]
+            if residual is not NO_RESIDUAL:
+                launch = self._residual_launch(tile)
             w_box_rows = tile.columns // tile.cluster
             x_map = tensor_map(device, x[0].data_ptr(), rows, k, tile.rows)
             w_map = tensor_map(device, w[0].data_ptr(), n, k, w_box_rows)
@@ -117,9 +137,8 @@ class HopperGemm(Gemm):
             if hidden is not None:
                 hidden_map = tensor_map(device, hidden.data_ptr(), rows, 2 * rank, tile.rows)
                 up_map = tensor_map(device, up_address, n, 2 * rank, w_box_rows)
-            params = _PARAMS.pack(
-                x_map, hidden_map, w_map, up_map, y_map, x[1], w[1], bias_address, rows, *sizes
-            )
+            maps = x_map, hidden_map, w_map, up_map, y_map
+            params = _PARAMS.pack(*maps, x[1], w[1], bias_address, rows, *sizes, *residual, y.data_ptr())
             launch(blocks, threads, shared_bytes, stream, params)
 
         return multiply

@@ -8,28 +8,34 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..fusion import Form
 from .card import AMPERE, Card
 from .compiler import Source
+from .convert import Converter
 from .errors import Unsupported
 from .gemm import ptx_type
 from .launcher import current_stream, load
-from .readers import MATRIX, Inputs, element_type
+from .readers import MATRIX, Inputs, dense, element_type
 
 _THREADS = 256
 _TILE = 32
+# Codes are half the size of `down`'s values, so a block takes more rows for each reading of it.
+_TILE_ROWS_OF_CODES = 64
 _PARAMS = struct.Struct(f"{MATRIX.size}s2Qq")
 
 # The kernel reads x once for each 32 ranks. Above this many rows a second reading costs more than cuBLAS.
 _MOST_ROWS_TO_READ_AGAIN = 1024
 
 
-def source(dtype: torch.dtype) -> Source:
+def source(dtype: torch.dtype, codes: torch.dtype | None = None) -> Source:
     return Source.of(
         "project",
         _PARAMS,
+        IN=element_type(codes or dtype),
         OUT=element_type(dtype),
         LOW_RANK_TYPE=ptx_type(dtype),
         TILE=_TILE,
+        TILE_ROWS=_TILE_ROWS_OF_CODES if codes else _TILE,
         THREADS=_THREADS,
     )
 
@@ -58,6 +64,30 @@ def bind_projection(down: Tensor, card: Card) -> Callable[[Tensor], Tensor]:
         hidden = x.new_empty(rows * rank)
         params = _PARAMS.pack(matrix, address, hidden.data_ptr(), rank)
         launch(-(-rows // _TILE) * rank_tiles, _THREADS, 0, current_stream(index), params)
+        return hidden
+
+    return project
+
+
+def bind_projection_of_codes(down: Tensor, form: Form, card: Card) -> Callable[[int, int, int, int], Tensor]:
+    """The same from the addresses of x's codes and scales, its rows and a stream: no float x need exist.
+
+    A rotation is orthogonal, so `down` is rotated as x was. That is done on each call, because a new strength
+    is written into `down` in place.
+    """
+    (rank, k), dtype = down.shape, down.dtype
+    launch, rank_tiles = load(source(dtype, form.codes), card).launch, -(-rank // _TILE)
+    reader = dense(dtype, rank, k).rotated(form.group)
+    rotate, stored = Converter(reader, dtype, card) if form.group else None, reader.matrix({"weight": down})
+
+    def project(codes: int, scales: int, rows: int, stream: int) -> Tensor:
+        rotated, hidden = down, down.new_empty((rows, rank))
+        if rotate is not None:
+            rotated = torch.empty_like(down)
+            rotate(stored, rank, rotated.data_ptr(), stream)
+        matrix = MATRIX.pack(codes, 0, scales, 0, 0, 0, k, rows, k, 1, 0)
+        params = _PARAMS.pack(matrix, rotated.data_ptr(), hidden.data_ptr(), rank)
+        launch(-(-rows // _TILE_ROWS_OF_CODES) * rank_tiles, _THREADS, 0, stream, params)
         return hidden
 
     return project

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..kernels.card import BLACKWELL, GEFORCE_BLACKWELL, HOPPER
 from ..layout import Tensors
 from .plans import Request
 
@@ -29,6 +30,17 @@ def takes_fp8(request: Request) -> bool:
     if arithmetic.operands != "fp8" or arithmetic.recoded or (scale is not None and scale.ndim):
         return False
     return request.dtype.itemsize <= 4 and weight.shape[0] % 16 == weight.shape[1] % 16 == 0
+
+
+def outruns_ours(request: Request) -> bool:
+    """Where mma.sync is far from the card's fastest fp8 instruction, and our wgmma kernel cannot serve.
+
+    Elsewhere ours runs, because it gives each row its own scale and takes the fused prologues.
+    """
+    generation = request.card.generation
+    return BLACKWELL <= generation < GEFORCE_BLACKWELL or (
+        generation == HOPPER and request.dtype.itemsize != 2
+    )
 
 
 def input_scale(tensors: Tensors) -> Tensor | None:

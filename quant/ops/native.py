@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ..fusion import Form, Prepared, Residual
 from ..kernels import readers
 from ..kernels.card import AMPERE, HOPPER
 from ..kernels.convert import Converter, RowQuantizer, ScaleFinder
@@ -16,12 +19,14 @@ from ..kernels.errors import Unsupported
 from ..kernels.gemm import AmpereGemm, Codes, CublasGemm, Gemm, Operands
 from ..kernels.gemm_hopper import HopperGemm
 from ..kernels.launcher import current_stream
-from ..kernels.readers import Inputs
+from ..kernels.project import bind_projection_of_codes
+from ..kernels.readers import Inputs, address_of
+from ..kernels.rows import Frame
 from ..layout import Tensors
 from ..packed import PackedWeight
 from . import cublas
 from .compose import add_low_rank, fuse_low_rank
-from .plans import DecodePlan, Linear, LinearPlan, LowRank, Request
+from .plans import DecodePlan, Linear, LinearPlan, LowRank, Product, Request
 from .registry import register_layout_op
 from .trial import tried_first
 from .twins import CODE_DTYPES
@@ -126,7 +131,44 @@ def plan_with(gemm: Gemm, request: Request) -> LinearPlan:
         return add_low_rank(linear, low_rank)
 
     kernel = f"{step}{request.arithmetic.operands} {gemm.name}"
-    return LinearPlan(kernel=kernel, scratch_bytes=n * (k + 4) if step else 0, bind=bind)
+    plan = LinearPlan(kernel=kernel, scratch_bytes=n * (k + 4) if step else 0, bind=bind)
+    if not gemm.fuses_low_rank or "pre_quant_scale" in weight.tensors:
+        return plan
+    form = Form(gemm.operands.inputs, request.arithmetic.rotation(weight))
+    return replace(plan, form=form, bind_product=functools.partial(_bind_product, gemm, form, bind_weight))
+
+
+def _bind_product(
+    gemm: Gemm,
+    form: Form,
+    bind_weight: Callable[[Tensors], WeightCodes],
+    tensors: Tensors,
+    bias: Tensor | None,
+    low_rank: LowRank | None,
+) -> Product:
+    n, k, dtype, index = gemm.operands.n, gemm.operands.k, gemm.operands.out, gemm.card.device.index
+    multiply, weight_codes = gemm.bind(bias, low_rank.up if low_rank else None), bind_weight(tensors)
+    project = bind_projection_of_codes(low_rank.down, form, gemm.card) if low_rank else None
+
+    # The kernels hold only addresses, so this holds their tensors.
+    def product(
+        x: Prepared, out: Tensor | None, residual: Residual | None, _alive: object = (tensors, bias, low_rank)
+    ) -> Tensor:
+        codes, (items, tokens, columns) = x.values, x.values.shape
+        y = codes.new_empty((items, tokens, n), dtype=dtype) if out is None else out
+        if (codes.dtype, columns, y.dtype, y.shape) != (form.codes, k, dtype, (items, tokens, n)):
+            raise Unsupported(f"the matmul takes {form.codes} [..., {k}] to {dtype} [..., {n}]")
+        stream, scales, added = current_stream(index), address_of(x.scales), Frame(y).residual(residual, n)
+        weight = weight_codes(stream)
+        parts = [(codes, y)] if y.is_contiguous() else list(zip(codes, y, strict=True))
+        rows = items * tokens // len(parts)
+        for position, (part, result) in enumerate(parts):
+            own_scales = scales + 4 * rows * position
+            hidden = project(part.data_ptr(), own_scales, rows, stream) if project else None
+            multiply(rows, (part, own_scales), weight, hidden, result, stream, added)
+        return y
+
+    return product
 
 
 def _weight_codes(request: Request, codes: torch.dtype) -> tuple[str, Callable[[Tensors], WeightCodes]]:
@@ -169,14 +211,10 @@ def _weight_codes(request: Request, codes: torch.dtype) -> tuple[str, Callable[[
     return "" if unpack is None else "unpack, ", bind_stored
 
 
-def _lacks_wgmma(request: Request) -> bool:
-    return request.card.generation != HOPPER or request.dtype.itemsize != 2
-
-
-# Registered after our own matmuls, and so asked before them: in fp8 only the one for Hopper rivals cuBLAS.
-@register_layout_op("linear", goes_first=_lacks_wgmma)
+# Registered after our own matmuls, and so asked before them.
+@register_layout_op("linear", goes_first=cublas.outruns_ours)
 def cublas_fp8_linear(request: Request) -> LinearPlan | None:
-    if not request.card.is_cuda or not cublas.takes_fp8(request):
+    if not request.card.is_cuda or not cublas.takes_fp8(request) or not cublas.outruns_ours(request):
         return None
     weight, dtype, index = request.weight, request.dtype, request.card.device.index
     n, k = weight.shape

@@ -17,6 +17,7 @@ from . import block_scaled, kitchen, native, twins  # noqa: F401 (importing them
 from .arithmetic import choose_arithmetic
 from .compose import add_low_rank, fuse_low_rank
 from .plans import DecodePlan, Linear, LinearPlan, LowRank, Plan, QuantizePlan, QuantizeRequest, Request
+from .products import float_product
 from .registry import first_plan
 
 Device = torch.device | str | int
@@ -90,6 +91,7 @@ def _decoded_linear(decoder: DecodePlan) -> LinearPlan:
         fallback=decoder.fallback,
         scratch_bytes=decoder.scratch_bytes,
         bind=bind,
+        bind_product=lambda tensors, bias, low_rank: float_product(decoder.bind(tensors), bias, low_rank),
     )
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..fusion import Form, Prepared, Residual
 from ..kernels.card import Card
 from ..layout import Tensors
 from ..packed import PackedWeight
@@ -24,6 +25,9 @@ class LowRank(NamedTuple):
 
 Linear = Callable[[Tensor], Tensor]
 BindLinear = Callable[[Tensors, Tensor | None, LowRank | None], Linear]
+#: product(x, out, residual) returns `out`, or a new tensor for None. Each item of `out` is contiguous, and so
+#: is all of it where there is a residual, whose x it may be.
+Product = Callable[[Prepared, Tensor | None, Residual | None], Tensor]
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,9 @@ class LinearPlan(Plan):
     #: bind(tensors, bias, low_rank) takes views on the device and reads none of their bytes, which may change
     #: between calls. Its result runs on the current stream, never syncs, and keeps no memory between calls.
     bind: BindLinear
+    #: The same layer for an input that is already prepared: in `form`, or as floats if that is None.
+    bind_product: Callable[[Tensors, Tensor | None, LowRank | None], Product] | None = None
+    form: Form | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

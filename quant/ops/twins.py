@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..formats.int8 import IntegerLayout
 from ..formats.mxfp8 import decode_e8m0, encode_e8m0
-from ..kernels.card import HOPPER
+from ..fusion import Form, Prepared, Residual
+from ..kernels.card import BLACKWELL
 from ..kernels.gemm import CublasGemm, require_tensor_core_sizes
 from ..layout import Tensors
 from ..packed import DECODE_CHUNK, PackedWeight
@@ -20,7 +21,8 @@ from ..rounding import cast_to_fp8, choose_scale
 from ..swizzle import pad_to
 from . import cublas
 from .compose import add_low_rank, on_matrices
-from .plans import DecodePlan, Linear, LinearPlan, LowRank, QuantizePlan, QuantizeRequest, Request
+from .pass_twins import add_residual
+from .plans import DecodePlan, Linear, LinearPlan, LowRank, Product, QuantizePlan, QuantizeRequest, Request
 from .registry import register_layout_op
 from .trial import tried_first
 
@@ -122,20 +124,42 @@ def _row_scaled_linear(request: Request) -> LinearPlan:
 
         return add_low_rank(linear, low_rank)
 
+    def bind_product(tensors: Tensors, bias: Tensor | None, low_rank: LowRank | None) -> Product:
+        placed = weight.with_tensors(tensors)
+
+        def product(x: Prepared, out: Tensor | None, residual: Residual | None) -> Tensor:
+            assert x.scales is not None
+            rows, scales, dtype = x.values.view(-1, k), x.scales.view(-1, 1), request.dtype
+            y = multiply_codes(rows, scales, *weight_codes(placed), bias)
+            if low_rank is not None:
+                down = rotate(low_rank.down, group).to(dtype) if group else low_rank.down
+                hidden = (rows.float() @ down.float().t() * scales).to(dtype)
+                y.addmm_(hidden.float(), low_rank.up.float().t())
+            y = y.to(dtype).view(*x.values.shape[:2], n)
+            if residual is not None:
+                y = add_residual(y.float(), residual).to(dtype)
+            return y if out is None else out.copy_(y)
+
+        return product
+
+    opens = "pre_quant_scale" not in weight.tensors
     unpacked = arithmetic.recoded or weight.tensors["weight"].shape != weight.shape
     return LinearPlan(
         kernel=f"quantize rows, {arithmetic.operands} matmul",
         fallback=request.card.is_cuda,
         scratch_bytes=12 * n * k if unpacked else 0,
         bind=bind,
+        bind_product=bind_product if opens else None,
+        form=Form(codes, group) if opens else None,
     )
 
 
 @register_layout_op("linear", family="torch")
 def fp8_linear(request: Request) -> LinearPlan | None:
-    """One scale for the whole input. A CPU in Hopper's place takes one for each row, as we do there."""
+    """One scale for the whole input. A CPU takes one for each row wherever our kernels would."""
     card, dtype = request.card, request.dtype
-    if not cublas.takes_fp8(request) or (card.generation == HOPPER and not card.is_cuda):
+    by_rows = not card.is_cuda and (card.generation < BLACKWELL or not cublas.outruns_ours(request))
+    if not cublas.takes_fp8(request) or by_rows:
         return None
     one = cublas.unit_scale(card.device)
 

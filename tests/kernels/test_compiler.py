@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from paged_quant.benchmarks.packed_weights import FORMATS, random_weight
+from paged_quant.quant.fusion import Form
 from paged_quant.quant.kernels import (
     cache,
     compiler,
@@ -19,6 +20,7 @@ from paged_quant.quant.kernels import (
     gemm_hopper,
     gemv,
     launcher,
+    passes,
     project,
     readers,
 )
@@ -66,12 +68,16 @@ def sources_for(target):
     yield convert.ScaleFinder.source(inputs)
     yield gemv.Gemv.source(weight, dtype)
     yield gemm.CublasGemm.source(int8)
+    form = (Form(torch.int8, 256), Form(E4M3), None)[index % 3]
+    yield passes.PrepareKind(dtype, form, 768, norm=1 + index % 2, weight=True, scale=True).source()
+    yield passes.PrepareKind(dtype, form, 768, 256, activation="silu", times_span=1, saturate=True).source()
+    yield passes.RopeKind(dtype, 384, 128, (128, 384)[index % 2], pairs=48, split=index % 3 == 0).source()
     if target >= 80:
         yield gemm.AmpereGemm.source(fp8 if target in (89, 120) else int8)
-        yield project.source(dtype)
+        yield project.source(dtype, form and form.codes)
     if target == 90:
         yield gemm_hopper.HopperGemm.source(int8, gemm_hopper.TILES[0])
-        yield gemm_hopper.HopperGemm.source(fp8, gemm_hopper.TILES[-1])
+        yield gemm_hopper.HopperGemm.source(fp8, gemm_hopper.TILES[-1], residual=True)
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -2,9 +2,10 @@
 //
 //   y = (x w^T) * (x_scales w_scales^T) + bias + hidden up^T
 //
-// for x [M, K] and w [N, K] of one byte an element, with K a multiple of 16 and N of 8.
+// for x [M, K] and w [N, K] of one byte an element, with K a multiple of 16 and N of 8. Given a
+// `Residual`, the mma and wgmma kernels add that rounded y to it, as a pass of its own would.
 #pragma once
-#include "elements.cuh"
+#include "rows.cuh"
 
 // Packed by gemm.py.
 struct Problem {
@@ -27,6 +28,10 @@ INLINE u32 finish_sum(u32 sum, float x_scale, float w_scale, float bias) {
     const float value = INTEGER_SUMS ? static_cast<float>(static_cast<int>(sum)) : __uint_as_float(sum);
     return __float_as_uint(value * (x_scale * w_scale) + bias);
 }
+
+constexpr int LINE_BYTES = 128;
+
+INLINE void prefetch_to_l2(const u8* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 struct Tile {
     int row, column;

@@ -11,6 +11,7 @@ struct Params {
     const u8 *x, *w;
     const u8 *hidden, *up;  // [M, rank] and [N, rank] of OUT
     void* out;
+    Residual residual;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
@@ -139,6 +140,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 256 / THREADS) gemm_sm80(c
     const Tile index = tile_at(blockIdx.x, ceil_div(problem.m, TILE_M), ceil_div(problem.n, TILE_N));
     const Corner tile = {index.row * TILE_M, index.column * TILE_N};
 
+    if (p.residual.x.base) {
+        // The residual then waits in L2 when the sums are done.
+        const u8* x = p.residual.x_row(min(tile.row + static_cast<int>(threadIdx.x % TILE_M), problem.m - 1));
+        UNROLL for (int column = 0; column < TILE_N; column += LINE_BYTES / OUT::BYTES) {
+            prefetch_to_l2(x + min(tile.column + column, problem.n - RUN) * OUT::BYTES);
+        }
+    }
+
     Sums sums = {};
     accumulate<MainMma>(sums, problem, tile, p.x, p.w, problem.k);
 
@@ -163,14 +172,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, 256 / THREADS) gemm_sm80(c
 
     if (problem.rank) accumulate<LowRankMma>(sums, problem, tile, p.hidden, p.up, 2 * problem.rank);
 
-    UNROLL for (int r = 0; r < 8; ++r) {
-        UNROLL for (int run = 0; run < 2; ++run) {
-            const int row = first_row + 8 * r, column = first_column + 32 * run;
-            Run values;
-            UNROLL for (int i = 0; i < RUN; ++i) values[i] = __uint_as_float(sum(r, run, i));
-            if (row < problem.m && column < problem.n) {
-                store_run<OUT>(p.out, static_cast<i64>(row) * problem.n + column, values);
+    const auto write = [&](auto finish) {
+        UNROLL for (int r = 0; r < 8; ++r) {
+            UNROLL for (int run = 0; run < 2; ++run) {
+                const int row = first_row + 8 * r, column = first_column + 32 * run;
+                Run values;
+                UNROLL for (int i = 0; i < RUN; ++i) values[i] = __uint_as_float(sum(r, run, i));
+                values = finish(values, min(row, problem.m - 1), min(column, problem.n - RUN));
+                if (row < problem.m && column < problem.n) {
+                    store_run<OUT>(p.out, static_cast<i64>(row) * problem.n + column, values);
+                }
             }
         }
-    }
+    };
+    const Residual& residual = p.residual;
+    if (!residual.x.base) return write([](const Run& y, int, int) { return y; });
+    write([&](const Run& y, int row, int column) {
+        const Run x = load_run<OUT>(residual.x_row(row), column);
+        return residual.add<OUT>(x, OUT::unpack(OUT::pack(y)), residual.gate_row(row), column);
+    });
 }

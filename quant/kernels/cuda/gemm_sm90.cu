@@ -16,6 +16,8 @@ struct Params {
     TensorMap w, up;      // boxes of TILE_N / CLUSTER rows
     TensorMap out;        // boxes of 16 rows
     Problem problem;
+    Residual residual;
+    void* sum;  // where `out` points, for the sum with a residual
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
@@ -23,6 +25,7 @@ constexpr int WARP_ROWS = 16, MATH_WARPS = TILE_M / WARP_ROWS, WGMMA_ROWS = 64, 
 constexpr int SLICE_STEPS = BOX_BYTES / WGMMA_BYTES;
 constexpr int X_BYTES = TILE_M * BOX_BYTES, STAGE_BYTES = X_BYTES + TILE_N * BOX_BYTES;
 constexpr int OUT_BOX_COLUMNS = BOX_BYTES / OUT::BYTES, OUT_BOX_BYTES = WARP_ROWS * BOX_BYTES;
+constexpr int OUT_BOXES = TILE_N / OUT_BOX_COLUMNS;
 
 struct Shared {
     u8 ring[STAGES][STAGE_BYTES];
@@ -182,25 +185,88 @@ struct MathWarp {
         }
     }
 
+    static INLINE u32 packed_pair(const Sums& sums, int pair) {
+        return OUT::pack_pair(__uint_as_float(sums[2 * pair]), __uint_as_float(sums[2 * pair + 1]));
+    }
+
+    // Writes the warp's rows of one box of columns to shared memory, swizzled as the copy engine reads them.
+    template <class Pair>
+    INLINE void fill_box(u32 box, int first_column, Pair pair) const {
+        UNROLL for (int chunk = 0; chunk < BOX_BYTES / 16; chunk += 2) {
+            const int i = first_column / 4 + 2 * chunk;
+            const u32 swizzled = lane % 16 * BOX_BYTES + ((chunk + lane / 16) ^ (lane % 8)) * 16;
+            store_matrices(box + swizzled, pair(i), pair(i + 1), pair(i + 2), pair(i + 3));
+        }
+    }
+
     // y leaves through the copy engine, so that it drains while the next tile is multiplied.
     INLINE void write(const Sums& sums, int row, int column) {
-        const auto pair = [&](int i) {
-            return OUT::pack_pair(__uint_as_float(sums[i]), __uint_as_float(sums[i + 1]));
-        };
         UNROLL for (int first = 0; first < TILE_N; first += OUT_BOX_COLUMNS) {
             const u32 box = shared_address(shared.out_boxes[warp][out_slot]);
             out_slot = out_slot + 1 == OUT_SLOTS ? 0 : out_slot + 1;
             if (lane == 0) await_stores<OUT_SLOTS - 1>();
             __syncwarp();
-            UNROLL for (int chunk = 0; chunk < BOX_BYTES / 16; chunk += 2) {
-                const int i = first / 2 + 4 * chunk;
-                const u32 swizzled = lane % 16 * BOX_BYTES + ((chunk + lane / 16) ^ (lane % 8)) * 16;
-                store_matrices(box + swizzled, pair(i), pair(i + 2), pair(i + 4), pair(i + 6));
-            }
+            fill_box(box, first, [&](int pair) { return packed_pair(sums, pair); });
             publish_to_copies();
             __syncwarp();
             if (lane == 0) store_box(&p.out, (column + first) * OUT::BYTES, row, box);
         }
+    }
+
+    // The residual then waits in L2 when the sums are done.
+    INLINE void prefetch_residual(int row, int column) const {
+        const u8* x = p.residual.x_row(min(row + static_cast<int>(lane % WARP_ROWS), p.problem.m - 1));
+        UNROLL for (int box = 0; box < OUT_BOXES; box += 2) {
+            const int first = min(box + static_cast<int>(lane / WARP_ROWS), OUT_BOXES - 1) * OUT_BOX_COLUMNS;
+            prefetch_to_l2(x + min(column + first, p.problem.n - RUN) * OUT::BYTES);
+        }
+    }
+
+    // A thread's sums are scattered pairs. Passing them through a box gives it whole runs, so that the
+    // residual is read and written in full lines. No matmul hides the wait, so it is read a box ahead.
+    INLINE void write_with_residual(Sums& sums, int first_row, int first_column) {
+        constexpr int ROWS = WARP_ROWS / 4;
+        const Residual& residual = p.residual;
+        const auto row = [&](int i) { return first_row + 4 * i + static_cast<int>(lane / 8); };
+        const auto column = [&](int box) {
+            return first_column + box * OUT_BOX_COLUMNS + static_cast<int>(lane % 8) * RUN;
+        };
+        const auto valid_column = [&](int box) { return min(column(box), p.problem.n - RUN); };
+
+        u32 pairs[TILE_N / 4];
+        UNROLL for (int pair = 0; pair < TILE_N / 4; ++pair) pairs[pair] = packed_pair(sums, pair);
+        pin(pairs);
+
+        uint4 xs[ROWS];
+        const u8 *x_rows[ROWS], *gates[ROWS];
+        const auto read = [&](int i, int box) {
+            xs[i] = __ldcg(reinterpret_cast<const uint4*>(x_rows[i] + valid_column(box) * OUT::BYTES));
+        };
+        UNROLL for (int i = 0; i < ROWS; ++i) {
+            x_rows[i] = residual.x_row(min(row(i), p.problem.m - 1));
+            read(i, 0);
+        }
+        UNROLL for (int i = 0; i < ROWS; ++i) gates[i] = residual.gate_row(min(row(i), p.problem.m - 1));
+
+        u8* const slot = shared.out_boxes[warp][0];
+        const auto unpack = [](uint4 words) { return OUT::unpack({words.x, words.y, words.z, words.w}); };
+        UNROLL for (int box = 0; box < OUT_BOXES; ++box) {
+            __syncwarp();
+            fill_box(shared_address(slot), box * OUT_BOX_COLUMNS, [&](int pair) { return pairs[pair]; });
+            __syncwarp();
+            UNROLL for (int i = 0; i < ROWS; ++i) {
+                const u32 in_box = 4 * i + lane / 8;
+                const uint4 y = reinterpret_cast<const uint4*>(slot + in_box * BOX_BYTES)[lane % 8 ^ in_box % 8];
+                const Run x = unpack(xs[i]);
+                if (box + 1 < OUT_BOXES) read(i, box + 1);
+                const Run sum = residual.add<OUT>(x, unpack(y), gates[i], valid_column(box));
+                if (row(i) < p.problem.m && column(box) < p.problem.n) {
+                    store_run<OUT>(p.sum, static_cast<i64>(row(i)) * p.problem.n + column(box), sum);
+                }
+            }
+        }
+        // The next tile overwrites the sums, but the compiler would keep their registers for it.
+        UNROLL for (int i = 0; i < TILE_N / 2; ++i) sums[i] = 0;
     }
 
     INLINE void run() {
@@ -209,10 +275,12 @@ struct MathWarp {
             const int row = tile_row + warp * WARP_ROWS;
             const float x_scales[2] = {p.problem.x_scale(row + lane / 4),
                                        p.problem.x_scale(row + lane / 4 + 8)};
+            if (RESIDUAL) prefetch_residual(row, column);
             multiply(sums);
             scale(sums, x_scales);
             add_low_rank(sums);
-            write(sums, row, column);
+            if (RESIDUAL) write_with_residual(sums, row, column);
+            else write(sums, row, column);
         });
         if (lane == 0) await_stores<0>();
     }

@@ -1,55 +1,74 @@
 // hidden = x down^T, the first half of a low-rank term. cuBLAS takes the card a few microseconds less,
 // but the host twice as long, and with a LoRA on every layer a step is bound by the host first.
 //
-// A block computes TILE rows by TILE ranks, and its warps share out K. A sum does not care in which order
-// its terms come, so a thread's 16 bytes go from memory straight into the tensor cores.
+// x is of OUT, or it is the 8-bit codes that a fused pass wrote, which OUT holds exactly. A block computes
+// TILE_ROWS rows by TILE ranks, and its warps share out K. A sum does not care in which order its terms
+// come, so a thread's 16 bytes go from memory straight into the tensor cores.
 #include "matrix.cuh"
 #include "mma.cuh"
 
 struct Params {
-    Matrix input;    // [M, K] of OUT, with K a multiple of 8
+    Matrix input;    // [M, K] of IN, in rows of whole 16 bytes. Codes have row_scales.
     const u8* down;  // [rank, K] of OUT
     void* hidden;    // [M, rank] of OUT
     i64 rank;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
-static_assert(OUT::BYTES == 2 && TILE == 32);
+static_assert(OUT::BYTES == 2 && TILE == 32 && TILE_ROWS % TILE == 0);
 
-constexpr int WARPS = THREADS / WARP, GROUPS = TILE / 8;
+constexpr bool CODES = IN::BYTES == 1;
+constexpr int WARPS = THREADS / WARP, GROUPS = TILE / 8, ROW_GROUPS = TILE_ROWS / 8;
 
-// Four lanes read 64 bytes of a row. Two such loads finish a cache line.
-constexpr int LOAD_BYTES = 64, LOADS = 2;
+// In one turn, four lanes take two runs each of a row, and a warp takes that many columns of each row.
+constexpr int LOADS = 2, TURN = 4 * LOADS * RUN;
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) project(const Params p) {
+// Four lanes read 64 bytes that lie together: a run each of floats, or two of codes.
+INLINE int column_in_turn(int load) {
+    const int lane = threadIdx.x % 4;
+    return (CODES ? lane * LOADS + load : load * 4 + lane) * RUN;
+}
+
+template <class T>
+INLINE uint4 widened(uint4 words, int load) {
+    if constexpr (T::BYTES == 1) {
+        const Words<4> wide = OUT::pack(T::unpack({load ? words.z : words.x, load ? words.w : words.y}));
+        return {wide[0], wide[1], wide[2], wide[3]};
+    } else {
+        return words;
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2 * TILE / TILE_ROWS) project(const Params p) {
     __shared__ float partial_sums[WARPS][TILE][TILE];
     const Matrix& m = p.input;
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, rank = p.rank;
-    const int rank_tiles = ceil_div(rank, TILE), row_bytes = m.columns * OUT::BYTES;
-    const int first_row = blockIdx.x / rank_tiles * TILE, first_rank = blockIdx.x % rank_tiles * TILE;
+    const int rank_tiles = ceil_div(rank, TILE);
+    const int first_row = blockIdx.x / rank_tiles * TILE_ROWS, first_rank = blockIdx.x % rank_tiles * TILE;
 
-    const u8 *x_rows[GROUPS], *down_rows[GROUPS];
+    const u8 *x_rows[ROW_GROUPS], *down_rows[GROUPS];
+    UNROLL for (int i = 0; i < ROW_GROUPS; ++i) x_rows[i] = m.row(min(first_row + 8 * i + lane / 4, m.rows - 1));
     UNROLL for (int i = 0; i < GROUPS; ++i) {
-        x_rows[i] = m.row(min(first_row + 8 * i + lane / 4, m.rows - 1));
-        down_rows[i] = p.down + static_cast<i64>(min(first_rank + 8 * i + lane / 4, rank - 1)) * row_bytes;
+        const i64 row = min(first_rank + 8 * i + lane / 4, rank - 1);
+        down_rows[i] = p.down + row * m.columns * OUT::BYTES;
     }
 
-    u32 sums[GROUPS / 2][GROUPS][4] = {};
+    u32 sums[ROW_GROUPS / 2][GROUPS][4] = {};
 #pragma unroll 1
-    for (int start = warp * LOADS * LOAD_BYTES; start < row_bytes; start += WARPS * LOADS * LOAD_BYTES) {
-        uint4 x[LOADS][GROUPS], down[LOADS][GROUPS];
+    for (int start = warp * TURN; start < m.columns; start += WARPS * TURN) {
+        uint4 x[LOADS][ROW_GROUPS], down[LOADS][GROUPS];
         UNROLL for (int load = 0; load < LOADS; ++load) {
-            const int byte = start + load * LOAD_BYTES + lane % 4 * 16;
-            const auto fetch = [&](const u8* row) {
-                return byte < row_bytes ? __ldg(reinterpret_cast<const uint4*>(row + byte)) : uint4{};
+            const int column = start + column_in_turn(load);
+            const auto fetch = [&](const u8* row, int bytes) {
+                return column < m.columns ? __ldg(reinterpret_cast<const uint4*>(row + column * bytes)) : uint4{};
             };
-            UNROLL for (int i = 0; i < GROUPS; ++i) {
-                x[load][i] = fetch(x_rows[i]);
-                down[load][i] = fetch(down_rows[i]);
+            UNROLL for (int i = 0; i < ROW_GROUPS; ++i) {
+                x[load][i] = CODES && load ? x[0][i] : fetch(x_rows[i], IN::BYTES);
             }
+            UNROLL for (int i = 0; i < GROUPS; ++i) down[load][i] = fetch(down_rows[i], OUT::BYTES);
         }
         UNROLL for (int load = 0; load < LOADS; ++load) {
-            UNROLL for (int i = 0; i < GROUPS / 2; ++i) {
-                const uint4 upper = x[load][2 * i], lower = x[load][2 * i + 1];
+            UNROLL for (int i = 0; i < ROW_GROUPS / 2; ++i) {
+                const uint4 upper = widened<IN>(x[load][2 * i], load), lower = widened<IN>(x[load][2 * i + 1], load);
                 UNROLL for (int j = 0; j < GROUPS; ++j) {
                     const uint4 b = down[load][j];
                     LowRankMma::add(sums[i][j], {upper.x, lower.x, upper.y, lower.y}, {b.x, b.y});
@@ -59,19 +78,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) project(const Params p)
         }
     }
 
-    UNROLL for (int i = 0; i < GROUPS; ++i) {
-        UNROLL for (int j = 0; j < TILE / 4; ++j) {
-            const u32 sum = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
-            partial_sums[warp][8 * i + lane / 4][j / 2 * 8 + lane % 4 * 2 + j % 2] = __uint_as_float(sum);
+    UNROLL for (int part = 0; part < TILE_ROWS / TILE; ++part) {
+        if (part) __syncthreads();
+        UNROLL for (int i = 0; i < GROUPS; ++i) {
+            UNROLL for (int j = 0; j < TILE / 4; ++j) {
+                const u32 sum = sums[(part * GROUPS + i) / 2][j / 2][i % 2 * 2 + j % 2];
+                partial_sums[warp][8 * i + lane / 4][j / 2 * 8 + lane % 4 * 2 + j % 2] = __uint_as_float(sum);
+            }
         }
-    }
-    __syncthreads();
+        __syncthreads();
 
-    const int row = threadIdx.x / (TILE / RUN), column = threadIdx.x % (TILE / RUN) * RUN;
-    if (row >= TILE || first_row + row >= m.rows || first_rank + column >= rank) return;
-    Run total = {};
-    UNROLL for (int from = 0; from < WARPS; ++from) {
-        UNROLL for (int i = 0; i < RUN; ++i) total[i] += partial_sums[from][row][column + i];
+        const int in_part = threadIdx.x / (TILE / RUN), column = threadIdx.x % (TILE / RUN) * RUN;
+        const int row = first_row + part * TILE + in_part;
+        if (in_part >= TILE || row >= m.rows || first_rank + column >= rank) continue;
+        Run total = {};
+        UNROLL for (int from = 0; from < WARPS; ++from) {
+            UNROLL for (int i = 0; i < RUN; ++i) total[i] += partial_sums[from][in_part][column + i];
+        }
+        store_run<OUT>(p.hidden, row * p.rank + first_rank + column, CODES ? total * m.row_scale(row) : total);
     }
-    store_run<OUT>(p.hidden, (first_row + row) * p.rank + first_rank + column, total);
 }

@@ -3,6 +3,7 @@
 //
 // A block holds one row in registers, so memory is read once although the scale needs all of it.
 #include "readers.cuh"
+#include "scaling.cuh"
 
 struct Params {
     Matrix source;
@@ -10,26 +11,6 @@ struct Params {
     float* scales;  // [rows]
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
-
-template <class T>
-struct Scaling {
-    static INLINE float choose(float peak) { return scale_for(peak, T::LIMIT); }
-    static INLINE Run apply(const Run& run, float scale) { return divide(run, scale); }
-};
-
-// A float's precision does not depend on its scale, and a power of two lets mxfp8 codes through unchanged.
-template <>
-struct Scaling<E4m3> {
-    static INLINE float choose(float peak) {
-        // 448 is 1.75 * 2^8, so a mantissa above 1.75 carries into the exponent. The floor is 1e-30's.
-        constexpr u32 SMALLEST_EXPONENT = 28;
-        const u32 exponent = (__float_as_uint(peak) + 0x1FFFFFu) >> 23;
-        return __uint_as_float((max(exponent, SMALLEST_EXPONENT + 8) - 8) << 23);
-    }
-    static INLINE Run apply(const Run& run, float scale) {
-        return run * __uint_as_float((254u << 23) - __float_as_uint(scale));
-    }
-};
 
 // A thread's runs lie a block's width apart, so that each load is one dense piece of memory. With
 // ADJACENT_RUNS they are one part of a GGUF block, and share the work of unpacking its scales.
@@ -48,9 +29,8 @@ INLINE Run read(const Matrix& m, u32 row, u32 run) {
 }
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS) quantize_rows(const Params p) {
-    __shared__ float warp_peaks[MAX_THREADS / WARP];
     const Matrix& m = p.source;
-    const u32 row = blockIdx.x, lane = threadIdx.x % WARP;
+    const u32 row = blockIdx.x;
 
     Run runs[RUNS_PER_THREAD];
     float peak = 0.0f;
@@ -61,12 +41,8 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) quantize_rows(const Pa
         const u32 mask = ADJACENT_RUNS ? ~0 : static_cast<int>(column(i) - m.columns) >> 31;
         peak = larger_magnitude(peak, __uint_as_float(__float_as_uint(largest_magnitude(runs[i])) & mask));
     }
-    peak = largest_among_lanes<WARP>(peak);
-    if (lane == 0) warp_peaks[threadIdx.x / WARP] = peak;
-    __syncthreads();
-    peak = largest_among_lanes<WARP>(lane < blockDim.x / WARP ? warp_peaks[lane] : 0.0f);
 
-    const float scale = Scaling<OUT>::choose(peak);
+    const float scale = Scaling<OUT>::choose(largest_in_block<MAX_THREADS / WARP>(peak));
     if (threadIdx.x == 0) p.scales[row] = scale;
     u8* const codes = p.codes + static_cast<i64>(row) * m.columns;
     UNROLL for (int i = 0; i < RUNS_PER_THREAD; i += ADJACENT_RUNS ? 2 : 1) {

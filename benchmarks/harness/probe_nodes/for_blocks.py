@@ -1,0 +1,173 @@
+"""Nodes that change a model's blocks as other packs do, or as a later ComfyUI might."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import textwrap
+from types import MethodType
+from typing import Any
+
+import comfy.model_base
+import comfy.ops
+import torch
+
+import nodes
+
+from .probe import COUNT, MODEL, NONCE, Probe
+
+TEXT: tuple[str, dict[str, Any]] = ("STRING", {})
+_originals: dict[tuple[Any, str], Any] = {}
+
+
+def _set_until_restored(owner: Any, name: str, value: Any) -> None:
+    _originals.setdefault((owner, name), inspect.getattr_static(owner, name))
+    setattr(owner, name, value)
+
+
+def _resolve(path: str) -> tuple[Any, str]:
+    """The owner and the name of "module:Class.name". A module that starts with a dot is the pack's."""
+    module, _, attributes = path.partition(":")
+    pack = nodes.NODE_CLASS_MAPPINGS["LoadQuantizedModel"].__module__.rpartition(".nodes.")[0]
+    *owners, name = attributes.split(".")
+    return functools.reduce(
+        getattr, owners, importlib.import_module(pack * module.startswith(".") + module)
+    ), name
+
+
+class ProbeEditHost(Probe):
+    """Compiles one of the host's functions again in its own module, with a piece of its text replaced."""
+
+    INPUTS = {"function": TEXT, "old": TEXT, "new": TEXT, "nonce": NONCE}
+    OUTPUT_NODE = True
+
+    def run(self, function: str, old: str, new: str, nonce: str) -> tuple[()]:
+        owner, name = _resolve(function)
+        original, made = getattr(owner, name), dict[str, Any]()
+        source = textwrap.dedent(inspect.getsource(original))
+        if old not in source:
+            raise ValueError(f"{function} has no {old!r}")
+        exec(source.replace(old, new), original.__globals__, made)
+        _set_until_restored(owner, name, made[name])
+        return ()
+
+
+class ProbeWrapHost(Probe):
+    """Replaces one of the host's functions with one of this pack's that doubles its result."""
+
+    INPUTS = {"function": TEXT, "nonce": NONCE}
+    OUTPUT_NODE = True
+
+    def run(self, function: str, nonce: str) -> tuple[()]:
+        owner, name = _resolve(function)
+        original = getattr(owner, name)
+        _set_until_restored(owner, name, functools.wraps(original)(lambda *a, **k: 2 * original(*a, **k)))
+        return ()
+
+
+class ProbeSetNumber(Probe):
+    INPUTS = {"name": TEXT, "value": COUNT, "nonce": NONCE}
+    OUTPUT_NODE = True
+
+    def run(self, name: str, value: int, nonce: str) -> tuple[()]:
+        _set_until_restored(*_resolve(name), value)
+        return ()
+
+
+class ProbeRestore(Probe):
+    """Undoes the three above."""
+
+    INPUTS = {"nonce": NONCE}
+    OUTPUT_NODE = True
+
+    def run(self, nonce: str) -> tuple[()]:
+        while _originals:
+            (owner, name), value = _originals.popitem()
+            setattr(owner, name, value)
+        return ()
+
+
+class ProbeDoubleForward(Probe):
+    """Gives one module a forward of this pack's: its class's, with the result doubled."""
+
+    INPUTS = {"model": MODEL, "path": TEXT}
+    RETURN_TYPES = ("MODEL",)
+
+    def run(self, model: Any, path: str) -> tuple[Any]:
+        clone, module = model.clone(), model.get_model_object(f"diffusion_model.{path}")
+        # The last class of that name is the host's own.
+        kind = [kind for kind in type(module).__mro__ if kind.__name__ == type(module).__name__][-1]
+        forward = MethodType(lambda *args, **kwargs: 2 * kind.forward(*args, **kwargs), module)
+        clone.add_object_patch(f"diffusion_model.{path}.forward", forward)
+        return (clone,)
+
+
+class ProbeAttentionPatch(Probe):
+    """Doubles the result of attention, through the host's hook of the given kind."""
+
+    INPUTS = {"model": MODEL, "kind": TEXT}
+    RETURN_TYPES = ("MODEL",)
+
+    def run(self, model: Any, kind: str) -> tuple[Any]:
+        clone = model.clone()
+        if kind == "override":
+            options = clone.model_options["transformer_options"]
+            options["optimized_attention_override"] = lambda attention, *a, **k: 2 * attention(*a, **k)
+        else:
+            clone.set_model_patch(lambda attended, _: 2 * attended, kind)
+        return (clone,)
+
+
+class ProbeChunkedFeedForward(Probe):
+    """Runs each of H3's feed-forwards in pieces, as packs do to save memory."""
+
+    INPUTS = {"model": MODEL, "chunks": COUNT}
+    RETURN_TYPES = ("MODEL",)
+
+    def run(self, model: Any, chunks: int) -> tuple[Any]:
+        def forward(mlp: Any, x: torch.Tensor) -> torch.Tensor:
+            return torch.cat(
+                [comfy.ops.linear_input_act(mlp.fc2, mlp.fc1(c), "swiglu") for c in x.chunk(chunks)]
+            )
+
+        clone = model.clone()
+        for index, block in enumerate(model.get_model_object("diffusion_model.blocks")):
+            clone.add_object_patch(
+                f"diffusion_model.blocks.{index}.mlp.forward", MethodType(forward, block.mlp)
+            )
+        return (clone,)
+
+
+class ProbeFreeMemory(Probe):
+    """Has the sampler batch as on a card with this much free, for a model that it thinks needs `needs_mib`."""
+
+    INPUTS = {"free_mib": COUNT, "needs_mib": COUNT, "nonce": NONCE}
+    OUTPUT_NODE = True
+
+    def run(self, free_mib: int, needs_mib: int, nonce: str) -> tuple[()]:
+        patcher, name = _resolve("comfy.model_patcher:ModelPatcher.get_free_memory")
+        _set_until_restored(patcher, name, lambda *_: free_mib << 20)
+        estimate = lambda _, shape, **__: shape[0] * needs_mib << 20  # noqa: E731
+        _set_until_restored(comfy.model_base.BaseModel, "memory_required", estimate)
+        return ()
+
+
+class ProbeCountCalls(Probe):
+    """How often a function has been called since this node first saw it."""
+
+    INPUTS = {"function": TEXT, "nonce": NONCE}
+    OUTPUT_NODE = True
+
+    def run(self, function: str, nonce: str) -> dict[str, Any]:
+        owner, name = _resolve(function)
+        current = getattr(owner, name)
+        if not hasattr(current, "calls"):
+
+            def counted(*args: Any, **kwargs: Any) -> Any:
+                counted.calls += 1  # type: ignore[attr-defined]
+                return current(*args, **kwargs)
+
+            counted.calls = 0  # type: ignore[attr-defined]
+            _set_until_restored(owner, name, counted)
+        return {"ui": {"calls": [getattr(owner, name).calls]}}

@@ -1,0 +1,131 @@
+"""Decides, for each call of one block, between our forward and the host's."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import comfy.model_management
+import comfy.ops
+import torch
+from torch import nn
+
+from ....quant.ops import Unsupported
+from ....runtime import PagedModel
+from .family import Family
+from .tampering import Parts, host_class, host_code
+from .trial import Verdict, try_block
+
+# Blocks that are built alike and run the same code share one trial, in every model.
+_TRIALS: dict[Hashable, Verdict] = {}
+
+
+def obstacle(paged: PagedModel) -> str | None:
+    """Why no fused pass may run now, in any block."""
+    if torch.is_grad_enabled() or getattr(comfy.model_management, "in_training", False):
+        return "the model is being trained"
+    if paged.device.type == "cuda" and paged.kernels in ("kitchen", "torch"):
+        return f"kernels is {paged.kernels}"
+    return None
+
+
+class Seat:
+    def __init__(
+        self, block: nn.Module, family: Family, paged: PagedModel, verdicts: dict[str, Verdict]
+    ) -> None:
+        self._family, self._paged, self._parts = family, paged, Parts(block)
+        #: By `_build`, for the step that is running. Packs patch classes at any time.
+        self._verdicts = verdicts
+        self._build = repr([_settings(path, part) for path, part in block.named_modules()])
+        self.was_called = False
+        #: Why the last call went to the host.
+        self.reason: str | None = None
+
+    def __deepcopy__(self, _memo: Any) -> Seat:
+        """A copy of the block finds that it is not the one that was seated, and runs the host's code."""
+        return self
+
+    def run(
+        self,
+        block: nn.Module,
+        host_forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        self.was_called = True
+        try:
+            arguments = self._admit(block, host_forward, args, kwargs)
+            comfy.ops.run_every_op()
+            result = self._family.forward(block, **arguments)
+        except Unsupported as refusal:
+            self.reason = str(refusal)
+        else:
+            self.reason = None
+            return result
+        return host_forward(block, *args, **kwargs)
+
+    def _admit(
+        self,
+        block: nn.Module,
+        host_forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> dict[str, Any]:
+        """The arguments for our forward, by name. Raises `Unsupported`."""
+        if changed := self._parts.changed(block):
+            self._paged.expect_loops()  # many such changes run the feed-forward in pieces
+            raise Unsupported(f"another pack has changed its {changed}")
+        if problem := obstacle(self._paged):
+            raise Unsupported(problem)
+        if merged := self._parts.merged():
+            raise Unsupported(f"a patch is merged into its {merged} on each call")
+        verdict = self._verdicts.get(self._build) or self._judge(block, host_forward)
+        if verdict.problem:
+            raise Unsupported(verdict.problem)
+
+        names, defaults = _parameters(host_forward)
+        arguments = dict(zip(names, args, strict=False), **kwargs)
+        if len(arguments) != len(args) + len(kwargs):
+            raise Unsupported("it was called with other arguments")
+        ours, our_defaults = _parameters(self._family.forward)
+        for name in arguments.keys() - ours:
+            if name not in defaults or arguments.pop(name) is not defaults[name]:
+                raise Unsupported(f"it was given {name}")
+        options = arguments["transformer_options"] = arguments.get("transformer_options") or {}
+        if missing := set(ours) - our_defaults.keys() - arguments.keys():
+            raise Unsupported(f"it was not given {min(missing)}")
+        for *within, key in verdict.unknown_options:
+            if key in (options.get(within[0], ()) if within else options):
+                raise Unsupported(f"it has {'the patch' if within else 'the option'} {key}")
+        return arguments
+
+    def _judge(self, block: nn.Module, host_forward: Callable[..., Any]) -> Verdict:
+        code = host_code(self._parts.classes)
+        if isinstance(code, str):
+            self._paged.expect_loops()
+            verdict = Verdict(f"another pack has replaced {code}")
+        else:
+            if (self._build, code) not in _TRIALS:
+                _TRIALS[self._build, code] = try_block(self._family, block, host_forward)
+            verdict = _TRIALS[self._build, code]
+        self._verdicts[self._build] = verdict
+        return verdict
+
+
+def _settings(path: str, module: nn.Module) -> tuple[Any, ...]:
+    """What could make one block compute otherwise than another. Integers are its sizes, or its number."""
+    plain = {
+        name: value for name, value in vars(module).items() if isinstance(value, bool | str | float | None)
+    }
+    shapes = [(name, own.shape) for name, own in module._parameters.items() if own is not None]
+    return path, host_class(module), plain, shapes
+
+
+@functools.cache
+def _parameters(forward: Callable[..., Any]) -> tuple[tuple[str, ...], dict[str, Any]]:
+    """The names that follow the block's, and their defaults."""
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    return tuple(each.name for each in parameters), defaults

@@ -1,0 +1,180 @@
+// One pass over a layer's input, a block to a row:
+//
+//   values = [lead, activation(norm(x) * (1 + scale) + shift) * times]
+//
+// Macros leave out any part. The values are written as OUT: either rotated and quantized with a scale for
+// each row, or as floats, which a residual may be added to. The twin is in ops/pass_twins.py.
+#include "rows.cuh"
+#include "scaling.cuh"
+
+struct Params {
+    Rows x, times, lead;  // of IN
+    Rows scale, shift;    // tables of IN
+    const int* entries;
+    const void *weight, *bias;  // the norm's, of IN
+    Residual residual;
+    void* out;      // [items * tokens, COLUMNS]
+    float* scales;  // [items * tokens]
+    u32 tokens;
+    float eps;
+};
+static_assert(sizeof(Params) == PARAMS_BYTES);
+
+enum { NONE, RMS, LAYER };
+enum { GELU = 1, SILU, SIGMOID };
+
+// Eight lanes share a strip, and each holds four runs of it. They are laid out so that no base-4 digit of a
+// column has both of its bits in the lane, and a rotation then takes three shuffles for every two values.
+constexpr int RUNS = 4, STRIP_LANES = STRIP / (RUNS * RUN), WARPS = THREADS / WARP;
+static_assert(THREADS * RUNS * RUN >= COLUMNS && COLUMNS % RUN == 0 && LEAD_COLUMNS % RUN == 0);
+static_assert(!(NORM_KIND && LEAD_COLUMNS), "a norm would span the lead");
+
+using Runs = Run[RUNS];
+
+INLINE u32 column(int run) {
+    const u32 lane = threadIdx.x % STRIP_LANES;
+    return threadIdx.x / STRIP_LANES * STRIP + lane % 4 * RUN + run % 2 * 32 + lane / 4 * 64 + run / 2 * 128;
+}
+
+// Where LIMIT falls between strips, the compiler is shown that a thread's runs all give the same answer.
+template <u32 LIMIT>
+INLINE bool is_before(int run) {
+    if constexpr (LIMIT == 0 || LIMIT >= THREADS * RUNS * RUN) return LIMIT != 0;
+    else return column(LIMIT % STRIP ? run : 0) < LIMIT;
+}
+
+// The run's column in x. Other runs read something valid, which keeps the loads free of branches.
+INLINE u32 own_column(int run) {
+    return is_before<COLUMNS>(run) && !is_before<LEAD_COLUMNS>(run) ? column(run) - LEAD_COLUMNS : 0;
+}
+
+INLINE Run shifted(Run run, const Run& offsets) {
+    UNROLL for (int i = 0; i < RUN; ++i) run[i] += offsets[i];
+    return run;
+}
+
+template <int SLOT, class Term>
+INLINE float mean_of(const Runs& runs, Term term) {
+    float sum = 0.0f;
+    UNROLL for (int i = 0; i < RUNS; ++i) sum += is_before<COLUMNS>(i) ? term(runs[i]) : 0.0f;
+    return sum_in_block<WARPS, SLOT>(sum) * (1.0f / COLUMNS);
+}
+
+INLINE void normalize(Runs& runs, const Params& p) {
+    if constexpr (NORM_KIND == LAYER) {
+        const float mean = mean_of<0>(runs, [](const Run& r) {
+            return ((r[0] + r[1]) + (r[2] + r[3])) + ((r[4] + r[5]) + (r[6] + r[7]));
+        });
+        UNROLL for (int i = 0; i < RUNS; ++i) runs[i] = runs[i] + -mean;
+    }
+    const float factor = rsqrtf(mean_of<1>(runs, [](const Run& r) { return sum_of_squares(r); }) + p.eps);
+    UNROLL for (int i = 0; i < RUNS; ++i) {
+        runs[i] = runs[i] * factor;
+        if (HAS_WEIGHT) runs[i] = scaled<WEIGHT_PLUS_ONE>(runs[i], load_run<IN>(p.weight, own_column(i)));
+        if (HAS_BIAS) runs[i] = shifted(runs[i], load_run<IN>(p.bias, own_column(i)));
+    }
+}
+
+// 1 / (1 + 2^exponent). The hardware's tanh would be one instruction less, but is coarser than an fp16.
+INLINE float logistic(float exponent) {
+    float result;
+    asm("{ .reg .f32 t; ex2.approx.ftz.f32 t, %1; add.f32 t, t, 0f3F800000; rcp.approx.ftz.f32 %0, t; }"
+        : "=f"(result)
+        : "f"(exponent));
+    return result;
+}
+
+INLINE float activate(float x) {
+    constexpr float LOG2_E = 1.4426950409f, LINEAR = -2 * 0.7978845608f * LOG2_E, CUBIC = 0.044715f * LINEAR;
+    if constexpr (ACTIVATION == GELU) return x * logistic(x * fmaf(x * x, CUBIC, LINEAR));
+    if constexpr (ACTIVATION == SILU) return x * logistic(x * -LOG2_E);
+    if constexpr (ACTIVATION == SIGMOID) return logistic(x * -LOG2_E);
+    return x;
+}
+
+// One factor may serve the TIMES_SPAN columns of a head.
+INLINE Run load_factors(const u8* row, u32 column) {
+    if constexpr (TIMES_SPAN > 1) return Run{} + load_one<IN>(row, column / TIMES_SPAN);
+    else return load_run<IN>(row, column);
+}
+
+// One base-4 digit of ConvRot is out[i ^ 3] = (x[0] + x[1] + x[2] + x[3]) - 2 x[i]. Each result stays where
+// x[i] was, so a whole group ends up in reverse. The digit's bits are VALUE_BIT, of a value's index among the
+// thread's 32, and LANE_BIT.
+template <int VALUE_BIT, int LANE_BIT>
+INLINE void reflect(Runs& runs) {
+    UNROLL for (int i = 0; i < RUNS * RUN; ++i) {
+        if (i & VALUE_BIT) continue;
+        float &a = runs[i / RUN][i % RUN], &b = runs[(i + VALUE_BIT) / RUN][(i + VALUE_BIT) % RUN];
+        const float half = a + b, sum = half + __shfl_xor_sync(ALL_LANES, half, LANE_BIT);
+        a = fmaf(a, -2.0f, sum), b = fmaf(b, -2.0f, sum);
+    }
+}
+
+INLINE void rotate_in_reverse(Runs& runs) {
+    UNROLL for (int i = 0; i < RUNS * RUN && ROTATION >= 4; i += 4) {
+        float* four = runs[i / RUN].values + i % RUN;
+        const float sum = (four[0] + four[1]) + (four[2] + four[3]);
+        UNROLL for (int j = 0; j < 4; ++j) four[j] = fmaf(four[j], -2.0f, sum);
+    }
+    if (ROTATION >= 16) reflect<4, 1>(runs);
+    if (ROTATION >= 64) reflect<8, 2>(runs);
+    if (ROTATION >= 256) reflect<16, 4>(runs);
+}
+
+template <class Codes>
+INLINE void write_codes(Runs& runs, const Params& p) {
+    // The rotation's own factor is a power of two, so it can wait for the scale.
+    constexpr float UNIT = 1.0f / (1 << ((ROTATION > 1) + (ROTATION > 4) + (ROTATION > 16) + (ROTATION > 64)));
+    constexpr u32 REVERSE = ROTATION - 1;
+    rotate_in_reverse(runs);
+    float peak = 0.0f;
+    UNROLL for (int i = 0; i < RUNS; ++i) {
+        peak = larger_magnitude(peak, is_before<COLUMNS>(i) ? largest_magnitude(runs[i]) : 0.0f);
+    }
+    const float scale = Scaling<Codes>::choose(largest_in_block<WARPS>(peak) * UNIT);
+    if (threadIdx.x == 0) p.scales[blockIdx.x] = scale;
+
+    const float factor = __fdividef(UNIT, scale);
+    u8* const codes = static_cast<u8*>(p.out) + static_cast<i64>(blockIdx.x) * COLUMNS;
+    UNROLL for (int i = 0; i < RUNS; ++i) {
+        Run run;
+        UNROLL for (int j = 0; j < RUN; ++j) run[j] = runs[i][j ^ REVERSE % RUN] * factor;
+        if (is_before<COLUMNS>(i)) store_run<Codes>(codes, column(i) ^ REVERSE / RUN * RUN, run);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) prepare(const Params p) {
+    const Token token(blockIdx.x, p.tokens);
+    const u8 *x = p.x.at(token.item, token.row), *lead = p.lead.at(token.item, token.row);
+
+    Runs runs, factors, sums;
+    UNROLL for (int i = 0; i < RUNS; ++i) {
+        const bool leads = is_before<LEAD_COLUMNS>(i);
+        runs[i] = load_run<IN>(leads ? lead : x, leads ? column(i) : own_column(i));
+        if (TIMES_SPAN) factors[i] = load_factors(p.times.at(token.item, token.row), own_column(i));
+        if (RESIDUAL) sums[i] = load_run<IN>(p.residual.x_row(blockIdx.x), own_column(i));
+    }
+
+    if constexpr (NORM_KIND != NONE) normalize(runs, p);
+    UNROLL for (int i = 0; i < RUNS; ++i) {
+        if (is_before<LEAD_COLUMNS>(i)) continue;
+        Run& run = runs[i];
+        if (HAS_SCALE) run = scaled<true>(run, load_run<IN>(token.in_table(p.scale, p.entries), own_column(i)));
+        if (HAS_SHIFT) run = shifted(run, load_run<IN>(token.in_table(p.shift, p.entries), own_column(i)));
+        UNROLL for (int j = 0; j < RUN; ++j) {
+            run[j] = TIMES_SPAN ? activate(run[j]) * factors[i][j] : activate(run[j]);
+            if (SATURATE) run[j] = run[j] == run[j] ? clamp_magnitude(run[j], 65504.0f) : 0.0f;
+        }
+        if (RESIDUAL) run = p.residual.add<IN>(sums[i], run, p.residual.gate_row(blockIdx.x), own_column(i));
+    }
+
+#if QUANTIZED
+    write_codes<OUT>(runs, p);
+#else
+    u8* const out = static_cast<u8*>(p.out) + static_cast<i64>(blockIdx.x) * COLUMNS * OUT::BYTES;
+    UNROLL for (int i = 0; i < RUNS; ++i) {
+        if (is_before<COLUMNS>(i)) store_run<OUT>(out, column(i), runs[i]);
+    }
+#endif
+}

@@ -1,0 +1,61 @@
+"""The second half of an opened linear layer: a prepared input times the weight, into the caller's tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..fusion import Prepared, Prologue, Residual
+from ..layout import Tensors
+from .passes import add_residual
+from .plans import Linear, LinearPlan, LowRank, Product
+
+
+def bind_product(
+    plan: LinearPlan, tensors: Tensors, bias: Tensor | None, low_rank: LowRank | None
+) -> Product:
+    """It takes its input in `plan.form`. Any plan has one, though not every one fuses the residual."""
+    if plan.bind_product is None:
+        return around(plan.bind(tensors, bias, low_rank))
+    return plan.bind_product(tensors, bias, low_rank)
+
+
+def around(linear: Linear) -> Product:
+    """For a layer that takes floats and makes its own result."""
+
+    def product(x: Prepared, out: Tensor | None, residual: Residual | None) -> Tensor:
+        return finish(linear(x.values), out, residual)
+
+    return product
+
+
+def finish(y: Tensor, out: Tensor | None, residual: Residual | None) -> Tensor:
+    """The epilogue as a pass of its own. `y` is used up."""
+    if residual is None:
+        return y if out is None else out.copy_(y)
+    y = y.contiguous()
+    out = y if out is None else out
+    add_residual(Prologue(y), residual, out)
+    return out
+
+
+def float_product(decode: Callable[[], Tensor], bias: Tensor | None, low_rank: LowRank | None) -> Product:
+    def product(x: Prepared, out: Tensor | None, residual: Residual | None) -> Tensor:
+        values, weight = x.values, decode().t()
+        direct = out is not None and residual is None
+        y = out if out is not None and direct else values.new_empty((*values.shape[:2], weight.shape[1]))
+        dense = len(y) == 1 or (y.is_contiguous() and values.is_contiguous())
+        for rows, result in (
+            [(values.flatten(0, 1), y.flatten(0, 1))] if dense else zip(values, y, strict=True)
+        ):
+            if bias is None:
+                torch.mm(rows, weight, out=result)
+            else:
+                torch.addmm(bias, rows, weight, out=result)
+            if low_rank is not None:
+                result.addmm_(torch.mm(rows, low_rank.down.t()), low_rank.up.t())
+        return y if direct else finish(y, out, residual)
+
+    return product

@@ -1,0 +1,278 @@
+"""Fused blocks give the host's result, or step aside and say why."""
+
+import uuid
+from dataclasses import replace
+
+import pytest
+
+from paged_quant.benchmarks.harness import SAMPLING, TINY_MODELS, Graph, write_adapter
+from paged_quant.tests.host.support import assert_same_bits, error
+
+pytestmark = pytest.mark.comfy
+
+ADA = 89
+SINGLE = "comfy.ldm.flux.layers:SingleStreamBlock.forward"
+
+
+def probe(host, node, **inputs):
+    graph = Graph()
+    graph.add(node, nonce=uuid.uuid4().hex, **inputs)
+    return host.server.run(graph)
+
+
+@pytest.fixture(autouse=True)
+def restored(host):
+    yield
+    probe(host, "ProbeRestore")
+
+
+@pytest.fixture
+def eight_bits(host):
+    """A CPU then computes on the twins of Ada's kernels. A GPU uses its own."""
+    if not host.on_gpu:
+        host.server.free()
+        probe(host, "ProbePlanFor", multiprocessors=0, generation=ADA)
+    yield
+    if not host.on_gpu:
+        probe(host, "ProbePlanFor", multiprocessors=0, generation=0)
+        host.server.free()
+
+
+def file_of(host, architecture, format="bf16"):
+    if not host.models.has(architecture):
+        pytest.skip(f"this ComfyUI has no {architecture}")
+    return host.models.model(architecture, format)
+
+
+def reasons(host, name, result):
+    """By the blocks' names; None for those that are fused."""
+    return {group["names"]: group["reason"] for group in host.entry(name, result)["blocks"]}
+
+
+def assert_all_fused(host, name, result):
+    assert set(reasons(host, name, result).values()) == {None}
+
+
+def beside_stock(host, name, size, change, **sampler):
+    """Our result, held against stock's, with the model that `change(graph, model)` makes."""
+
+    def run(paged):
+        graph = Graph()
+        inputs = {key: make(graph) for key, make in sampler.items()}
+        graph.record(graph.stats(graph.sample(change(graph, graph.model(name, paged=paged)), size, **inputs)))
+        return host.server.run(graph)
+
+    ours, stock = run(True), run(False).tensor
+    assert error(ours.tensor, stock) < host.rounding * size.cfg
+    return ours
+
+
+def unchanged(graph, model):
+    return model
+
+
+@pytest.mark.parametrize("architecture", TINY_MODELS)
+def test_a_float_model_is_fused_and_gives_stocks_result(host, architecture):
+    name, size = file_of(host, architecture), replace(SAMPLING[architecture], cfg=2.0, batch=2)
+    assert_all_fused(host, name, beside_stock(host, name, size, unchanged))
+
+
+@pytest.mark.usefixtures("eight_bits")
+@pytest.mark.parametrize("format", ["int8_convrot", "fp8"])
+@pytest.mark.parametrize("architecture", TINY_MODELS)
+def test_a_quantized_model_errs_no_more_than_stocks(host, architecture, format):
+    host.skip_unless_stock_reads(format)
+    name, size = file_of(host, architecture, format), SAMPLING[architecture]
+    for loras in ([], [write_adapter(host.models, architecture)]):
+        exact = host.stock_latent(file_of(host, architecture), loras=loras, size=size)
+        ours = host.result(name, loras=loras, size=size)
+        assert_all_fused(host, name, ours)
+        stocks = error(host.stock_latent(name, loras=loras, size=size), exact)
+        print(f"ERROR {architecture} {format} {len(loras)}: {error(ours.tensor, exact) / stocks:.3f}")
+        assert error(ours.tensor, exact) < 1.25 * stocks
+
+
+@pytest.mark.usefixtures("eight_bits", "emptied")
+@pytest.mark.parametrize("architecture", TINY_MODELS)
+def test_the_bits_are_the_same_cold_and_warm_and_on_any_card(host, architecture):
+    name, size = file_of(host, architecture, "fp8"), replace(SAMPLING[architecture], cfg=3.0)
+    first = host.latent(name, size=size)
+    for watermark in (None, host.half_of(name), 0):
+        assert_same_bits(host.latent(name, size=size, watermark=watermark), first)
+    # With stock's loader, the larger of these cards joins the two prompts in a batch and the smaller does not.
+    by_card = []
+    for free in (4000, 24000):
+        probe(host, "ProbeFreeMemory", free_mib=free, needs_mib=2000)
+        by_card.append(host.latent(name, size=size))
+    assert_same_bits(*by_card)
+
+
+@pytest.mark.parametrize("architecture", ["flux_tiny", "flux2_tiny", "qwen_image_tiny", "krea2_tiny"])
+def test_reference_latents_at_timestep_zero(host, architecture):
+    name, size = file_of(host, architecture), SAMPLING[architecture]
+
+    def with_reference(graph):
+        latent = graph.sample(graph.model(name, paged=False), replace(size, steps=1, seed=5))
+        prompt = graph.add("ReferenceLatent", conditioning=graph.conditioning(size), latent=latent)
+        method = {"reference_latents_method": "index_timestep_zero"}
+        return graph.add("FluxKontextMultiReferenceLatentMethod", conditioning=prompt, **method)
+
+    ours = beside_stock(host, name, size, unchanged, positive=with_reference)
+    assert_all_fused(host, name, ours)
+    assert error(ours.tensor, host.latent(name, size=size)) > host.rounding
+
+
+@pytest.mark.parametrize(
+    ("function", "old", "new", "why"),
+    [
+        (SINGLE, "(1 + mod.scale)", "(1.3 + mod.scale)", "computes something else"),
+        (
+            "comfy.ldm.flux.layers:apply_mod",
+            "tensor * m_mult",
+            "tensor * m_mult * 2",
+            "computes something else",
+        ),
+        (SINGLE, "return x", "return x * (1 + ('sigmas' in transformer_options))", "the option sigmas"),
+    ],
+)
+def test_a_changed_host_gives_its_own_picture_and_a_reason(host, function, old, new, why):
+    name, size = file_of(host, "flux_tiny"), SAMPLING["flux_tiny"]
+    before = host.latent(name, size=size)
+    probe(host, "ProbeEditHost", function=function, old=old, new=new)
+    ours = beside_stock(host, name, size, unchanged)
+    assert error(ours.tensor, before) > 2 * host.rounding
+    assert why in reasons(host, name, ours)["single_blocks.0-3"] and why in host.server.log()
+
+    probe(host, "ProbeRestore")
+    again = host.result(name, size=size)
+    assert_all_fused(host, name, again)
+    assert_same_bits(again.tensor, before)
+
+
+def test_a_change_that_is_far_below_the_rounding_of_a_picture_is_seen(host):
+    name = file_of(host, "flux_tiny", "fp8")
+    probe(host, "ProbeEditHost", function=SINGLE, old="(1 + mod.scale)", new="(1.002 + mod.scale)")
+    assert reasons(host, name, host.result(name)) == {
+        "double_blocks.0-1": None,
+        "single_blocks.0-3": "this ComfyUI's block computes something else",
+    }
+
+
+def test_a_pack_that_patches_the_hosts_module(host):
+    name = file_of(host, "flux_tiny")
+    probe(host, "ProbeWrapHost", function="comfy.ldm.flux.layers:attention")
+    ours = beside_stock(host, name, SAMPLING["flux_tiny"], unchanged)
+    assert (
+        reasons(host, name, ours)["double_blocks.0-1"]
+        == "another pack has replaced DoubleStreamBlock's attention"
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "why"),
+    [
+        ("single_blocks.1", "another pack has replaced its forward"),
+        ("single_blocks.1.linear2", "another pack has changed its linear2"),
+        ("single_blocks.1.norm.key_norm", "another pack has changed its norm.key_norm"),
+    ],
+)
+def test_a_pack_that_replaces_a_forward(host, path, why):
+    name, size = file_of(host, "flux_tiny"), SAMPLING["flux_tiny"]
+    before = host.latent(name, size=size)
+    ours = beside_stock(
+        host, name, size, lambda graph, model: graph.add("ProbeDoubleForward", model=model, path=path)
+    )
+    assert reasons(host, name, ours) == {
+        "double_blocks.0-1": None,
+        "single_blocks.0": None,
+        "single_blocks.1": why,
+        "single_blocks.2-3": None,
+    }
+    assert error(ours.tensor, before) > 1e-3
+    after = host.result(name, size=size)
+    assert_all_fused(host, name, after)
+    assert_same_bits(after.tensor, before)
+
+
+@pytest.mark.parametrize(
+    ("kind", "why"), [("override", None), ("attn1_output_patch", "it has the patch attn1_output_patch")]
+)
+def test_the_hosts_hooks_on_attention(host, kind, why):
+    name, size = file_of(host, "flux_tiny"), SAMPLING["flux_tiny"]
+    ours = beside_stock(
+        host, name, size, lambda graph, model: graph.add("ProbeAttentionPatch", model=model, kind=kind)
+    )
+    assert set(reasons(host, name, ours).values()) == {why}
+    assert error(ours.tensor, host.latent(name, size=size)) > host.rounding
+
+
+def test_easy_cache(host):
+    name, size = file_of(host, "flux_tiny"), replace(SAMPLING["flux_tiny"], steps=8)
+    settings = {"reuse_threshold": 3.0, "start_percent": 0.0, "end_percent": 1.0, "verbose": False}
+    ours = beside_stock(
+        host, name, size, lambda graph, model: graph.add("EasyCache", model=model, **settings)
+    )
+    assert_all_fused(host, name, ours)
+    assert error(ours.tensor, host.latent(name, size=size)) > host.rounding, "no step was skipped"
+
+
+def test_a_merged_patch_is_left_to_the_hosts_block(host):
+    name, loha = file_of(host, "flux_tiny"), write_adapter(host.models, "flux_tiny", "loha")
+    ours = beside_stock(host, name, SAMPLING["flux_tiny"], lambda graph, model: graph.lora(model, loha))
+    assert all("is merged into" in reason for reason in reasons(host, name, ours).values())
+
+
+def streamed(host, name, size, change=unchanged):
+    """The latent, and the bytes that a first prompt streams with nothing resident."""
+    host.server.free()
+    result = host.run(lambda graph: graph.watermark(change(graph, graph.model(name)), 0), size)
+    return result, host.entry(name, result)["bytes_streamed"]
+
+
+@pytest.mark.usefixtures("eight_bits")
+@pytest.mark.parametrize(
+    ("architecture", "size"),
+    [
+        ("h3_tiny", {"width": 640, "height": 512}),
+        ("wan_tiny", {"width": 288, "height": 256, "cfg": 2.0}),
+        ("z_image_tiny", {"width": 400, "height": 384}),
+    ],
+)
+def test_pieces_give_the_same_bits_and_stream_no_more(host, architecture, size):
+    name, size = file_of(host, architecture, "int8_convrot"), replace(SAMPLING[architecture], **size, steps=3)
+    whole, once = streamed(host, name, size)
+    probe(host, "ProbeSetNumber", name=".runtime.fused:PIECE_BYTES", value=1)
+    counted = ".runtime.layer:PagedLayer.expect_repeats"
+    probe(host, "ProbeCountCalls", function=counted)
+    in_pieces, now = streamed(host, name, size)
+    assert probe(host, "ProbeCountCalls", function=counted).ui("calls")[0] > 0
+    assert_all_fused(host, name, in_pieces)
+    assert error(in_pieces.tensor, whole.tensor) < (1e-30 if host.on_gpu else 1e-2)
+    print(f"STREAMED {once} {now}")
+    assert now < 1.15 * once
+
+
+@pytest.mark.usefixtures("emptied")
+def test_another_packs_chunks_stream_no_more(host):
+    name, size = file_of(host, "h3_tiny"), replace(SAMPLING["h3_tiny"], steps=3)
+    whole, once = streamed(host, name, size)
+    chunked, now = streamed(
+        host, name, size, lambda graph, model: graph.add("ProbeChunkedFeedForward", model=model, chunks=4)
+    )
+    assert set(reasons(host, name, chunked).values()) == {"another pack has changed its mlp"}
+    assert error(chunked.tensor, whole.tensor) < host.rounding
+    print(f"STREAMED {once} {now}")
+    assert now < 1.15 * once
+
+
+@pytest.mark.parametrize(("architecture", "path"), [("h3_tiny", "blocks.0"), ("wan_tiny", "blocks.0")])
+def test_an_unfused_block_still_folds_its_activation_into_the_layer(host, comfy_path, architecture, path):
+    name, counted = file_of(host, architecture), ".nodes.host.blocks.input_act:_fused"
+    if "linear_input_act" not in (comfy_path / "comfy" / "ops.py").read_text():
+        pytest.skip("this ComfyUI has no linear_input_act")
+    probe(host, "ProbeCountCalls", function=counted)
+    size = replace(SAMPLING[architecture], steps=3)
+    beside_stock(
+        host, name, size, lambda graph, model: graph.add("ProbeDoubleForward", model=model, path=path)
+    )
+    assert probe(host, "ProbeCountCalls", function=counted).ui("calls")[0] >= size.steps
