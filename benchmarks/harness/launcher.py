@@ -95,11 +95,15 @@ class Server(Client):
         deadline = time.monotonic() + timeout
         while self.running and time.monotonic() < deadline:
             try:
-                self.get("/queue")
+                arguments = self.get("/system_stats")["system"]["argv"]
             except ServerGoneError:
                 time.sleep(0.1)
-            else:
+                continue
+            # The port was free when it was chosen, but another ComfyUI may have started on it since.
+            if str(self.base) in arguments:
                 return
+            self.stop()
+            raise ServerGoneError(f"Another ComfyUI took port {self._port} while this one started.")
         self.stop()
         raise ServerGoneError(f"ComfyUI did not start. Its log ends:\n{self.log()[-4000:]}")
 
