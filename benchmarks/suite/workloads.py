@@ -50,6 +50,14 @@ class Scale:
     encoder_type: str
     clips: Mapping[Clip, tuple[int, int, int]]  # H3's other sizes: width, height and frames
 
+    @property
+    def flux(self) -> str:
+        return self.architecture("fp8")
+
+    @property
+    def picture(self) -> Sampling:
+        return SAMPLING[self.flux]
+
     def architecture(self, model: Model) -> str:
         return RECIPES[model].tiny if self.tiny else RECIPES[model].full
 
@@ -74,7 +82,6 @@ class Workloads:
     def __init__(self, models: ModelFolder, scale: Scale) -> None:
         self._models = models
         self._scale = scale
-        self._flux = scale.architecture("fp8")
 
     def missing(self, model: Model) -> str | None:
         return None if self._models.has(self._scale.architecture(model)) else "this ComfyUI lacks the model"
@@ -86,7 +93,7 @@ class Workloads:
         return self._scale.architecture(model), RECIPES[model].format
 
     def _lora(self, index: int) -> str:
-        return write_adapter(self._models, self._flux, rank=LORA_RANK, seed=index)
+        return write_adapter(self._models, self._scale.flux, rank=LORA_RANK, seed=index)
 
     def _warm_up_model(self) -> str:
         return self._models.model(self._scale.warm_up, "fp8", seed=1)
@@ -114,7 +121,7 @@ class Workloads:
     def warm_up(self, *, paged: bool) -> Graph:
         """Two of Flux's blocks: enough to load every library and kernel that a step uses."""
         graph = Graph()
-        graph.record(graph.sample(graph.model(self._warm_up_model(), paged=paged), SAMPLING[self._flux]))
+        graph.record(graph.sample(graph.model(self._warm_up_model(), paged=paged), self._scale.picture))
         return graph
 
     def sampling(self, case: Case, steps: int, *, strength: float = 1.0, profile: bool = False) -> Graph:
@@ -146,7 +153,7 @@ class Workloads:
         return graph.add("ReplaySteps", model=model) if case.replay else model
 
     def _size(self, case: Case, steps: int) -> Sampling:
-        size = SAMPLING[self._flux if case.model == "triple" else self._scale.architecture(case.model)]
+        size = SAMPLING.get(self._scale.architecture(case.model), self._scale.picture)
         if case.clip != "usual":
             width, height, frames = self._scale.clips[case.clip]
             size = replace(size, width=width, height=height, frames=frames)
