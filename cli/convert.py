@@ -9,11 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..quant import WRITABLE_FORMATS, convert_file
+from ..quant.files.shards import model_stem
 from .inspect import add_device_argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", type=Path, help="a .safetensors or .gguf model")
+    parser.add_argument("source", type=Path, help="a .safetensors or .gguf model, or any of its shards")
     parser.add_argument(
         "target", type=Path, nargs="?", help="the new file (default: SOURCE-FORMAT.safetensors)"
     )
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    target = args.target or args.source.parent / f"{args.source.stem}-{args.format}.safetensors"
+    target = args.target or args.source.parent / f"{model_stem(args.source)}-{args.format}.safetensors"
     # By default SIGTERM ends Python without unwinding, which would leave the partial file.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

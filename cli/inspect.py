@@ -12,7 +12,7 @@ from ..quant import KERNEL_CHOICES, MATMUL_MODES, inspect_checkpoint, report_tex
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="a .safetensors or .gguf model")
+    parser.add_argument("file", type=Path, help="a .safetensors or .gguf model, or any of its shards")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--matmul", choices=MATMUL_MODES, default="auto", help="as on the loader nodes")
     parser.add_argument("--kernels", choices=KERNEL_CHOICES, default="auto", help="as on the loader nodes")

@@ -6,6 +6,7 @@ from . import formats
 from .errors import CheckpointError, LayoutError, UnsupportedFile
 from .files.checkpoint import Checkpoint, open_checkpoint
 from .files.convert import ConversionReport, convert_file, save_quantized
+from .files.encoders import open_encoders
 from .files.kinds import guess_kind
 from .files.mapped import MappedFile
 from .files.report import inspect_checkpoint, report_text
@@ -49,6 +50,7 @@ __all__ = [
     "guess_kind",
     "inspect_checkpoint",
     "open_checkpoint",
+    "open_encoders",
     "plan_decode",
     "plan_linear",
     "plan_quantize",

@@ -47,7 +47,7 @@ class CheckpointError(ValueError):
 
     def __str__(self) -> str:
         layer = f", layer {excerpt(self.layer, 200)}" if self.layer else ""
-        return f"{Path(self.file).name}{layer}: {self.problem.rstrip('.')}. {self.fix}"
+        return f"{excerpt(Path(self.file).name, 400)}{layer}: {self.problem.rstrip('.')}. {self.fix}"
 
 
 class UnsupportedFile(CheckpointError):

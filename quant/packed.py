@@ -178,6 +178,14 @@ class PackedWeight:
         return PackedWeight(self.layout, shape, tensors, self.options, self.source)
 
 
+#: A tensor of a file: a weight with its scales, or anything else as it is stored.
+Entry = Tensor | PackedWeight
+
+
+def as_floats(entry: Entry) -> Tensor:
+    return entry.dequantize(torch.float32) if isinstance(entry, PackedWeight) else entry.float()
+
+
 def rows_per_chunk(columns: int, granule: int, device: torch.device) -> int:
     values = min(DECODE_CHUNK, _CPU_CHUNK) if device.type == "cpu" else DECODE_CHUNK
     return round_up(max(values // max(columns, 1), 1), granule)

@@ -15,24 +15,26 @@ import torch
 from torch import Tensor
 
 from ... import quant
+from ...quant.files.encoders import with_host_names
 from ...quant.files.kinds import has_diffusers_names
 from ...runtime import LazyWeight
-from . import folders, probe
+from . import encoders, folders, probe, refusals
+from .completeness import Audit, is_paged_layer
 from .export import make_savable
 from .options import LoadOptions
+from .witness import watching
 
 log = logging.getLogger("paged_quant")
 
 # In an all-in-one file, what lies under these goes to our layers. The rest, such as the VAE, is stock's.
 _PAGED_PARTS = ("model.", "net.", "cond_stage_model.", "conditioner.", "text_encoders.")
 _CONTEXT_MODULATION = re.compile(r"\.(\d+)\.norm1_context\.linear\.")
-_LOADERS = {
-    "LoRA": "Load it with a LoRA loader.",
-    "VAE": "Load it with Load VAE.",
-    "ControlNet": "Load it with Load ControlNet Model.",
-    "text encoder": "Load it with LoadQuantizedCLIP.",
-    "all-in-one checkpoint": "Load it with LoadQuantizedCheckpoint.",
-}
+_FROM_A_STRANGE_FILE = (
+    *(ArithmeticError, AssertionError, AttributeError, LookupError, NameError, RuntimeError, StopIteration),
+    *(TypeError, ValueError),
+)
+# LTX takes a part of its encoder from an all-in-one checkpoint, so that kind is not among these.
+_NEVER_ENCODERS = ("LoRA", "VAE", "ControlNet", "vision tower")
 
 
 def clip_types() -> list[str]:
@@ -54,21 +56,23 @@ def load_model(path: Path, options: LoadOptions, **_: Any) -> Any:
 
 
 def load_clip(paths: Sequence[Path], clip_type: str, options: LoadOptions) -> Any:
-    files = [quant.open_checkpoint(path) for path in paths]
+    files = [with_host_names(file) for file in quant.open_encoders(paths)]
     for file in files:
-        if quant.guess_kind(file.entries) in _LOADERS.keys() - {"text encoder"}:
+        if quant.guess_kind(file.entries) in _NEVER_ENCODERS:
             raise _wrong_kind(file, "text encoder")
+        encoders.check_architecture(file)
     paging = _can_page(files[0].name, comfy.model_management.text_encoder_device(), options)
     clip = _build(
         files,
         "text encoder",
         lambda: comfy.sd.load_text_encoder_state_dicts(
-            [_state_dict(file, paging) for file in files],
+            [_state_dict(file, paging) | encoders.signs(file) for file in files],
             embedding_directory=folders.embedding_folders(),
             clip_type=getattr(comfy.sd.CLIPType, clip_type.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION),
             **_arguments(paging, "model_options", encoder="model_options"),
         ),
     )
+    encoders.check_type(clip, files, clip_type)
     _finish(clip.patcher, files, options, paging, (_reload_clip, (paths, clip_type, options)))
     return make_savable(clip)
 
@@ -163,28 +167,22 @@ def _rewritten_by_the_host(file: quant.Checkpoint) -> set[str]:
 
 
 def _build(files: Sequence[quant.Checkpoint], wanted: str, build: Callable[[], Any]) -> Any:
-    try:
-        built = build()
-    except (KeyError, IndexError, AssertionError, RuntimeError, ValueError) as error:
-        if isinstance(error, quant.CheckpointError):
+    with watching() as offers:
+        try:
+            built = build()
+        except quant.CheckpointError:
             raise
-        name = " + ".join(file.name for file in files)
-        detail = f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())[:400]
-        fix = f"Check that it is a whole {wanted}, and that this ComfyUI supports it."
-        raise quant.CheckpointError(name, f"ComfyUI cannot build a model from it ({detail})", fix) from error
+        except _FROM_A_STRANGE_FILE as error:
+            if isinstance(error, torch.cuda.OutOfMemoryError):
+                raise
+            raise refusals.unbuildable(files, wanted, error, offers) from error
     if built is None:
         raise _wrong_kind(files[0], wanted)
     return built
 
 
 def _wrong_kind(file: quant.Checkpoint, wanted: str) -> quant.CheckpointError:
-    kind = quant.guess_kind(file.entries)
-    if kind and kind != wanted:
-        problem = f"this is {'an' if kind[0] == 'a' else 'a'} {kind}, and the loader needs the {wanted}"
-        return quant.CheckpointError(file.path, problem, _LOADERS.get(kind, "Choose another file."))
-    fix = "If it holds only a diffusion model, use LoadQuantizedModel. " if "checkpoint" in wanted else ""
-    fix += "If it is a new architecture, update ComfyUI; otherwise download it again."
-    return quant.CheckpointError(file.path, f"ComfyUI finds no {wanted} that it knows in this file", fix)
+    return refusals.wrong_kind(file, wanted)
 
 
 def _finish(
@@ -194,9 +192,12 @@ def _finish(
     paging: bool,
     reload: tuple[Any, ...],
 ) -> Any:
-    if paging:
+    # Some checkpoints' encoder is a tokenizer alone.
+    if paging and any(map(is_paged_layer, patcher.model.modules())):
         from .assembly import page
 
         page(patcher, files, options)
+    else:
+        Audit(patcher, files).check()
     patcher.cached_patcher_init = reload  # how the host makes a copy for another GPU
     return patcher

@@ -7,7 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..errors import LayoutError, excerpt
+from ..errors import LayoutError, UnsupportedLayout, excerpt
+from ..formats.blockwise import BLOCKWISE_LAYOUTS, BlockwiseLayout, find_tile
 from ..formats.checks import (
     BYTE_DTYPES,
     FP8_DTYPES,
@@ -18,8 +19,9 @@ from ..formats.checks import (
     reshaped,
     tensor_scale,
 )
-from ..formats.fp8 import Fp8Layout
-from ..layout import Layout, PlainLayout, dtype_name, resolve_format
+from ..formats.fp8 import FP8_LAYOUTS, Fp8Layout
+from ..formats.int8 import Int8Layout
+from ..layout import Layout, PlainLayout, Tensors, dtype_name, resolve_format
 from ..packed import PackedWeight
 from .declarations import FULL_PRECISION, StoredLayer
 from .layers import INPUT_SUFFIXES, check_unscaled
@@ -38,6 +40,22 @@ def identify(layer: StoredLayer) -> type[Layout]:
     if any(key in layer.options and flag(layer.options, key) != value for key, value in implied.items()):
         raise LayoutError(f"the format {excerpt(layer.options['format'])} contradicts its own options")
     layer.options.update(implied)
+    return _by_scales(layer, layout)
+
+
+def _by_scales(layer: StoredLayer, layout: type[Layout]) -> type[Layout]:
+    """fp8 and int8 have a scale for the tensor, each row or each tile, and not every writer says which."""
+    codes, scales = layer.tensors["weight"], layer.tensors.get("weight_scale")
+    if scales is None or codes.ndim < 2 or "block_size" in layer.options:
+        return layout
+    by_rows = scales.numel() == 1 or scales.squeeze().shape == codes.shape[:-1]
+    if issubclass(layout, BlockwiseLayout) and by_rows:
+        # convert_to_quant keeps the name for a layer that its tiles do not divide.
+        return FP8_LAYOUTS.get(layout.dtype, Int8Layout)
+    # Its older scales for runs of a row, [N, runs, 1], go by the plain name too.
+    unnamed = layer.declared_by <= {"legacy"} or (codes.ndim == 2 and scales.ndim > 2)
+    if issubclass(layout, Fp8Layout) and unnamed and not by_rows and find_tile(codes, scales):
+        return BLOCKWISE_LAYOUTS[layout.dtype]
     return layout
 
 
@@ -55,8 +73,14 @@ def assemble(layer: StoredLayer, layout: type[Layout], notes: list[str]) -> Tens
     for suffix, tensor in tensors.items():
         if not tensor.numel() or tensor.is_complex() or (suffix == "weight" and not tensor.ndim):
             raise LayoutError(f"{suffix} is {describe(tensor)}")
-    if issubclass(layout, Fp8Layout) and tensors["weight"].element_size() > 1:
+    if issubclass(layout, (Fp8Layout, BlockwiseLayout)) and tensors["weight"].element_size() > 1:
         tensors["weight"] = _narrowed(tensors["weight"], layout.dtype)
+    weight_scale, input_scale = tensors.get("weight_scale"), tensors.get("input_scale")
+    if weight_scale is not None and input_scale is not None and _is_copy(input_scale, weight_scale, tensors):
+        del tensors["input_scale"]
+        notes.append(
+            f"The input_scale of {excerpt(layer.name)} is a copy of its weight_scale, and is not used."
+        )
     shape = options.pop("orig_shape", None)
     if shape is not None:
         if not (shape and is_shape(shape) and all(shape)):
@@ -66,6 +90,12 @@ def assemble(layer: StoredLayer, layout: type[Layout], notes: list[str]) -> Tens
     _refuse_ignored_transforms(layer, weight)
     weight = _with_input_scales(layer, weight.fit(shape) if shape else weight)
     return replace(weight, options={**weight.options, **_common_options(layer, weight)})
+
+
+def _is_copy(input_scale: Tensor, weight_scale: Tensor, tensors: Tensors) -> bool:
+    """convert_to_quant writes one for text encoders. In a bank, several values are the experts' own."""
+    is_many = input_scale.numel() > 1 and tensors["weight"].ndim == 2
+    return is_many and torch.equal(input_scale.float(), weight_scale.float())
 
 
 def _has_no_scale(layer: StoredLayer) -> bool:
@@ -79,6 +109,8 @@ def _has_no_scale(layer: StoredLayer) -> bool:
 def _infer_format(layer: StoredLayer) -> str:
     """The format of an undeclared layer, where its tensors allow only one."""
     weight, scale = layer.tensors["weight"], layer.tensors.get("weight_scale")
+    if weight.dtype == torch.int8 and scale is not None and _has_tiles(weight, scale):
+        return "int8_blockwise"  # No program rotates these.
     if "weight_s_rel" in layer.tensors or (
         weight.dtype == torch.int8 and scale is not None and scale.numel() > 1
     ):
@@ -86,7 +118,8 @@ def _infer_format(layer: StoredLayer) -> str:
             return "int8_tensorwise"
         raise LayoutError(
             "the marker is missing, so nothing tells whether or how the integers are rotated (ConvRot)",
-            "A tool that copied this file dropped its markers or its header. Use the original file.",
+            "If compressed-tensors made the file, keep its config.json beside it. Otherwise a tool that "
+            "copied it dropped its markers or its header: use the original file.",
         )
     if "weight_scale_2" in layer.tensors:
         return "nvfp4"
@@ -97,20 +130,29 @@ def _infer_format(layer: StoredLayer) -> str:
         return "mxfp8" if exponents else dtype_name(weight)
     if weight.dtype == torch.int8:
         return "int8_tensorwise"  # Rotated weights always have a scale for each row.
+    if weight.is_floating_point() and weight.element_size() > 1:
+        return "float8_e4m3fn"  # Widened, as the GGUF converter leaves them. The values must bear that out.
+    if weight.is_floating_point():
+        raise UnsupportedLayout(f"{dtype_name(weight)} codes with a weight_scale are not supported")
     raise LayoutError(
         f"the weight is {describe(weight)} with a weight_scale, but no marker says what it holds"
     )
 
 
+def _has_tiles(codes: Tensor, scales: Tensor) -> bool:
+    several = scales.numel() > 1 and scales.squeeze().shape != codes.shape[:-1]
+    return several and find_tile(codes, scales) is not None
+
+
 def _narrowed(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """fp8 codes that a tool widened. Any other floats may already have been scaled."""
+    """Codes that a tool widened. Any other floats may already have been scaled."""
     if weight.is_floating_point():
-        for candidate in (dtype, *FP8_DTYPES):
+        for candidate in (dtype, *FP8_DTYPES) if dtype in FP8_DTYPES else (dtype,):
             codes = weight.to(candidate)
             if torch.equal(codes.to(weight.dtype), weight):
                 return codes
     raise LayoutError(
-        f"the weight is {describe(weight)} and not fp8 codes, so weight_scale may be applied already"
+        f"the weight is {describe(weight)} and not 8-bit codes, so weight_scale may be applied already"
     )
 
 
@@ -132,7 +174,7 @@ def _plain(layer: StoredLayer, notes: list[str]) -> Tensor:
 def _refuse_ignored_transforms(layer: StoredLayer, weight: PackedWeight) -> None:
     for key in _TRANSFORMS:
         if flag(layer.options, key) and not (key == "convrot" and "convrot_groupsize" in weight.options):
-            raise LayoutError(f"the option {key} is not supported for {weight.label}")
+            raise UnsupportedLayout(f"the option {key} is not supported for {weight.label}")
 
 
 def _with_input_scales(layer: StoredLayer, weight: PackedWeight) -> PackedWeight:

@@ -13,19 +13,17 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, UnsupportedFile
 from ..formats import mxfp8, nvfp4
 from ..layout import Layout
 from ..nibbles import swap_nibbles
 from ..swizzle import swizzle, swizzled_shape, unswizzle
 from .declarations import StoredLayer
+from .makers import CONFIG_KEY, sidecar_mentions
 from .mapped import MappedFile
-
-MODELOPT_KEY = "quantization_config"
 
 _BLOCK_BYTES: dict[type[Layout], int] = {nvfp4.Nvfp4Layout: nvfp4.BLOCK // 2, mxfp8.Mxfp8Layout: mxfp8.BLOCK}
 _SIDECARS = ("hf_quant_config.json", "config.json")
-_SIDECAR_BYTES = 1 << 20
 _FROM_THE_ORIGINAL = (
     "Convert the unquantized model with `paged-quant convert`, or use a file made for ComfyUI."
 )
@@ -45,18 +43,16 @@ class Origin(enum.Enum):
 
 
 def modelopt_origin(file: MappedFile, metadata: Mapping[str, str], layers: Sequence[StoredLayer]) -> Origin:
-    config = metadata.get(MODELOPT_KEY, "").lower()
+    config = metadata.get(CONFIG_KEY, "").lower()
     if "modelopt" in config or "quant_algo" in config:
         return Origin.HEADER
     # ModelOpt names a format after its algorithm, a name that ComfyUI would not load.
     if any("awq" in layer.options.get("format", "").lower() for layer in layers):
         return Origin.HEADER
     if layers and not any(layer.declared_by for layer in layers):
-        for sidecar in (file.path.with_name(name) for name in _SIDECARS):
-            if sidecar.is_file():
-                with sidecar.open("rb") as stream:
-                    if b'"modelopt"' in stream.read(_SIDECAR_BYTES):
-                        return Origin.SIDECAR
+        for name in _SIDECARS:
+            if sidecar_mentions(file, name, b'"modelopt"'):
+                return Origin.SIDECAR
     return Origin.NONE
 
 
@@ -82,7 +78,7 @@ def restore_comfy_order(
             )
             if row_order is None:
                 problem = f"nothing tells whether the {layout.name} block scales are swizzled or in row order"
-                raise CheckpointError(file.path, problem, _FROM_THE_ORIGINAL, layers[0].name)
+                raise UnsupportedFile(file.path, problem, _FROM_THE_ORIGINAL, layers[0].name)
             order = "in row order" if row_order else "swizzled"
             notes.append(
                 f"The file does not record the order of its block scales. Their values show them {order}."
@@ -155,10 +151,10 @@ def _is_low_nibble_first(
     fix = _FROM_THE_ORIGINAL
     if origin is not Origin.NONE:
         cause = "the file has signs of NVIDIA ModelOpt and also ComfyUI's markers"
-        fix = f"If the stock loader gives good pictures with it, remove {MODELOPT_KEY} from its header."
+        fix = f"If the stock loader gives good pictures with it, remove {CONFIG_KEY} from its header."
     elif sources:
         cause = "its scales are not swizzled, so it was not written for ComfyUI"
     else:
         cause = "no marker or header says which program wrote it"
         fix = f"If it is a ModelOpt export, keep its {_SIDECARS[0]} or {_SIDECARS[1]} beside it."
-    raise CheckpointError(file.path, f"the nibble order of nvfp4 is in doubt: {cause}", fix, layers[0].name)
+    raise UnsupportedFile(file.path, f"the nibble order of nvfp4 is in doubt: {cause}", fix, layers[0].name)

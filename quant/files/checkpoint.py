@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import importlib.util
 import logging
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from torch import Tensor
-
-from ..errors import CheckpointError
-from ..packed import PackedWeight
+from ..packed import Entry, PackedWeight
 from .assemble import assemble, identify
-from .block_order import MODELOPT_KEY, Origin, modelopt_origin, restore_comfy_order
+from .block_order import Origin, modelopt_origin, restore_comfy_order
+from .container import ARCHITECTURE_KEY, Container, read_container
 from .declarations import HEADER_KEY, blaming
 from .layers import gather_layers
+from .makers import CONFIG_KEY, is_compressed_tensors
 from .mapped import MappedFile
-from .safetensors import read_safetensors
+from .shapes import restore_shapes
 
 logger = logging.getLogger(__name__)
 
-DECLARATION_KEYS = (HEADER_KEY, MODELOPT_KEY)
+DECLARATION_KEYS = (HEADER_KEY, CONFIG_KEY)
 _DIALECTS = {"markers": "per-layer markers", "header": "header metadata", "legacy": "legacy scaled fp8"}
 _LOGGED_NOTES = 5
 
@@ -33,9 +31,20 @@ class Checkpoint:
     file: MappedFile
     dialect: str
     metadata: dict[str, str] = field(repr=False)
-    entries: dict[str, Tensor | PackedWeight] = field(repr=False)
+    entries: dict[str, Entry] = field(repr=False)
     #: What was set aside or deduced, one sentence each.
     notes: tuple[str, ...] = ()
+    #: Every file that the entries lie in: `file`, its other shards, and an encoder's vision tower.
+    files: tuple[MappedFile, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.files:
+            object.__setattr__(self, "files", (self.file,))
+
+    @property
+    def architecture(self) -> str:
+        """The family that a text encoder's GGUF file declares, such as "qwen3vl". Empty for other files."""
+        return self.metadata.get(ARCHITECTURE_KEY, "")
 
     @property
     def path(self) -> Path:
@@ -49,49 +58,56 @@ class Checkpoint:
 def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     """Reads safetensors or GGUF, whatever the file's name, or raises `CheckpointError`.
 
-    It reads the header and the scales. The weights stay in the file.
+    Any shard of a model, or its index, stands for the whole set. It reads the headers and the scales. The
+    weights stay in the files.
     """
-    file = MappedFile(path)
-    checkpoint = _open_gguf(file) if file.buffer[:4] == b"GGUF" else _open_safetensors(file)
-    for note in checkpoint.notes[:_LOGGED_NOTES]:
+    container = read_container(Path(path))
+    notes: list[str] = []
+    dialect = _assemble_layers(container, notes)
+    restore_shapes(container.tensors, container.is_gguf)
+    kept = {key: text for key, text in container.metadata.items() if key not in DECLARATION_KEYS}
+    checkpoint = Checkpoint(container.file, dialect, kept, container.tensors, tuple(notes), container.files)
+    for note in notes[:_LOGGED_NOTES]:
         logger.warning("%s: %s", checkpoint.name, note)
     return checkpoint
 
 
-def _open_gguf(file: MappedFile) -> Checkpoint:
-    if importlib.util.find_spec("gguf") is None:
-        fix = "Install it into the Python that runs this: `python -m pip install gguf`."
-        raise CheckpointError(file.path, "reading GGUF needs the gguf package", fix)
-    from .gguf_file import read_gguf
-
-    entries, metadata = read_gguf(file)
-    return Checkpoint(file, "GGUF", metadata, entries)
-
-
-def _open_safetensors(file: MappedFile) -> Checkpoint:
-    tensors, metadata = read_safetensors(file)
-    notes: list[str] = []
-    layers = gather_layers(file, tensors, metadata, notes)
+def _assemble_layers(container: Container, notes: list[str]) -> str:
+    """Makes each quantized layer one entry, and returns the dialect."""
+    file, metadata = container.file, container.metadata
+    layers = gather_layers(file, container.tensors, metadata, notes)
+    holders = {layer.name: container.holder(layer.tensors["weight"]) for layer in layers}
     origin = modelopt_origin(file, metadata, layers)
+    maker = "NVIDIA ModelOpt" if origin is not Origin.NONE else ""
+    if layers and not any(layer.declared_by for layer in layers) and is_compressed_tensors(file, metadata):
+        maker = "compressed-tensors"
     identified = []
     for layer in layers:
-        if origin is not Origin.NONE and not layer.options:
-            layer.options["convrot"] = False  # ModelOpt has no ConvRot, so no flag was lost.
-        with blaming(file, layer.name):
+        if maker and not layer.options:
+            layer.options["convrot"] = False  # Neither has ConvRot, so no flag was lost.
+        with blaming(holders[layer.name], layer.name):
             identified.append((layer, identify(layer)))
     restore_comfy_order(file, identified, origin, notes)
 
-    entries: dict[str, Tensor | PackedWeight] = dict(tensors)
     dialects = set()
     for layer, layout in identified:
-        with blaming(file, layer.name):
+        with blaming(holders[layer.name], layer.name):
             entry = assemble(layer, layout, notes)
         if isinstance(entry, PackedWeight):
-            entry = replace(entry, source=file)
+            entry = _tied_to(entry, holders[layer.name], container)
             dialects.update([_DIALECTS[source] for source in layer.declared_by] or ["undeclared scales"])
-        entries[layer.name + ".weight"] = entry
-    dialect = (
-        "NVIDIA ModelOpt" if origin is not Origin.NONE else " and ".join(sorted(dialects)) or "unquantized"
-    )
-    kept = {key: text for key, text in metadata.items() if key not in DECLARATION_KEYS}
-    return Checkpoint(file, dialect, kept, entries, tuple(notes))
+        container.tensors[layer.name + ".weight"] = entry
+    found = maker or " and ".join(sorted(dialects))
+    if container.is_gguf:
+        return f"GGUF with {found}" if found else "GGUF"
+    return found or "unquantized"
+
+
+def _tied_to(weight: PackedWeight, holder: MappedFile, container: Container) -> PackedWeight:
+    """A weight has one source, so scales that lie in another shard are copied."""
+    others = [file for file in container.files if file is not holder]
+    tensors = {
+        suffix: tensor.clone() if any(file.offset_of(tensor) is not None for file in others) else tensor
+        for suffix, tensor in weight.tensors.items()
+    }
+    return replace(weight, tensors=tensors, source=holder)

@@ -21,7 +21,8 @@ from ..ops import plan_quantize
 from ..packed import MARKER, PackedWeight
 from ..quantizer import WRITABLE_FORMATS
 from ..selection import is_lookup_table, should_quantize
-from .checkpoint import DECLARATION_KEYS, open_checkpoint
+from .checkpoint import DECLARATION_KEYS
+from .encoders import open_encoders
 from .kinds import guess_kind, has_diffusers_names
 from .writer import write_safetensors
 
@@ -35,7 +36,7 @@ _STALE_METADATA = (*DECLARATION_KEYS, "modelspec.hash_sha256", "sshs_model_hash"
 
 # Stock ComfyUI builds CLIP encoders, and these kinds of model, from layers that ignore scales.
 _CLIP_LAYER = re.compile(r"(?:text|vision)_model\.encoder\.|transformer\.resblocks\.")
-_FLOAT_ONLY_KINDS = ("LoRA", "VAE", "ControlNet", "vision encoder")
+_FLOAT_ONLY_KINDS = ("LoRA", "VAE", "ControlNet", "vision encoder", "vision tower")
 
 
 @dataclass(frozen=True)
@@ -57,13 +58,15 @@ class ConversionReport:
         worst = max(self.errors, key=self.errors.__getitem__)
         return (
             f"Wrote {self.path}: {sizes}. {len(self.errors)} layers became {self.format}, with a mean error "
-            f"of {mean:.2%} and at worst {self.errors[worst]:.2%}, in {worst}."
+            f"of {mean:.2%} and at worst {self.errors[worst]:.2%}, in {excerpt(worst, 200)}."
         )
 
     def text(self) -> str:
         """Each layer's error, then the summary."""
-        lines = [f"{error:7.2%}  {name}" for name, error in self.errors.items()]
-        lines += [f"decoded  {name} (stock ComfyUI cannot read it packed)" for name in self.decoded]
+        lines = [f"{error:7.2%}  {excerpt(name, 200)}" for name, error in self.errors.items()]
+        lines += [
+            f"decoded  {excerpt(name, 200)} (stock ComfyUI cannot read it packed)" for name in self.decoded
+        ]
         return "\n".join([*lines, self.summary()])
 
 
@@ -77,7 +80,10 @@ def convert_file(
     progress: Callable[[int], Progress] | None = None,
 ) -> ConversionReport:
     """`save_quantized` for a file. `progress(total)` returns the callback."""
-    checkpoint = open_checkpoint(source)
+    if Path(target).suffix.lower() == ".gguf":
+        problem = "the result is a safetensors file, which no other program would read under this name"
+        raise CheckpointError(target, problem, "Give it a name that ends in .safetensors.")
+    (checkpoint,) = open_encoders([source])
     entries = checkpoint.entries
     if (kind := guess_kind(entries)) in _FLOAT_ONLY_KINDS:
         raise CheckpointError(source, f"this is a {kind}", "Convert a diffusion model or a text encoder.")
@@ -98,11 +104,12 @@ def convert_file(
     values = list(entries.values())
 
     def after_entry(done: int) -> None:
-        checkpoint.file.check_unchanged()
-        if done:
-            value = values[done - 1]
-            for tensor in value.tensors.values() if isinstance(value, PackedWeight) else (value,):
-                checkpoint.file.release(tensor)
+        finished = values[done - 1 : done]
+        for file in checkpoint.files:
+            file.check_unchanged()
+            for value in finished:
+                for tensor in value.tensors.values() if isinstance(value, PackedWeight) else (value,):
+                    file.release(tensor)
         if report_progress:
             report_progress(done)
 

@@ -7,16 +7,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..errors import CheckpointError, LayoutError, excerpt
-from ..packed import PackedWeight
+from ..errors import LayoutError, UnsupportedFile, UnsupportedLayout, excerpt
+from ..packed import Entry, PackedWeight, as_floats
 from .declarations import blaming
 from .gguf_reader import BoundedReader
 from .gguf_tokenizers import sentencepiece_model, tekken_model
-from .mapped import DOWNLOAD_AGAIN, MappedFile
-
-Entry = Tensor | PackedWeight
+from .mapped import MappedFile
 
 # Module names, with {} for the block's number. None: nothing that an encoder uses.
 _T5: dict[str, str | None] = {
@@ -56,12 +53,13 @@ _NAMES = {
     **dict.fromkeys((*_INTERLEAVED, "qwen2", "qwen2vl", "qwen3", "qwen3vl"), _LLAMA),
     **dict.fromkeys(("gemma2", "gemma3"), _GEMMA),
 }
-_BLOCK_NUMBER = re.compile(r"(?<=blk\.)\d+")
+ENCODER_ARCHITECTURES = tuple(_NAMES)
+_BLOCK_NUMBER = re.compile(r"(?:(?<=blk\.)|(?<=deepstack\.))\d+")
 _USE_SAFETENSORS = "Use the .safetensors release of this text encoder."
 
 
 def is_llama_cpp_model(keys: Iterable[str]) -> bool:
-    return any(key.startswith(("token_embd.", "blk.", "enc.blk.", "v.blk.")) for key in keys)
+    return any(key.startswith(("token_embd.", "blk.", "enc.blk.")) for key in keys)
 
 
 def restore_encoder(
@@ -71,22 +69,20 @@ def restore_encoder(
     names = _NAMES.get(architecture)
     if names is None:
         problem = f"the GGUF architecture {excerpt(architecture)} is not one of: {', '.join(_NAMES)}"
-        raise CheckpointError(file.path, problem, _USE_SAFETENSORS)
+        raise UnsupportedFile(file.path, problem, _USE_SAFETENSORS)
     if names is _T5 and "enc.blk.0.ffn_gate.weight" not in entries:
         names = _UNGATED_T5
     restored = {}
     for key, entry in entries.items():
         with blaming(file, key):
-            name = _original_name(key, names)
+            name = original_name(key, names)
             if name is None:
                 continue
-            if architecture in _INTERLEAVED and re.search(r"\.[qk]_proj\.", name):
+            if architecture in _INTERLEAVED and re.search(r"\.[qk]_proj\.(weight|bias)$", name):
                 entry = _separate_halves(entry, _head_count(reader, architecture, name))
             elif names is _GEMMA and name.endswith("norm.weight"):
                 # Gemma multiplies by 1 + weight, and llama.cpp stores that sum.
-                entry = (
-                    entry.dequantize(torch.float32) if isinstance(entry, PackedWeight) else entry.float()
-                ) - 1
+                entry = as_floats(entry) - 1
             restored[name] = entry
     with blaming(file, None):
         # ComfyUI ships the other tokenizers, and expects these in the file. Only UMT5 has a second bias.
@@ -97,13 +93,13 @@ def restore_encoder(
     return restored
 
 
-def _original_name(key: str, names: Mapping[str, str | None]) -> str | None:
+def original_name(key: str, names: Mapping[str, str | None]) -> str | None:
     if key.startswith("dec."):
         return None
     module, _, parameter = key.rpartition(".")
     template = _BLOCK_NUMBER.sub("{}", module)
     if template not in names or "{" in module:
-        raise LayoutError(
+        raise UnsupportedLayout(
             "this tensor has no place in the text encoders that are supported", _USE_SAFETENSORS
         )
     original = names[template]
@@ -123,4 +119,6 @@ def _separate_halves(entry: Entry, heads: Any) -> Entry:
         separated = entry.take_rows(order) if isinstance(entry, PackedWeight) else entry[order]
         if separated is not None:
             return separated
-    raise LayoutError(f"its {rows} rows do not fit the header's head count, {excerpt(heads)}", DOWNLOAD_AGAIN)
+    raise LayoutError(
+        f"its {rows} rows do not fit the header's head count, {excerpt(heads)}", _USE_SAFETENSORS
+    )

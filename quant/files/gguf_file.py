@@ -3,32 +3,55 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from gguf import GGUFValueType, ReaderTensor
-from torch import Tensor
 
-from ..errors import CheckpointError, LayoutError, excerpt
+from ..errors import CHECK_THE_COPY, CheckpointError, LayoutError, UnsupportedLayout, excerpt
 from ..formats.gguf import GgufLayout
 from ..layout import QUANT_ALGOS
-from ..packed import PackedWeight
+from ..packed import Entry
+from .container import ARCHITECTURE_KEY, add_shard
 from .declarations import blaming
-from .gguf_encoders import is_llama_cpp_model, restore_encoder
+from .gguf_encoders import ENCODER_ARCHITECTURES, is_llama_cpp_model, restore_encoder
 from .gguf_reader import BoundedReader
-from .mapped import DOWNLOAD_AGAIN, MappedFile
-from .safetensors import DTYPES, Extent, check_extents, is_shape
+from .gguf_towers import is_mmproj, restore_tower
+from .mapped import MappedFile
+from .safetensors import DTYPES, Extent, check_extents, check_tensor_count, is_shape
 
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
 _CONTAINER_FIELDS = ("general.", "tokenizer.", "quantize.", "comfy.gguf.")
 
 
-def read_gguf(file: MappedFile) -> tuple[dict[str, Tensor | PackedWeight], dict[str, str]]:
+def read_gguf(files: Sequence[MappedFile]) -> tuple[dict[str, Entry], dict[str, str]]:
     """The entries under the names that ComfyUI detects, and the text fields that describe the model."""
-    reader = BoundedReader(file)
-    if reader.value("split.count") not in (None, 0, 1):
-        fix = "Join the parts with `llama-gguf-split --merge`."
+    readers = [BoundedReader(file) for file in files]
+    file, reader = files[0], readers[0]  # Only the first part of a split model has its fields.
+    if reader.value("split.count") not in (None, 0, 1, len(files)):
+        fix = "Put all the parts in one folder, under their own names, which end like -00001-of-00002.gguf."
         raise CheckpointError(file.path, "this is one part of a split GGUF model", fix)
+    entries: dict[str, Entry] = {}
+    for part, own_reader in zip(files, readers, strict=True):
+        add_shard(entries, _entries(part, own_reader), part)
+    check_tensor_count(file, len(entries))
+    metadata = {
+        key: reader.value(key)
+        for key, field in reader.fields.items()
+        if field.types == [GGUFValueType.STRING] and not key.startswith(_CONTAINER_FIELDS)
+    }
+    architecture = str(reader.value(ARCHITECTURE_KEY))
+    if is_llama_cpp_model(entries):
+        entries = restore_encoder(file, reader, entries)
+    elif is_mmproj(entries):
+        entries, metadata[ARCHITECTURE_KEY] = restore_tower(file, entries)
+    if architecture in ENCODER_ARCHITECTURES:
+        metadata[ARCHITECTURE_KEY] = architecture
+    return entries, metadata
+
+
+def _entries(file: MappedFile, reader: BoundedReader) -> dict[str, Entry]:
     extents = {
         tensor.name: Extent(tensor.data_offset, tensor.data_offset + tensor.n_bytes, torch.uint8, ())
         for tensor in reader.tensors
@@ -38,22 +61,15 @@ def read_gguf(file: MappedFile) -> tuple[dict[str, Tensor | PackedWeight], dict[
     for tensor in reader.tensors:
         with blaming(file, tensor.name):
             entries[tensor.name] = _entry(file, reader, tensor)
-    if is_llama_cpp_model(entries):
-        entries = restore_encoder(file, reader, entries)
-    metadata = {
-        key: reader.value(key)
-        for key, field in reader.fields.items()
-        if field.types == [GGUFValueType.STRING] and not key.startswith(_CONTAINER_FIELDS)
-    }
-    return entries, metadata
+    return entries
 
 
-def _entry(file: MappedFile, reader: BoundedReader, tensor: ReaderTensor) -> Tensor | PackedWeight:
+def _entry(file: MappedFile, reader: BoundedReader, tensor: ReaderTensor) -> Entry:
     stored = tensor.shape.tolist()[::-1]
     shape = reader.value(_ORIGINAL_SHAPE + tensor.name) or stored
     sound = is_shape(stored) and is_shape(shape) and math.prod(shape) == math.prod(stored)
     if not sound or tensor.data_offset < reader.data_offset:
-        raise LayoutError(f"its entry in the header, of shape {excerpt(shape)}, is damaged", DOWNLOAD_AGAIN)
+        raise LayoutError(f"its entry in the header, of shape {excerpt(shape)}, is damaged", CHECK_THE_COPY)
     kind = tensor.tensor_type.name
     if kind in DTYPES:
         return file.view(tensor.data_offset, DTYPES[kind], shape)
@@ -62,7 +78,9 @@ def _entry(file: MappedFile, reader: BoundedReader, tensor: ReaderTensor) -> Ten
         known = ", ".join(
             name.removeprefix("gguf_").upper() for name in QUANT_ALGOS if name.startswith("gguf_")
         )
-        raise LayoutError(f"the GGUF type {kind} is not supported", f"Use a file that keeps to: {known}.")
+        raise UnsupportedLayout(
+            f"the GGUF type {kind} is not supported", f"Use a file that keeps to: {known}."
+        )
     if not tensor.n_bytes:
         return torch.empty(shape)
     blocks = file.view(tensor.data_offset, torch.uint8, (tensor.n_bytes,))

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from gguf import GGUFReader, GGUFValueType
 
-from ..errors import CheckpointError, excerpt
-from .mapped import DOWNLOAD_AGAIN, MappedFile
-from .safetensors import MAX_HEADER_BYTES, check_tensor_count, cut_off
+from ..errors import CHECK_THE_COPY, CheckpointError, UnsupportedFile, excerpt
+from .mapped import MappedFile
+from .safetensors import MAX_HEADER_BYTES, OVER_A_LIMIT, check_tensor_count, cut_off
 
 MAX_FIELDS = 10_000
 _PREAMBLE = struct.Struct("<4sIQQ")
@@ -36,10 +36,12 @@ class BoundedReader(GGUFReader):
         except CheckpointError:
             raise
         except (ValueError, KeyError, IndexError, OverflowError) as error:
+            if "GGMLQuantizationType" in str(error):
+                problem = f"a tensor's type is not one that the gguf package knows ({excerpt(str(error))})"
+                fix = "Update that package. If the type is some fork's own, use a release in a standard type."
+                raise UnsupportedFile(file.path, problem, fix) from None
             problem = f"the GGUF header cannot be read: {excerpt(str(error), 200)}"
-            raise CheckpointError(
-                file.path, problem, f"{DOWNLOAD_AGAIN} Or update the gguf package."
-            ) from None
+            raise CheckpointError(file.path, problem, CHECK_THE_COPY) from None
 
     def value(self, key: str) -> Any:
         """A field as Python values: None if absent, and a list for an array, whose strings stay bytes."""
@@ -57,11 +59,11 @@ class BoundedReader(GGUFReader):
         _, version, tensors, fields = _PREAMBLE.unpack_from(self._file.buffer)
         if version not in (2, 3):
             problem = f"GGUF version {version} is not supported: the file is damaged, big-endian or too new"
-            raise CheckpointError(self._file.path, problem, DOWNLOAD_AGAIN)
-        check_tensor_count(self._file, tensors)
+            raise UnsupportedFile(self._file.path, problem, CHECK_THE_COPY)
+        check_tensor_count(self._file, max(tensors, 1))  # The first part of a split model may have none.
         if fields > MAX_FIELDS:
             problem = f"the header lists {fields:,} fields, over the limit of {MAX_FIELDS:,}"
-            raise CheckpointError(self._file.path, problem, DOWNLOAD_AGAIN)
+            raise UnsupportedFile(self._file.path, problem, OVER_A_LIMIT)
 
     def _require(self, end: int) -> None:
         if end > self._file.size:
@@ -69,7 +71,7 @@ class BoundedReader(GGUFReader):
         # The base class sets `data_offset` once it is through the header.
         if end > MAX_HEADER_BYTES and "data_offset" not in vars(self):
             problem = f"the header is over the limit of {MAX_HEADER_BYTES:,} bytes"
-            raise CheckpointError(self._file.path, problem, DOWNLOAD_AGAIN)
+            raise UnsupportedFile(self._file.path, problem, OVER_A_LIMIT)
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         self._require(int(offset) + int(count) * np.dtype(dtype).itemsize)

@@ -11,7 +11,7 @@ import torch
 from gguf import TokenType
 from torch import Tensor
 
-from ..errors import LayoutError
+from ..errors import UnsupportedLayout
 from .gguf_reader import BoundedReader
 
 _UNIGRAM, _BPE = 1, 2
@@ -76,7 +76,7 @@ def _vocabulary(reader: BoundedReader) -> tuple[list[bytes], list[int]]:
 def _array(reader: BoundedReader, name: str, kind: type, length: int | None = None) -> list[Any]:
     items = reader.value(f"tokenizer.ggml.{name}")
     if not (isinstance(items, list) and items and type(items[0]) is kind and length in (None, len(items))):
-        raise LayoutError(
+        raise UnsupportedLayout(
             f"tokenizer.ggml.{name} is missing or damaged, and this text encoder needs its tokenizer",
             "Use a GGUF file made by llama.cpp's converter, or the .safetensors release.",
         )

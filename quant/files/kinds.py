@@ -5,13 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+#: Ends the architecture of an mmproj file, after that of the text encoder that it is for.
+TOWER_SUFFIX = " mmproj"
+
 # The first that matches any key wins, so kinds that contain others come first.
 _SIGNS = {
     "LoRA": r"[._]lora(_linear_layer)?[._](up|down|[ABab])\b|\.(hada_w1_a|lokr_w1|lokr_w1_a|oft_blocks)$",
     "ControlNet": r"^(control_model\.|controlnet_|input_hint_block\.|zero_convs\.)",
     "all-in-one checkpoint": r"^(first_stage_model|vae|cond_stage_model|conditioner|text_encoders)\.",
-    "text encoder": r"^(encoder\.block\.0\.layer\.|text_model\.encoder\.|model\.embed_tokens\.)",
+    "text encoder": r"^(encoder\.block\.0\.layer|text_model\.encoder|model\.(\w+_model\.)?embed_tokens)\.",
     "vision encoder": r"^vision_model\.encoder\.",
+    "vision tower": r"^visual\.merger\.",
     "VAE": r"^decoder\.(conv_in|conv1|up|up_blocks|upsamples|middle|mid_block)\.",
 }
 # One key each of Diffusers' Flux, SD3 and PixArt, AuraFlow, Z-Image, and UNet.

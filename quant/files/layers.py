@@ -8,10 +8,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..errors import CheckpointError, LayoutError, UnsupportedFile, excerpt
-from ..formats.checks import BYTE_DTYPES, FP8_DTYPES, describe
+from ..errors import USE_ANOTHER, LayoutError, UnsupportedFile, UnsupportedLayout, excerpt
+from ..formats.checks import FP8_DTYPES, describe
 from ..layout import QUANT_ALGOS
-from ..packed import MARKER
+from ..packed import MARKER, Entry, PackedWeight, as_floats
 from ..selection import is_lookup_table
 from .declarations import (
     LEGACY_MARKER,
@@ -22,25 +22,24 @@ from .declarations import (
     match_layers,
     parse_marker,
 )
+from .makers import refuse_other_makers
 from .mapped import MappedFile
 
 INPUT_SUFFIXES = ("input_scale", "pre_quant_scale")
 
 _OTHER_SPELLINGS = {
     "scale_weight": "weight_scale",
+    "weight_scale_inv": "weight_scale",  # The inverse of what the weight was multiplied by to quantize it.
     "scale_input": "input_scale",
+    "activation_scale": "input_scale",
     "input_quantizer._pre_quant_scale": "pre_quant_scale",
 }
-# Calibration for steps that never run here: quantizing the attention cache, or a layer's output.
-_UNUSED = re.compile(r"(?:^|\.)(?:[qkv]_scale|output_scale|\w+_quantizer\._amax)$")
-_LOOKS_LIKE_A_SCALE = re.compile(r"^weight[._]|scale|zero|^SCB$")
-_FOREIGN = {
-    re.compile(r"\.weight\.(absmax|quant_map|quant_state)|\.SCB$"): "bitsandbytes (NF4, FP4 or LLM.int8)",
-    re.compile(r"\.qweight$"): "GPTQ, AWQ or Nunchaku (SVDQuant)",
-    re.compile(r"\.weight_packed$"): "compressed-tensors",
-    re.compile(r"\.weight\._data$"): "optimum-quanto",
-}
-_USE_ANOTHER = "Use a release of this model in fp8, int8, nvfp4, mxfp8 or GGUF."
+# Calibration for steps that never run here: quantizing the attention cache or a layer's output, asymmetric
+# inputs, and convert_to_quant's second, coarser scale for mxfp8.
+_UNUSED = re.compile(
+    r"(?:^|\.)(?:[qkv]_scale|output_(?:scale|zero_point)|input_zero_point|weight_scalar|\w+_quantizer\._amax)$"
+)
+_LOOKS_LIKE_A_SCALE = re.compile(r"(?<!dora_)scale|zero|^SCB$")
 
 # Scaled codes fill a range of 448 or more. The mean size of a trained layer's weights is far below this.
 _TYPICAL_CODE = 8.0
@@ -48,69 +47,98 @@ _SAMPLE = 2048
 
 
 def gather_layers(
-    file: MappedFile, tensors: dict[str, Tensor], metadata: Mapping[str, str], notes: list[str]
+    file: MappedFile, tensors: dict[str, Entry], metadata: Mapping[str, str], notes: list[str]
 ) -> list[StoredLayer]:
     """Takes markers and scales out of `tensors`. Each layer's weight stays there, to keep its place."""
-    _refuse_foreign(file, tensors)
+    refuse_other_makers(file, tensors)
     legacy = {
-        key.removesuffix(LEGACY_MARKER): tensors.pop(key)
+        key.removesuffix(LEGACY_MARKER): _loose(tensors.pop(key))
         for key in list(tensors)
         if key.rpartition(".")[2] == LEGACY_MARKER
     }
     layers = _group_by_layer(file, tensors)
     _apply_header(file, layers, tensors, metadata, notes)
-    for layer in layers.values():
-        if layer.name + ".weight" not in tensors:
-            raise CheckpointError(
-                file.path,
-                f"the weight is missing, though its {next(iter(layer.tensors), 'marker')} is there",
-                "The file was cut or merged badly. Download or convert it again.",
-                layer.name,
-            )
-        layer.tensors["weight"] = tensors[layer.name + ".weight"]
-        prefixes = [prefix for prefix in legacy if layer.name.startswith(prefix)]
-        scaled_floats = "weight_scale" in layer.tensors and layer.tensors["weight"].dtype != torch.int8
-        if prefixes and scaled_floats and not layer.declared_by:
-            layer.declare("legacy", legacy_declaration(legacy[max(prefixes, key=len)]))
-    _check_leftovers(file, tensors, layers, notes)
+    # Where a program has widened fp8 codes, any float weight may be codes that have lost their scale.
+    widened = bool(legacy) and not any(
+        isinstance(entry, Tensor) and entry.dtype in FP8_DTYPES and entry.ndim > 1
+        for entry in tensors.values()
+    )
+    for layer in list(layers.values()):
+        weight = tensors.get(layer.name + ".weight")
+        with blaming(file, layer.name):
+            if weight is None:
+                there = next(iter(layer.tensors), "marker")
+                raise LayoutError(f"the weight is missing, though its {there} is there")
+            if isinstance(weight, PackedWeight):
+                _check_blocks(layers.pop(layer.name), weight)
+                continue
+        layer.tensors["weight"] = weight
+        if "weight_scale" in layer.tensors and weight.dtype != torch.int8:
+            widened |= weight.element_size() > 1 and bool((layer.tensors["weight_scale"].float() != 1).any())
+            marker = _legacy_marker(layer.name, legacy)
+            if marker is not None and not layer.declared_by:
+                layer.declare("legacy", legacy_declaration(marker))
+    _take_leftovers(file, tensors, notes)
+    _check_undeclared(file, tensors, layers, widened)
     return list(layers.values())
 
 
-def check_unscaled(name: str, weight: Tensor) -> None:
+def check_unscaled(name: str, weight: Entry) -> None:
     """Raises if a weight that has no scale looks as if it had lost one."""
-    if weight.ndim < 2 or not weight.numel():
+    if len(weight.shape) < 2 or 0 in weight.shape:
         return
-    if weight.dtype in BYTE_DTYPES:
+    if isinstance(weight, PackedWeight):
+        weight = as_floats(weight.take_rows(torch.tensor([0])) or weight)
+    if not weight.is_floating_point():
         raise LayoutError(f"the weight is {describe(weight)}, and its scale is missing")
     if not is_lookup_table(name) and weight.flatten()[:_SAMPLE].float().abs().mean() > _TYPICAL_CODE:
         raise LayoutError("the weight's values are as large as scaled codes, but its scale is missing")
 
 
-def _refuse_foreign(file: MappedFile, tensors: Mapping[str, Tensor]) -> None:
-    for pattern, maker in _FOREIGN.items():
-        for key in filter(pattern.search, tensors):
-            raise UnsupportedFile(file.path, f"{maker} weights are not supported", _USE_ANOTHER, key)
+def _loose(entry: Entry) -> Tensor:
+    return as_floats(entry) if isinstance(entry, PackedWeight) else entry
 
 
-def _group_by_layer(file: MappedFile, tensors: dict[str, Tensor]) -> dict[str, StoredLayer]:
+def _legacy_marker(name: str, markers: Mapping[str, Tensor]) -> Tensor | None:
+    """The one under the longest prefix of the layer's name."""
+    prefixes = (name[: dot + 1] for dot in range(len(name), -2, -1) if dot < 0 or name[dot : dot + 1] == ".")
+    return next((markers[prefix] for prefix in prefixes if prefix in markers), None) if markers else None
+
+
+def _check_blocks(layer: StoredLayer, weight: PackedWeight) -> None:
+    """GGUF's blocks have their scales inside. Any beside them come from an earlier quantizer."""
+    for suffix, tensor in layer.tensors.items():
+        if suffix != "input_scale" and not (suffix == "weight_scale" and bool((tensor.float() == 1).all())):
+            raise UnsupportedLayout(
+                f"{suffix} lies beside {weight.label} blocks, so the GGUF was made from a quantized file",
+                "Use a GGUF made from the unquantized model, or the scaled safetensors file itself.",
+            )
+    check_unscaled(layer.name, weight)
+
+
+def _group_by_layer(file: MappedFile, tensors: dict[str, Entry]) -> dict[str, StoredLayer]:
     suffixes = {suffix for layout in QUANT_ALGOS.values() for suffix in (*layout.required, *layout.optional)}
     suffixes = (suffixes - {"weight"}) | {MARKER, *INPUT_SUFFIXES, *_OTHER_SPELLINGS}
     pattern = re.compile(rf"\.({'|'.join(map(re.escape, suffixes))})$")
     layers: dict[str, StoredLayer] = {}
     for found in filter(None, map(pattern.search, list(tensors))):
         name, spelling = found.string[: found.start()], found[1]
-        if spelling == "input_scale" and name + ".weight" not in tensors:
+        if spelling in ("input_scale", "activation_scale") and name + ".weight" not in tensors:
             continue  # Some models have a parameter of that name.
-        layer, tensor = layers.setdefault(name, StoredLayer(name)), tensors.pop(found.string)
+        layer, tensor = layers.setdefault(name, StoredLayer(name)), _loose(tensors.pop(found.string))
         suffix = _OTHER_SPELLINGS.get(spelling, spelling)
         with blaming(file, name):
             if suffix == MARKER:
                 layer.declare("markers", parse_marker(tensor))
-            elif spelling == "scale_input" and tensor.flatten()[:2].tolist() == [1]:
+            elif spelling == "scale_input" and tensor.numel() and bool((tensor.float() == 1).all()):
                 continue  # Legacy writers put 1 for "none".
             elif not _same_values(layer.tensors.setdefault(suffix, tensor), tensor):
-                raise LayoutError(f"{suffix} is there under two names, with different values")
+                raise LayoutError(f"{_names_of(suffix)} name one tensor, but their values differ")
     return layers
+
+
+def _names_of(suffix: str) -> str:
+    return ", ".join([suffix, *(other for other, own in _OTHER_SPELLINGS.items() if own == suffix)])
 
 
 def _same_values(first: Tensor, second: Tensor) -> bool:
@@ -120,7 +148,7 @@ def _same_values(first: Tensor, second: Tensor) -> bool:
 def _apply_header(
     file: MappedFile,
     layers: dict[str, StoredLayer],
-    tensors: Mapping[str, Tensor],
+    tensors: Mapping[str, Entry],
     metadata: Mapping[str, str],
     notes: list[str],
 ) -> None:
@@ -140,37 +168,55 @@ def _apply_header(
         )
 
 
-def _check_leftovers(
-    file: MappedFile, tensors: dict[str, Tensor], layers: Mapping[str, StoredLayer], notes: list[str]
-) -> None:
-    """Whatever sits beside packed codes and is named like a scale must not be passed on as a parameter."""
-    packed = {
-        key for key, tensor in tensors.items() if tensor.dtype in FP8_DTYPES + BYTE_DTYPES and tensor.ndim > 1
-    }
+def _take_leftovers(file: MappedFile, tensors: dict[str, Entry], notes: list[str]) -> None:
+    """Whatever sits beside a weight and is named like a scale must not be passed on as a parameter."""
+    matrices = {key: entry for key, entry in tensors.items() if len(entry.shape) > 1}
     unused = []
-    for key in tensors:
+    for key, entry in tensors.items():
         splits = [key.rsplit(".", depth) for depth in (1, 2)]
-        name = next((parts[0] for parts in splits if len(parts) > 1 and parts[0] + ".weight" in packed), None)
+        name = next(
+            (parts[0] for parts in splits if len(parts) > 1 and parts[0] + ".weight" in matrices), None
+        )
         suffix = key[len(name) + 1 :] if name else ""
-        if name in layers and _UNUSED.search(suffix):
+        base = matrices.get(key.removesuffix("_inv").removesuffix("_scale")) if "_scale" in key else None
+        # "norm.scale" and "attn.q_scale" beside a weight are a submodule's parameters.
+        is_own = "." not in suffix or suffix.startswith("weight")
+        if (_UNUSED.search(suffix) and (is_own or "_quantizer." in suffix)) or (
+            suffix == "weight_zero_point" and not _loose(entry).float().any()
+        ):
             unused.append(key)
-        elif _is_stray_scale(suffix) or (key.endswith("_scale") and key.removesuffix("_scale") in packed):
+        elif (name and is_own and _is_stray(suffix, matrices[name + ".weight"])) or (
+            base is not None and base is not entry and _is_codes(base)
+        ):
             problem = f"{excerpt(key, 200)} belongs to a format that is not supported, and cannot be left out"
-            raise UnsupportedFile(file.path, problem, _USE_ANOTHER, name)
+            raise UnsupportedFile(file.path, problem, USE_ANOTHER, name)
     for key in unused:
         del tensors[key]
     if unused:
         notes.append(
-            f"{len(unused)} scales for outputs or caches are not used, such as {excerpt(unused[0])}."
+            f"{len(unused)} scales and zero points play no part in the weights, such as {excerpt(unused[0])}."
         )
-    for key in sorted(packed):
+
+
+def _is_codes(entry: Entry) -> bool:
+    return isinstance(entry, PackedWeight) or entry.element_size() == 1 or not entry.is_floating_point()
+
+
+def _is_stray(suffix: str, weight: Entry) -> bool:
+    named_after_codes = suffix.startswith(("weight_", "weight.")) and _is_codes(weight)
+    return named_after_codes or bool(_LOOKS_LIKE_A_SCALE.search(suffix))
+
+
+def _check_undeclared(
+    file: MappedFile, tensors: Mapping[str, Entry], layers: Mapping[str, StoredLayer], widened: bool
+) -> None:
+    """Wide floats are looked at only where there is a reason to, since each costs a read of the disk."""
+    for key, entry in tensors.items():
         name = key.removesuffix(".weight")
-        if key != name and name not in layers:
+        if (
+            key != name
+            and name not in layers
+            and (widened or (isinstance(entry, Tensor) and _is_codes(entry)))
+        ):
             with blaming(file, name):
-                check_unscaled(name, tensors[key])
-
-
-def _is_stray_scale(suffix: str) -> bool:
-    # "norm.scale" beside a weight is a submodule's parameter.
-    own = "." not in suffix or suffix.startswith("weight")
-    return own and bool(_LOOKS_LIKE_A_SCALE.search(suffix))
+                check_unscaled(name, entry)

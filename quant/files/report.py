@@ -13,8 +13,8 @@ from ..errors import excerpt
 from ..layout import dtype_label
 from ..ops import plan_decode, plan_linear
 from ..packed import PackedWeight
-from .checkpoint import open_checkpoint
 from .convert import format_bytes
+from .encoders import open_encoders
 from .kinds import guess_kind
 
 # A weight's scale is its largest value over 127 or more. One above this is more likely a reciprocal.
@@ -29,7 +29,7 @@ def inspect_checkpoint(
     kernels: str = "auto",
 ) -> dict[str, Any]:
     """A report made of JSON's types. Raises `CheckpointError` for a file that the loaders would refuse."""
-    checkpoint = open_checkpoint(path)
+    (checkpoint,) = open_encoders([path])
     device = torch.device(device)
     formats: dict[str, dict[str, Any]] = {}
     suspects = []
@@ -46,7 +46,8 @@ def inspect_checkpoint(
             ]
     return {
         "file": checkpoint.name,
-        "bytes": checkpoint.file.size,
+        "files": [file.path.name for file in checkpoint.files],
+        "bytes": sum(file.size for file in checkpoint.files),
         "dialect": checkpoint.dialect,
         "kind": guess_kind(checkpoint.entries),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
@@ -59,8 +60,9 @@ def inspect_checkpoint(
 
 def report_text(report: dict[str, Any]) -> str:
     kind = f", {report['kind']}" if report["kind"] else ""
+    parts = f" in {len(report['files'])} files" if len(report.get("files", ())) > 1 else ""
     lines = [
-        f"{report['file']}: {format_bytes(report['bytes'])}{kind}",
+        f"{excerpt(report['file'], 400)}: {format_bytes(report['bytes'])}{parts}{kind}",
         f"Dialect: {report['dialect']}",
         f"Formats, and their kernels on {report['device']} with matmul={report['matmul']}:",
     ]

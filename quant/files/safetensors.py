@@ -15,13 +15,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import CheckpointError, LayoutError, UnsupportedFile, excerpt
+from ..errors import CHECK_THE_COPY, CheckpointError, LayoutError, UnsupportedFile, UnsupportedLayout, excerpt
 from .bounded_json import parse_json
+from .declarations import blaming
 from .mapped import DOWNLOAD_AGAIN, MappedFile
 
 MAX_HEADER_BYTES = 32 << 20
 MAX_TENSORS = 100_000
 MAX_RANK = 8
+# A T5 ties four tensors to one. Each may be copied, so without a limit a small file could ask for any memory.
+MAX_TIED = 4
+OVER_A_LIMIT = "No model is known to need that. Use another release."
 _MAX_ELEMENTS = 1 << 48
 _METADATA = "__metadata__"
 _LENGTH_BYTES = 8
@@ -36,6 +40,7 @@ _TORCH_NAMES = {
 DTYPES = {code: getattr(torch, name) for code, name in _TORCH_NAMES.items() if hasattr(torch, name)}
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
+_USE_A_RELEASE = "Use the model's .safetensors or .gguf release."
 _PICKLES = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 # What people save under a model's name by mistake, by how it starts.
 _IMPOSTORS = {
@@ -48,8 +53,8 @@ _IMPOSTORS = {
         "Log in if the site asks for it, and use the download link.",
     ),
     (b'{"', b"{\n", b"{\r", b"{ "): (
-        "this is a JSON text, such as a server's error or an index of shards, not the model",
-        "Download the model itself, as one file.",
+        "this is a JSON text, such as a server's error or a configuration, not the model",
+        "Choose the model's .safetensors or .gguf file, or use its download link.",
     ),
 }
 
@@ -72,10 +77,8 @@ def read_safetensors(file: MappedFile) -> tuple[dict[str, Tensor], dict[str, str
     check_tensor_count(file, len(header))
     extents = {}
     for key, entry in header.items():
-        try:
+        with blaming(file, key):
             extents[key] = _extent(entry)
-        except LayoutError as error:
-            raise CheckpointError(file.path, error.problem, error.fix, key) from None
     check_extents(file, extents, data_start)
     tensors = {key: file.view(data_start + at.start, at.dtype, at.shape) for key, at in extents.items()}
     return tensors, {
@@ -94,23 +97,26 @@ def encode_header(extents: Mapping[str, Extent], metadata: Mapping[str, str], si
 
 def check_tensor_count(file: MappedFile, count: int) -> None:
     if not count:
-        raise CheckpointError(file.path, "the file holds no tensors", DOWNLOAD_AGAIN)
+        raise CheckpointError(file.path, "the file holds no tensors", CHECK_THE_COPY)
     if count > MAX_TENSORS:
         problem = f"the header lists {count:,} tensors, over the limit of {MAX_TENSORS:,}"
-        raise CheckpointError(file.path, problem, DOWNLOAD_AGAIN)
+        raise UnsupportedFile(file.path, problem, OVER_A_LIMIT)
 
 
 def check_extents(file: MappedFile, extents: Mapping[str, Extent], data_start: int) -> None:
     """Gaps and tied tensors are harmless. A tensor past the end, or partly over another, is not."""
-    needed = data_start + max(at.stop for at in extents.values())
+    needed = data_start + max((at.stop for at in extents.values()), default=0)
     if needed > file.size:
         raise cut_off(file, needed)
     spans = sorted((at.start, at.stop, key) for key, at in extents.items() if at.stop > at.start)
     for (start, stop, key), (next_start, next_stop, other) in itertools.pairwise(spans):
         if next_start < stop and (start, stop) != (next_start, next_stop):
             raise CheckpointError(
-                file.path, f"its bytes overlap those of {excerpt(other)}", DOWNLOAD_AGAIN, key
+                file.path, f"its bytes overlap those of {excerpt(other)}", CHECK_THE_COPY, key
             )
+    if sum(stop - start for start, stop, _ in spans) > MAX_TIED * file.size:
+        problem = f"its tensors share their bytes, and add up to over the limit of {MAX_TIED} times the file"
+        raise UnsupportedFile(file.path, problem, OVER_A_LIMIT)
 
 
 def cut_off(file: MappedFile, needed: int) -> CheckpointError:
@@ -137,7 +143,7 @@ def _read_header(file: MappedFile) -> tuple[dict[str, Any], int]:
         raise _not_a_model(file, start)
     if length > MAX_HEADER_BYTES:
         problem = f"the header has {length:,} bytes, over the limit of {MAX_HEADER_BYTES:,}"
-        raise CheckpointError(file.path, problem, DOWNLOAD_AGAIN)
+        raise UnsupportedFile(file.path, problem, OVER_A_LIMIT)
     data_start = _LENGTH_BYTES + length
     if data_start > file.size:
         raise cut_off(file, data_start)
@@ -153,11 +159,13 @@ def _not_a_model(file: MappedFile, start: bytes) -> CheckpointError:
     text = start.lstrip(b"\xef\xbb\xbf \t\r\n")
     if text.startswith(_PICKLES):
         problem = "this is a pickle or a zip archive, which is never opened because it can run code"
-        return UnsupportedFile(file.path, problem, "Use the model's .safetensors or .gguf release.")
+        return UnsupportedFile(file.path, problem, _USE_A_RELEASE)
     for prefixes, (problem, fix) in _IMPOSTORS.items():
         if text.startswith(prefixes):
             return CheckpointError(file.path, problem, fix)
     problem = f"this is neither safetensors nor GGUF: it starts with {excerpt(start[:24])}"
+    if file.path.suffix.lower() not in (".safetensors", ".sft", ".gguf"):
+        return UnsupportedFile(file.path, problem, _USE_A_RELEASE)
     return CheckpointError(file.path, problem, DOWNLOAD_AGAIN)
 
 
@@ -173,7 +181,7 @@ def _extent(entry: Any) -> Extent:
     if code == "F4" and shape:
         code, shape = "U8", (*shape[:-1], shape[-1] // 2)  # The header counts values, two to a byte.
     if code not in DTYPES:
-        raise LayoutError(f"the dtype {excerpt(code)} is unknown", "Update torch and PagedQuant.")
+        raise UnsupportedLayout(f"the dtype {excerpt(code)} is unknown", "Update torch and PagedQuant.")
     if stop - start != math.prod(shape) * DTYPES[code].itemsize:
         raise LayoutError(f"{excerpt(stop - start)} bytes cannot hold {code} {list(shape)}", DOWNLOAD_AGAIN)
     return Extent(start, stop, DTYPES[code], shape)

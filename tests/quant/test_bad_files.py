@@ -64,7 +64,7 @@ def path(tmp_path):
 )
 def test_what_is_not_a_whole_model(path, refusal, content, cause, layer):
     path.write_bytes(content)
-    assert not isinstance(refusal(path, cause, layer), quant.UnsupportedFile)
+    assert isinstance(refusal(path, cause, layer), quant.UnsupportedFile) == ("unknown" in cause)
 
 
 def test_a_folder_and_a_missing_file(path, refusal):

@@ -1,0 +1,136 @@
+"""Says why the host built no model from a file, or the wrong one, and what the user can do."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import comfy.model_detection
+import comfy.sd
+import torch
+from torch import Tensor
+
+from ... import quant
+from ...quant.errors import excerpt
+from ...quant.files.suspects import suspects
+from ...quant.packed import Entry
+from .witness import Offer
+
+INCOMPLETE = (
+    "The file is a part of a model, or the program that wrote it dropped tensors. Use another release."
+)
+_LOADERS = {
+    "LoRA": "Load it with a LoRA loader.",
+    "VAE": "Load it with Load VAE.",
+    "ControlNet": "Load it with Load ControlNet Model.",
+    "diffusion model": "Load it with LoadQuantizedModel.",
+    "text encoder": "Load it with LoadQuantizedCLIP.",
+    "vision encoder": "Load it with Load CLIP Vision.",
+    "vision tower": "Give it to LoadQuantizedCLIP as a second file, after its text encoder.",
+    "all-in-one checkpoint": "Load it with LoadQuantizedCheckpoint.",
+}
+# The tensor that holds the tokenizer, by the host's name for the encoder.
+_TOKENIZERS = {
+    "tekken_model": r"MISTRAL|MINISTRAL",
+    "spiece_model": r"GEMMA_[23]|T5_",
+    "tokenizer_json": r"GEMMA_4|GPT_OSS",
+}
+_LISTED_SUSPECTS = 3
+
+
+def names_of(files: Sequence[quant.Checkpoint]) -> str:
+    return " + ".join(file.name for file in files)
+
+
+def shape_only(entry: Entry) -> Tensor:
+    return torch.empty(entry.shape, device="meta")
+
+
+def shapes_of(file: quant.Checkpoint) -> dict[str, Tensor]:
+    """Enough of a state dict for the host's detection."""
+    return {key: shape_only(entry) for key, entry in file.entries.items()}
+
+
+def diffusion_config(state: dict[str, Tensor], metadata: dict[str, str]) -> Any:
+    """What the host detects. None where it finds nothing, or trips over what it finds."""
+    with contextlib.suppress(Exception):
+        prefix = comfy.model_detection.unet_prefix_from_state_dict(state)
+        prefix = prefix if any(key.startswith(prefix) for key in state) else ""
+        return comfy.model_detection.detect_unet_config(state, prefix, metadata=metadata)
+    return None
+
+
+def encoder_name(state: dict[str, Tensor]) -> str:
+    """The host's name for the text encoder that it would build, such as "QWEN3_4B". Empty if it has none."""
+    with contextlib.suppress(AttributeError, LookupError):
+        return str(comfy.sd.detect_te_model(state).name)
+    return ""
+
+
+def kind_of(file: quant.Checkpoint) -> str | None:
+    kind = quant.guess_kind(file.entries)
+    if kind is None and diffusion_config(shapes_of(file), file.metadata):
+        return "diffusion model"
+    return kind
+
+
+def wrong_kind(file: quant.Checkpoint, wanted: str) -> quant.CheckpointError:
+    kind = kind_of(file)
+    if kind and kind != wanted:
+        problem = f"this is {'an' if kind[0] == 'a' else 'a'} {kind}, and the loader needs the {wanted}"
+        return quant.UnsupportedFile(file.path, problem, _LOADERS[kind])
+    fix = "If it holds only a diffusion model, use LoadQuantizedModel. " if "checkpoint" in wanted else ""
+    fix += "If it is a new architecture, update ComfyUI. Otherwise use a release that was made for ComfyUI."
+    problem = f"ComfyUI finds no {wanted} that it knows in this file{suspicion([file])}"
+    return quant.UnsupportedFile(file.path, problem, fix)
+
+
+def suspicion(files: Sequence[quant.Checkpoint]) -> str:
+    """One missing tensor can make the host take a model for another, and then fail far from the cause."""
+    found = itertools.chain.from_iterable(suspects(file.entries) for file in files)
+    listed = "; ".join(itertools.islice(found, _LISTED_SUSPECTS))
+    return f". A likely cause: {listed}" if listed else ""
+
+
+def misfit(
+    files: Sequence[quant.Checkpoint], name: str, problem: str, layer: str | None
+) -> quant.CheckpointError:
+    fix = "ComfyUI may take it for another model: update ComfyUI, or use a release that was made for it."
+    for file in files:
+        is_ltx = any(key.endswith("adaln_single.emb.timestep_embedder.linear_1.bias") for key in file.entries)
+        if is_ltx and "config" not in file.metadata:
+            fix = "ComfyUI reads LTX's sizes from the header's `config`. Use a release that has kept it."
+    return quant.CheckpointError(name, problem + suspicion(files), fix, layer)
+
+
+def unbuildable(
+    files: Sequence[quant.Checkpoint], wanted: str, error: Exception, offers: Sequence[Offer]
+) -> quant.CheckpointError:
+    """For an exception from inside the host."""
+    for file in files:
+        if kind_of(file) not in (None, wanted, "all-in-one checkpoint"):
+            return wrong_kind(file, wanted)
+    for key, stored, needed in (found for offer in offers for found in offer.misfits):
+        layer, _, leaf = key.rpartition(".")
+        problem = f"{excerpt(leaf)} has shape {stored}, but the model needs {needed}"
+        return misfit(files, names_of(files), problem, layer or None)
+    if wanted == "text encoder" and not offers and (lacking := _lacks_tokenizer(files)):
+        return lacking
+    detail = f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())
+    problem = f"ComfyUI cannot build a model from it ({excerpt(detail, 400)}){suspicion(files)}"
+    fix = f"Check that it is a whole {wanted}, and that this ComfyUI supports it."
+    return quant.UnsupportedFile(names_of(files), problem, fix)
+
+
+def _lacks_tokenizer(files: Sequence[quant.Checkpoint]) -> quant.CheckpointError | None:
+    for file in files:
+        name = encoder_name(shapes_of(file))
+        for key, encoders in _TOKENIZERS.items():
+            if re.match(encoders, name) and key not in file.entries:
+                problem = f"ComfyUI takes it for {name}, and its tokenizer, the tensor {key}, is missing"
+                fix = "Check `type`, and use the release that was packaged for ComfyUI, or a GGUF file."
+                return quant.UnsupportedFile(file.path, problem + suspicion([file]), fix)
+    return None
