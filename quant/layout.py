@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from .errors import UnsupportedLayout, excerpt
@@ -42,6 +43,8 @@ class Layout:
     granule: ClassVar[int | None] = None
     #: Besides scalars and pre_quant_scale, these tensors serve every row and every expert alike.
     shared: ClassVar[tuple[str, ...]] = ("weight_codebook",)
+    #: The type of a code, where it is one of torch's. Codes that a tool has widened are cast back to it.
+    code_dtype: ClassVar[torch.dtype | None] = None
     #: The width of a code.
     bits: ClassVar[int] = 8
     #: What tensor cores multiply the codes as, with no second rounding: "int8", "fp8", "nvfp4" or "mxfp8".

@@ -84,13 +84,33 @@ def wrong_kind(file: quant.Checkpoint, wanted: str) -> quant.CheckpointError:
         return quant.UnsupportedFile(file.path, problem, _LOADERS[kind])
     fix = "If it holds only a diffusion model, use LoadQuantizedModel. " if "checkpoint" in wanted else ""
     fix += "If it is a new architecture, update ComfyUI. Otherwise use a release that was made for ComfyUI."
-    problem = f"ComfyUI finds no {wanted} that it knows in this file{suspicion([file])}"
+    lost = _lost_signs(file) if wanted != "text encoder" else []
+    problem = f"ComfyUI finds no {wanted} that it knows in this file{suspicion([file], lost)}"
     return quant.UnsupportedFile(file.path, problem, fix)
 
 
-def suspicion(files: Sequence[quant.Checkpoint]) -> str:
+def _lost_signs(file: quant.Checkpoint) -> list[str]:
+    """The keys that the host's detection looks for in vain, in modules that the file otherwise has."""
+    asked: list[str] = []
+
+    class LastKey(str):
+        """The host searches a list of the keys, and so compares this one with each that it does not find."""
+
+        __hash__ = str.__hash__
+
+        def __eq__(self, other: object) -> bool:
+            asked.append(str(other))
+            return False
+
+    diffusion_config(shapes_of(file) | {LastKey("last"): torch.empty(0)}, file.metadata)
+    modules = {key.rsplit(".", depth)[0] for key in file.entries for depth in (1, 2)}
+    lost = (key for key in dict.fromkeys(asked) if key.rpartition(".")[0] in modules)
+    return [f"{excerpt(key, 200)} is missing, by which ComfyUI knows a model" for key in lost]
+
+
+def suspicion(files: Sequence[quant.Checkpoint], more: Sequence[str] = ()) -> str:
     """One missing tensor can make the host take a model for another, and then fail far from the cause."""
-    found = itertools.chain.from_iterable(suspects(file.entries) for file in files)
+    found = itertools.chain.from_iterable([*(suspects(file.entries) for file in files), more])
     listed = "; ".join(itertools.islice(found, _LISTED_SUSPECTS))
     return f". A likely cause: {listed}" if listed else ""
 

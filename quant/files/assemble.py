@@ -40,6 +40,8 @@ def identify(layer: StoredLayer) -> type[Layout]:
     if any(key in layer.options and flag(layer.options, key) != value for key, value in implied.items()):
         raise LayoutError(f"the format {excerpt(layer.options['format'])} contradicts its own options")
     layer.options.update(implied)
+    if layout.code_dtype and weight.element_size() > 1 and "weight_scale" in layer.tensors:
+        layer.tensors["weight"] = _narrowed(weight, layout.code_dtype)
     return _by_scales(layer, layout)
 
 
@@ -73,8 +75,6 @@ def assemble(layer: StoredLayer, layout: type[Layout], notes: list[str]) -> Tens
     for suffix, tensor in tensors.items():
         if not tensor.numel() or tensor.is_complex() or (suffix == "weight" and not tensor.ndim):
             raise LayoutError(f"{suffix} is {describe(tensor)}")
-    if issubclass(layout, (Fp8Layout, BlockwiseLayout)) and tensors["weight"].element_size() > 1:
-        tensors["weight"] = _narrowed(tensors["weight"], layout.dtype)
     weight_scale, input_scale = tensors.get("weight_scale"), tensors.get("input_scale")
     if weight_scale is not None and input_scale is not None and _is_copy(input_scale, weight_scale, tensors):
         del tensors["input_scale"]
@@ -101,6 +101,8 @@ def _is_copy(input_scale: Tensor, weight_scale: Tensor, tensors: Tensors) -> boo
 def _has_no_scale(layer: StoredLayer) -> bool:
     if layer.tensors.keys() - {"weight", "weight_scale", *INPUT_SUFFIXES}:
         return False
+    if not layer.tensors.get("weight_scale", layer.tensors["weight"]).is_floating_point():
+        return False
     return "weight_scale" not in layer.tensors or bool(
         (finite_floats(layer.tensors, "weight_scale") == 1).all()
     )
@@ -124,14 +126,15 @@ def _infer_format(layer: StoredLayer) -> str:
     if "weight_scale_2" in layer.tensors:
         return "nvfp4"
     if scale is None:
-        raise LayoutError(f"the weight is {describe(weight)}, and its weight_scale is missing")
-    if weight.dtype in FP8_DTYPES:
+        raise LayoutError(
+            f"the weight is {describe(weight)}, it has no marker, and its weight_scale is missing"
+        )
+    # The GGUF converter widens fp8 codes. The values must bear that out.
+    if weight.dtype in FP8_DTYPES or (weight.is_floating_point() and weight.element_size() > 1):
         exponents = scale.dtype in BYTE_DTYPES or dtype_name(scale) == "float8_e8m0fnu"
-        return "mxfp8" if exponents else dtype_name(weight)
+        return "mxfp8" if exponents else "float8_e4m3fn"  # The codes' dtype outranks the name.
     if weight.dtype == torch.int8:
         return "int8_tensorwise"  # Rotated weights always have a scale for each row.
-    if weight.is_floating_point() and weight.element_size() > 1:
-        return "float8_e4m3fn"  # Widened, as the GGUF converter leaves them. The values must bear that out.
     if weight.is_floating_point():
         raise UnsupportedLayout(f"{dtype_name(weight)} codes with a weight_scale are not supported")
     raise LayoutError(

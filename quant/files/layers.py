@@ -90,9 +90,9 @@ def check_unscaled(name: str, weight: Entry) -> None:
     if isinstance(weight, PackedWeight):
         weight = as_floats(weight.take_rows(torch.tensor([0])) or weight)
     if not weight.is_floating_point():
-        raise LayoutError(f"the weight is {describe(weight)}, and its scale is missing")
+        raise LayoutError(f"the weight is {describe(weight)}, it has no marker, and its scale is missing")
     if not is_lookup_table(name) and weight.flatten()[:_SAMPLE].float().abs().mean() > _TYPICAL_CODE:
-        raise LayoutError("the weight's values are as large as scaled codes, but its scale is missing")
+        raise LayoutError("the weight's values are as large as scaled codes, but its weight_scale is missing")
 
 
 def _loose(entry: Entry) -> Tensor:

@@ -70,18 +70,18 @@ class BlockwiseLayout(Layout):
 
 class BlockwiseE4M3Layout(BlockwiseLayout):
     name = "float8_e4m3fn_blockwise"
-    dtype = torch.float8_e4m3fn
+    dtype = code_dtype = torch.float8_e4m3fn
     aliases = {alias: {} for alias in ("fp8_block", "fp8_blockwise", "fp8_pb_wo", "float8_e4m3fn_block3d")}
 
 
 class BlockwiseE5M2Layout(BlockwiseLayout):
     name = "float8_e5m2_blockwise"
-    dtype = torch.float8_e5m2
+    dtype = code_dtype = torch.float8_e5m2
 
 
 class BlockwiseInt8Layout(BlockwiseLayout):
     name = "int8_blockwise"
-    dtype = torch.int8
+    dtype = code_dtype = torch.int8
 
 
 BLOCKWISE_LAYOUTS: dict[torch.dtype, type[BlockwiseLayout]] = {

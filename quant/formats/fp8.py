@@ -61,7 +61,7 @@ class Fp8Layout(Layout):
 
 class Fp8E4M3Layout(Fp8Layout):
     name = "float8_e4m3fn"
-    dtype = torch.float8_e4m3fn
+    dtype = code_dtype = torch.float8_e4m3fn
     aliases = {
         alias: {}
         for alias in (
@@ -73,7 +73,7 @@ class Fp8E4M3Layout(Fp8Layout):
 
 class Fp8E5M2Layout(Fp8Layout):
     name = "float8_e5m2"
-    dtype = torch.float8_e5m2
+    dtype = code_dtype = torch.float8_e5m2
     # Otherwise stock ComfyUI casts the input to e5m2 too, and no card multiplies two e5m2 matrices.
     written_options = {"full_precision_matrix_mult": True}
     aliases = {alias: {} for alias in ("e5m2", "f8_e5m2", "fp8_e5m2", "float8_e5m2_rowwise")}

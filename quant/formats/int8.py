@@ -41,6 +41,7 @@ class Int8Layout(IntegerLayout):
     """
 
     name = "int8_tensorwise"
+    code_dtype = torch.int8
     stock_looks_up = True
     aliases = {
         **{alias: {} for alias in ("int8", "int8_rowwise", "int8_per_row", "int8_per_channel", "int8_sq")},

@@ -38,6 +38,7 @@ class Mxfp8Layout(Layout):
     aliases = {alias: {} for alias in ("mx_fp8", "mxfp8_e4m3", "mxfp8_e4m3fn", "hybrid_mxfp8")}
     padding = BLOCK
     granule = TILE_ROWS
+    code_dtype = torch.float8_e4m3fn
     operands = "mxfp8"
     read_by_expert = True
 
