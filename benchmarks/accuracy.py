@@ -3,7 +3,7 @@
     python -m benchmarks.accuracy
 
 Needs the pack installed with its `demo` extra. It runs on the CPU, where the kernels' twins do the
-arithmetic that each card generation would. The rows for 4-bit and 6-bit ConvRot need comfy-kitchen.
+arithmetic that each card generation would. The rows for formats that are only read need their makers.
 """
 
 from __future__ import annotations
@@ -66,9 +66,11 @@ def quantizers() -> Iterator[tuple[str, Quantizer]]:
     yield "bfloat16", lambda tensor: quant.PackedWeight.plain(tensor.bfloat16())
     for format in ("int8_convrot", "int8_tensorwise", "float8_e4m3fn", "mxfp8", "float8_e5m2", "nvfp4"):
         yield format, partial(quant.quantize, format=format)
+    yield "asym_w4a8_int8", partial(quant.quantize, format="asym_w4a8_int8")
     for format, layout_name, arguments in (
         ("w6a8_int8", "AsymW4A8Int8Layout", {"bits": 6}),
-        ("asym_w4a8_int8", "AsymW4A8Int8Layout", {}),
+        ("w5a8_int8", "AsymW4A8Int8Layout", {"bits": 5}),
+        ("w3a8_int8", "AsymW4A8Int8Layout", {"bits": 3}),
         ("convrot_w4a4", "TensorCoreConvRotW4A4Layout", {}),
     ):
         yield format, partial(by_kitchen, format, layout_name, arguments)

@@ -90,7 +90,7 @@ def wrong_kind(file: quant.Checkpoint, wanted: str) -> quant.CheckpointError:
 
 
 def _lost_signs(file: quant.Checkpoint) -> list[str]:
-    """The keys that the host's detection looks for in vain, in modules that the file otherwise has."""
+    """The keys that the host's detection looks for in vain, and with any of which it would find a model."""
     asked: list[str] = []
 
     class LastKey(str):
@@ -102,9 +102,14 @@ def _lost_signs(file: quant.Checkpoint) -> list[str]:
             asked.append(str(other))
             return False
 
-    diffusion_config(shapes_of(file) | {LastKey("last"): torch.empty(0)}, file.metadata)
-    modules = {key.rsplit(".", depth)[0] for key in file.entries for depth in (1, 2)}
-    lost = (key for key in dict.fromkeys(asked) if key.rpartition(".")[0] in modules)
+    state, stand_in = shapes_of(file), torch.empty(64, 64, device="meta")
+    if diffusion_config(state | {LastKey("last"): stand_in}, file.metadata):
+        return []
+    # One key is enough for some families, so only those count that would lie beside the file's own.
+    modules = {key.partition(".")[0] for key in state}
+    near = (key for key in dict.fromkeys(asked) if key.partition(".")[0] in modules)
+    beside = (key for key in near if not re.search(r"\.\d+\.", key))  # `suspects` looks into the blocks.
+    lost = (key for key in beside if diffusion_config(state | {key: stand_in}, file.metadata))
     return [f"{excerpt(key, 200)} is missing, by which ComfyUI knows a model" for key in lost]
 
 

@@ -53,7 +53,6 @@ _NAMES = {
     **dict.fromkeys((*_INTERLEAVED, "qwen2", "qwen2vl", "qwen3", "qwen3vl"), _LLAMA),
     **dict.fromkeys(("gemma2", "gemma3"), _GEMMA),
 }
-ENCODER_ARCHITECTURES = tuple(_NAMES)
 _BLOCK_NUMBER = re.compile(r"(?:(?<=blk\.)|(?<=deepstack\.))\d+")
 _USE_SAFETENSORS = "Use the .safetensors release of this text encoder."
 

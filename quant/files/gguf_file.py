@@ -15,7 +15,7 @@ from ..layout import QUANT_ALGOS
 from ..packed import Entry
 from .container import ARCHITECTURE_KEY, add_shard
 from .declarations import blaming
-from .gguf_encoders import ENCODER_ARCHITECTURES, is_llama_cpp_model, restore_encoder
+from .gguf_encoders import is_llama_cpp_model, restore_encoder
 from .gguf_reader import BoundedReader
 from .gguf_towers import is_mmproj, restore_tower
 from .mapped import MappedFile
@@ -43,10 +43,11 @@ def read_gguf(files: Sequence[MappedFile]) -> tuple[dict[str, Entry], dict[str, 
     }
     architecture = str(reader.value(ARCHITECTURE_KEY))
     if is_llama_cpp_model(entries):
-        entries = restore_encoder(file, reader, entries)
+        entries, metadata[ARCHITECTURE_KEY] = restore_encoder(file, reader, entries), architecture
     elif is_mmproj(entries):
         entries, metadata[ARCHITECTURE_KEY] = restore_tower(file, entries)
-    if architecture in ENCODER_ARCHITECTURES:
+    elif architecture in ("qwen2vl", "qwen3vl"):
+        # Converters that keep the model's own names often give a false family, but not one of these.
         metadata[ARCHITECTURE_KEY] = architecture
     return entries, metadata
 

@@ -86,6 +86,20 @@ def test_quantizing_on_load_is_as_good_as_a_quantized_file(host, format):
     assert_same_bits(host.latent(name, quantize=format, watermark=0), converted.tensor)
 
 
+def test_a_model_saved_in_w4a8_opens_in_both_loaders(host):
+    host.skip_unless_stock_reads("asym_w4a8_int8")
+
+    def save(graph, prefix):
+        inputs = {"format": "asym_w4a8_int8", "filename_prefix": prefix, "skip_layers": ""}
+        graph.add("SaveQuantizedModel", model=graph.model(host.flux_file()), **inputs)
+
+    saved = host.saved_by(save)
+    allowed = error_against_bf16(host, host.stock_latent(host.flux_file("nvfp4")))
+    assert error_against_bf16(host, host.stock_latent(saved)) < allowed
+    assert error_against_bf16(host, host.latent(saved)) < allowed
+    assert host.path(saved).stat().st_size < 0.5 * host.path(host.flux_file()).stat().st_size
+
+
 @pytest.mark.parametrize("format", WRITABLE)
 def test_a_saved_model_opens_in_the_stock_loader(host, format):
     host.skip_unless_stock_reads(format)

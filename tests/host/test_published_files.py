@@ -83,6 +83,8 @@ def test_any_shard_loads_the_model(lab):
         ("wan_tiny", r"blocks.1.modulation", ["blocks.1", "modulation is missing"], "load"),
         ("wan_tiny", r"blocks.\d.modulation", ["blocks.0", "modulation"], "use"),
         ("wan_tiny", r"^blocks.1\.", ["blocks.1", "missing"], "load"),
+        ("wan_tiny", r"head.modulation", ["head.modulation is missing"], "load"),
+        ("krea2_tiny", r"txtfusion.projector", ["txtfusion.projector.weight is missing"], "load"),
         ("z_image_tiny", r"x_pad_token", ["x_pad_token"], "use"),
         ("flux_tiny", r"guidance_in.in_layer", ["guidance_in.in_layer", "missing"], "load"),
         ("flux_tiny", r"double_blocks.0.img_attn.norm.key_norm", ["key_norm.scale is missing"], "load"),

@@ -29,6 +29,7 @@ safetensors.torch.save_file(weights, sys.argv[2])
 def test_stock_decodes_what_we_write_to_the_same_values(packed, trained, comfy_path, tmp_path):
     formats = [*quant.WRITABLE_FORMATS, "convrot_w4a4", "asym_w4a8_int8", "w6a8_int8", "gguf_q4_0"]
     entries = {f"{format}.weight": packed(format, (80, 256)) for format in formats}
+    entries["our_w4a8.weight"] = quant.quantize(trained(80, 256), "asym_w4a8_int8")
     if "convrot_w4a4" not in (comfy_path / "comfy" / "quant_ops.py").read_text(encoding="utf-8"):
         pytest.skip("this ComfyUI is older than the integer formats")
     ours, theirs = tmp_path / "ours.safetensors", tmp_path / "theirs.safetensors"
