@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -61,15 +64,28 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     Any shard of a model, or its index, stands for the whole set. It reads the headers and the scales. The
     weights stay in the files.
     """
-    container = read_container(Path(path))
     notes: list[str] = []
-    dialect = _assemble_layers(container, notes)
-    restore_shapes(container.tensors, container.is_gguf)
+    with _collector_paused():
+        container = read_container(Path(path))
+        dialect = _assemble_layers(container, notes)
+        restore_shapes(container.tensors, container.is_gguf)
     kept = {key: text for key, text in container.metadata.items() if key not in DECLARATION_KEYS}
     checkpoint = Checkpoint(container.file, dialect, kept, container.tensors, tuple(notes), container.files)
     for note in notes[:_LOGGED_NOTES]:
         logger.warning("%s: %s", checkpoint.name, note)
     return checkpoint
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A large file makes so many objects that Python would search all of its heap again and again."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 def _assemble_layers(container: Container, notes: list[str]) -> str:

@@ -1,6 +1,8 @@
 """Other makers' files, shards, vision towers and shapes, and a search over files with one changed tensor."""
 
+import cProfile
 import json
+import pstats
 import random
 import struct
 
@@ -289,6 +291,23 @@ def test_tensors_that_share_unaligned_bytes_cannot_ask_for_any_memory(tmp_path, 
     path = tmp_path / "tied.safetensors"
     path.write_bytes(struct.pack("<Q", len(header)) + header + bytes(1 + (1 << 20)))
     refusal(path, "limit of 4 times the file")
+
+
+def test_ten_times_the_layers_take_ten_times_the_calls(write):
+    def calls(count):
+        layer = {
+            "a.weight": torch.ones(2, 2).to(E4M3),
+            "a.scale_weight": torch.ones(1),
+            "scaled_fp8": torch.ones(1),
+        }
+        path = write(
+            {f"part{index}.{key}": tensor for index in range(count) for key, tensor in layer.items()}
+        )
+        profile = cProfile.Profile()
+        assert len(profile.runcall(quant.open_checkpoint, path).entries) == count
+        return pstats.Stats(profile).total_calls
+
+    assert calls(400) < 10.5 * calls(40)
 
 
 def test_names_in_reports_stay_text(trained, write, tmp_path):
