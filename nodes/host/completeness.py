@@ -172,10 +172,11 @@ class Audit:
         """Without the one tensor that it knows a part by, the host builds the model without that part."""
         origins = set(self._unused.values())
         unused = [key for key, entry in file.entries.items() if id(entry) in origins]
+        blocks = {found.group() for found in filter(None, map(_BLOCK.match, file.entries))}
         guesses = {
             partner: refusals.shape_only(file.entries[key])
             for key in unused
-            for partner in _partners(key)
+            for partner in _partners(key, blocks)
             if partner not in file.entries
         }
         if not guesses:
@@ -207,8 +208,10 @@ def name_in_file(key: str) -> str:
     return _HOSTS_PREFIX.sub("", key)
 
 
-def _partners(key: str) -> Iterator[str]:
+def _partners(key: str, blocks: set[str]) -> Iterator[str]:
     yield from (re.sub(pattern, partner, key) for pattern, partner in _PARTNERS)
     # The host counts blocks up to the first that is absent.
     if (block := _BLOCK.match(key)) and block[2].strip("0") and len(block[2]) < 6:
-        yield f"{block[1]}{int(block[2]) - 1}.{key[block.end() :]}"
+        previous = f"{block[1]}{int(block[2]) - 1}."
+        if previous not in blocks:
+            yield previous + key[block.end() :]
