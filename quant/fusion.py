@@ -41,6 +41,10 @@ class Prologue(NamedTuple):
     saturate: bool = False
 
     @property
+    def columns(self) -> int:
+        return self.x.shape[2] + (0 if self.lead is None else self.lead.shape[2])
+
+    @property
     def is_plain(self) -> bool:
         parts = self.norm, self.scale, self.shift, self.activation, self.times, self.lead
         return all(part is None for part in parts) and not self.saturate

@@ -39,13 +39,14 @@ def linears(
     layers: Sequence[OpenLayer], source: Prologue, outs: Sequence[Tensor] | None = None
 ) -> list[Tensor]:
     """Sibling layers of one input, which is prepared once for each form that they take it in."""
-    dtype, prepared, results = source.x.dtype, {}, []
-    for position, layer in enumerate(layers):
-        form = layer.form(dtype)
-        if form not in prepared:
-            prepared[form] = passes.prepare(source, form)
-        results.append(layer.multiply(prepared[form], dtype, None if outs is None else outs[position], None))
-    return results
+    dtype = source.x.dtype
+    forms = [layer.form(dtype) for layer in layers]
+    prepared = passes.prepare_for(source, forms)
+    places = [None] * len(layers) if outs is None else outs
+    return [
+        layer.multiply(prepared[form], dtype, out, None)
+        for layer, form, out in zip(layers, forms, places, strict=True)
+    ]
 
 
 def linear(

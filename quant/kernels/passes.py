@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..fusion import Form, Norm, Prologue, Residual, Rope
+from ..fusion import Form, Norm, Prepared, Prologue, Residual, Rope
 from ..swizzle import round_up
 from .card import Card
 from .compiler import Source
@@ -19,7 +19,7 @@ from .launcher import current_stream, load
 from .readers import RUN, STRIP, address_of, element_type
 from .rows import NOWHERE, RESIDUAL, ROWS, Frame
 
-_PREPARE = struct.Struct(f"{ROWS * 5}3Q{RESIDUAL}2QIf")
+_PREPARE = struct.Struct(f"{ROWS * 5}3Q{RESIDUAL}3QIf")
 _ROPE = struct.Struct(f"{ROWS * 2}2Q{ROWS}2If4x")
 _ACTIVATIONS = {None: 0, "gelu": 1, "silu": 2, "sigmoid": 3}
 _NO_NORM = Norm(0.0)
@@ -46,6 +46,8 @@ class PrepareKind(NamedTuple):
     times_span: int = 0
     saturate: bool = False
     residual: bool = False
+    #: Beside the codes, if there is a form.
+    floats: bool = False
 
     def source(self) -> Source:
         group = (self.form and self.form.group) or 1
@@ -57,8 +59,9 @@ class PrepareKind(NamedTuple):
             "prepare",
             _PREPARE,
             IN=element_type(self.dtype),
-            OUT=element_type(self.form.codes if self.form else self.dtype),
-            QUANTIZED=self.form is not None,
+            CODES=element_type(self.form.codes if self.form else torch.int8),
+            WRITES_CODES=self.form is not None,
+            WRITES_FLOATS=self.floats or self.form is None,
             ROTATION=group,
             LEAD_COLUMNS=self.lead_columns,
             NORM_KIND=self.norm,
@@ -123,15 +126,16 @@ def _kernel(kind: Any, fields: tuple[Any, ...], card: Card) -> tuple[Callable[..
 
 def prepare(
     prologue: Prologue,
-    form: Form | None,
     residual: Residual | None,
-    out: Tensor,
-    scales: Tensor | None,
+    floats: Tensor | None,
+    form: Form | None,
+    quantized: Prepared | None,
     card: Card,
 ) -> None:
-    """Fills the contiguous `out`, and `scales` if there is a form."""
+    """Fills the contiguous `floats`, or `quantized` in `form`, or both."""
     x, norm, scale, shift, entries, activation, times, lead, saturate = prologue
-    frame, own, columns = Frame(x), x.shape[2], out.shape[2]
+    frame, own, columns = Frame(x), x.shape[2], prologue.columns
+    codes, scales = quantized or (None, None)
     eps, weight, bias, centered, plus_one = norm or _NO_NORM
     span = 0 if times is None else own // times.shape[2]
     params = _PREPARE.pack(
@@ -144,14 +148,16 @@ def prepare(
         frame.vector(weight, own),
         frame.vector(bias, own),
         *frame.residual(residual, own),
-        out.data_ptr(),
+        address_of(floats),
+        address_of(codes),
         address_of(scales),
         frame.tokens,
         eps,
     )
     normalizing = 0 if norm is None else 1 + centered, weight is not None, plus_one, bias is not None
     rest = scale is not None, shift is not None, activation, span, saturate, residual is not None
-    launch, threads = _kernel(PrepareKind, (x.dtype, form, columns, columns - own, *normalizing, *rest), card)
+    kind = x.dtype, form, columns, columns - own, *normalizing, *rest, floats is not None
+    launch, threads = _kernel(PrepareKind, kind, card)
     launch(frame.items * frame.tokens, threads, 0, current_stream(frame.device_index), params)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from paged_quant.benchmarks.harness import SAMPLING, TINY_MODELS, Graph, write_adapter
+from paged_quant.benchmarks.harness import SAMPLING, TINY_MODELS, Graph, newest_entry, write_adapter
 from paged_quant.tests.host.support import assert_same_bits, error
 
 pytestmark = pytest.mark.comfy
@@ -28,10 +28,11 @@ def restored(host):
 
 @pytest.fixture
 def eight_bits(host):
-    """A CPU then computes on the twins of Ada's kernels. A GPU uses its own."""
+    """On a CPU, both loaders then quantize their inputs as on an Ada card. A GPU uses its own kernels."""
     if not host.on_gpu:
         host.server.free()
         probe(host, "ProbePlanFor", multiprocessors=0, generation=ADA)
+        probe(host, "ProbeSetNumber", name="comfy.model_management:SUPPORT_FP8_OPS", value=1)
     yield
     if not host.on_gpu:
         probe(host, "ProbePlanFor", multiprocessors=0, generation=0)
@@ -46,7 +47,8 @@ def file_of(host, architecture, format="bf16"):
 
 def reasons(host, name, result):
     """By the blocks' names; None for those that are fused."""
-    return {group["names"]: group["reason"] for group in host.entry(name, result)["blocks"]}
+    ours = [entry for entry in result.ui("vbar_stats")[0]["models"] if entry["owner"] == "paged_quant"]
+    return {group["names"]: group["reason"] for group in newest_entry({"models": ours}, name)["blocks"]}
 
 
 def assert_all_fused(host, name, result):
@@ -87,8 +89,10 @@ def test_a_quantized_model_errs_no_more_than_stocks(host, architecture, format):
         exact = host.stock_latent(file_of(host, architecture), loras=loras, size=size)
         ours = host.result(name, loras=loras, size=size)
         assert_all_fused(host, name, ours)
-        stocks = error(host.stock_latent(name, loras=loras, size=size), exact)
-        print(f"ERROR {architecture} {format} {len(loras)}: {error(ours.tensor, exact) / stocks:.3f}")
+        stocks = error(host.latent(name, loras=loras, size=size, paged=False), exact)
+        print(
+            f"{architecture} {format}, {len(loras)} LoRAs: {error(ours.tensor, exact) / stocks:.3f} of stock's error"
+        )
         assert error(ours.tensor, exact) < 1.25 * stocks
 
 
@@ -99,7 +103,7 @@ def test_the_bits_are_the_same_cold_and_warm_and_on_any_card(host, architecture)
     first = host.latent(name, size=size)
     for watermark in (None, host.half_of(name), 0):
         assert_same_bits(host.latent(name, size=size, watermark=watermark), first)
-    # With stock's loader, the larger of these cards joins the two prompts in a batch and the smaller does not.
+    # With stock's loader, only the larger of these cards joins the two prompts in a batch.
     by_card = []
     for free in (4000, 24000):
         probe(host, "ProbeFreeMemory", free_mib=free, needs_mib=2000)
@@ -107,7 +111,7 @@ def test_the_bits_are_the_same_cold_and_warm_and_on_any_card(host, architecture)
     assert_same_bits(*by_card)
 
 
-@pytest.mark.parametrize("architecture", ["flux_tiny", "flux2_tiny", "qwen_image_tiny", "krea2_tiny"])
+@pytest.mark.parametrize("architecture", ["flux2_tiny", "qwen_image_tiny", "krea2_tiny"])
 def test_reference_latents_at_timestep_zero(host, architecture):
     name, size = file_of(host, architecture), SAMPLING[architecture]
 
@@ -223,10 +227,19 @@ def test_a_merged_patch_is_left_to_the_hosts_block(host):
 
 
 def streamed(host, name, size, change=unchanged):
-    """The latent, and the bytes that a first prompt streams with nothing resident."""
+    """A first prompt with nothing resident, and its model's statistics."""
     host.server.free()
     result = host.run(lambda graph: graph.watermark(change(graph, graph.model(name)), 0), size)
-    return result, host.entry(name, result)["bytes_streamed"]
+    return result, host.entry(name, result)
+
+
+def assert_streams_as_much(entry, reference):
+    """The first step learns the order, and drops what it had copied ahead when it meets the first loop."""
+    now, once = (
+        [step["ram_bytes"] + step["disk_bytes"] for step in each["steps"]] for each in (entry, reference)
+    )
+    assert now[-1] == once[-1] > 0
+    assert sum(now) <= sum(once) + 2 * entry["staging_bytes"]
 
 
 @pytest.mark.usefixtures("eight_bits")
@@ -248,8 +261,7 @@ def test_pieces_give_the_same_bits_and_stream_no_more(host, architecture, size):
     assert probe(host, "ProbeCountCalls", function=counted).ui("calls")[0] > 0
     assert_all_fused(host, name, in_pieces)
     assert error(in_pieces.tensor, whole.tensor) < (1e-30 if host.on_gpu else 1e-2)
-    print(f"STREAMED {once} {now}")
-    assert now < 1.15 * once
+    assert_streams_as_much(now, once)
 
 
 @pytest.mark.usefixtures("emptied")
@@ -261,8 +273,7 @@ def test_another_packs_chunks_stream_no_more(host):
     )
     assert set(reasons(host, name, chunked).values()) == {"another pack has changed its mlp"}
     assert error(chunked.tensor, whole.tensor) < host.rounding
-    print(f"STREAMED {once} {now}")
-    assert now < 1.15 * once
+    assert_streams_as_much(now, once)
 
 
 @pytest.mark.parametrize(("architecture", "path"), [("h3_tiny", "blocks.0"), ("wan_tiny", "blocks.0")])

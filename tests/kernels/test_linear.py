@@ -134,7 +134,7 @@ def test_a_large_input_is_not_clipped_for_want_of_a_scale(format, device):
     layer, x = Layer(random_weight(format, 64, 256)), normal(20, 256, size=3000)
     for kernels in ("auto", "torch"):
         plan = plan_linear(layer.weight, BF16, device, kernels=kernels, capability=(8, 9))
-        assert plan.kernel.endswith("fp8 matmul")
+        assert plan.kernel.endswith(("fp8 matmul", "fp8 mma matmul"))
         assert error(layer.bind(plan, device)(x.to(device)), layer.exact(x)) < TOLERANCES["fp8"]
 
 

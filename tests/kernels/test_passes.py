@@ -87,6 +87,13 @@ def test_a_prologue_gives_its_formula(name, width, dtype, form, device):
     assert error(decoded, expected) < (0.03 if form.codes == E4M3 else 0.02)
 
 
+def test_siblings_in_several_forms_each_get_what_they_would_alone(device):
+    source, forms = to(device, prologue("rms norm", 512, BF16)[0]), [Form(E4M3), None, Form(torch.int8, 256)]
+    together = passes.prepare_for(source, forms)
+    for form in forms:
+        assert_same_bits(together[form].values, passes.prepare(source, form).values)
+
+
 def test_saturation_keeps_fp16_finite(device):
     x = torch.tensor([300.0, 300.0, float("nan"), 20.0] * 4, dtype=F16, device=device).view(1, 2, 8)
     times = x.new_tensor([300.0, -300.0, 1.0, 2.0] * 4).view(1, 2, 8)

@@ -26,7 +26,7 @@ def test_weights(format, n, k, dtype):
     values = (normal(n, k, dtype=F32) * torch.logspace(-4, 1, n).unsqueeze(1)).to(dtype)
     values[1], values[2, :40] = 0.0, -0.0
     plan = plan_quantize(format, GPU, "native")
-    assert plan.kernel.startswith("native"), plan.reason
+    assert plan.kernel.startswith("torch" if format == "asym_w4a8_int8" else "native"), plan.reason
     packed, expected = plan(values), quantize(values, format)
     assert (packed.layout, packed.shape, packed.options) == (
         expected.layout,

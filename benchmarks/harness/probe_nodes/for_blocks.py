@@ -96,8 +96,8 @@ class ProbeDoubleForward(Probe):
 
     def run(self, model: Any, path: str) -> tuple[Any]:
         clone, module = model.clone(), model.get_model_object(f"diffusion_model.{path}")
-        # The last class of that name is the host's own.
-        kind = [kind for kind in type(module).__mro__ if kind.__name__ == type(module).__name__][-1]
+        # A pack that copies the host's code does not come through our subclass.
+        kind = vars(type(module)).get("paged_quant_host", type(module))
         forward = MethodType(lambda *args, **kwargs: 2 * kind.forward(*args, **kwargs), module)
         clone.add_object_patch(f"diffusion_model.{path}.forward", forward)
         return (clone,)
@@ -140,7 +140,7 @@ class ProbeChunkedFeedForward(Probe):
 
 
 class ProbeFreeMemory(Probe):
-    """Has the sampler batch as on a card with this much free, for a model that it thinks needs `needs_mib`."""
+    """Has the sampler batch as on a card with this much free, for a model that needs `needs_mib`."""
 
     INPUTS = {"free_mib": COUNT, "needs_mib": COUNT, "nonce": NONCE}
     OUTPUT_NODE = True

@@ -32,8 +32,8 @@ def double_block(
     img_mods, txt_mods = (block.img_mod(vec), block.txt_mod(vec)) if block.modulation else vec
     items, texts, width = txt.shape
     streams = [
-        ("img", img, img_mods, _entries(img, modulation_dims_img), slice(texts, None)),
-        ("txt", txt, txt_mods, _entries(txt, modulation_dims_txt), slice(texts)),
+        ("img", img, img_mods, _entries(img, img_mods[0], modulation_dims_img), slice(texts, None)),
+        ("txt", txt, txt_mods, _entries(txt, txt_mods[0], modulation_dims_txt), slice(texts)),
     ]
     parts, head = block._modules, width // block.num_heads
 
@@ -74,7 +74,7 @@ def single_block(
     modulation_dims: Spans = None,
 ) -> Tensor:
     mod = block.modulation(vec)[0] if block.modulation else vec
-    width, entries = x.shape[2], _entries(x, modulation_dims)
+    width, entries = x.shape[2], _entries(x, mod, modulation_dims)
     source = Prologue(x, norm_of(block.pre_norm, x), mod.scale, mod.shift, entries)
     (both,) = linears([block.linear1.layer], source)
     qkv, hidden = both[..., : 3 * width], both[..., 3 * width :]
@@ -96,9 +96,9 @@ def _attend(block: Any, qkv: Tensor, mask: Tensor | None, options: dict[str, Any
     return attend(sys.modules["comfy.ldm.flux.math"], block, split, heads, options, mask=mask)
 
 
-def _entries(x: Tensor, spans: Spans) -> Tensor | None:
-    require(x.ndim == 3, "its input is not a batch of tokens")
-    return None if spans is None else entries_of(x, spans)
+def _entries(x: Tensor, mod: Any, spans: Spans) -> Tensor | None:
+    require(x.ndim == mod.scale.ndim == 3, "its input is not a batch of tokens")
+    return None if spans is None else entries_of(x, mod.scale, spans)
 
 
 def _finite(x: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ def block_forward(
     shift1, scale1, gate1, shift2, scale2, gate2 = (
         table.to(x.dtype)[None] for table in block.adaln_proj(t_emb)
     )
-    entries, heads, head = entries_of(x, mod_segments), attention.heads, attention.head_dim
+    entries, heads, head = entries_of(x, scale1, mod_segments), attention.heads, attention.head_dim
 
     source = Prologue(x, norm_of(block.norm1, x), scale1, shift1, entries)
     qkv = list(linear(attention.qkv_proj.layer, source).chunk(3, dim=2))

@@ -39,8 +39,8 @@ def require(condition: object, otherwise: str) -> None:
         raise Unsupported(otherwise)
 
 
-def entries_of(x: Tensor, spans: Iterable[tuple[int, int, int | Tensor]]) -> Tensor:
-    """Each token's row in a table, from spans of tokens (start, stop, row) that cover x once."""
+def entries_of(x: Tensor, table: Tensor, spans: Iterable[tuple[int, int, int | Tensor]]) -> Tensor:
+    """Each token's row in `table`, from spans of tokens (start, stop, row) that cover x once."""
     entries, covered = torch.empty(x.shape[1], dtype=torch.int32, device=x.device), 0
     for start, stop, row in sorted(spans, key=lambda span: span[:2]):
         require(start == covered, "its modulations overlap or leave a gap")
@@ -48,6 +48,7 @@ def entries_of(x: Tensor, spans: Iterable[tuple[int, int, int | Tensor]]) -> Ten
         if isinstance(row, Tensor):
             entries[start:stop].copy_(row)
         else:
+            require(0 <= row < table.shape[1], "a modulation that it names is not there")
             entries[start:stop].fill_(row)
     require(covered == len(entries), "its modulations do not cover its tokens")
     return entries

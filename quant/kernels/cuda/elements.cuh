@@ -216,6 +216,17 @@ INLINE float load_one(const void* base, i64 index) {
     return T::unpack(words)[0];
 }
 
+// A run of a 16-bit or 32-bit type, still packed.
+template <class T>
+INLINE Words<2 * T::BYTES> load_words(const u8* address) {
+    Words<2 * T::BYTES> words;
+    UNROLL for (int i = 0; i < 2 * T::BYTES; i += 4) {
+        const uint4 quad = __ldg(reinterpret_cast<const uint4*>(address + 4 * i));
+        words[i] = quad.x, words[i + 1] = quad.y, words[i + 2] = quad.z, words[i + 3] = quad.w;
+    }
+    return words;
+}
+
 // The run that starts at element `index`. RAGGED is for rows that are not whole runs, and so are not
 // aligned either: they go element by element, and read as zero after `remaining`.
 template <class T, bool RAGGED = false>
@@ -228,12 +239,7 @@ INLINE Run load_run(const void* base, i64 index, int remaining = RUN) {
     } else if constexpr (T::BYTES == 1) {
         return T::unpack(load_bytes<8>(address));
     } else {
-        Words<2 * T::BYTES> words;
-        UNROLL for (int i = 0; i < 2 * T::BYTES; i += 4) {
-            const uint4 quad = __ldg(reinterpret_cast<const uint4*>(address + 4 * i));
-            words[i] = quad.x, words[i + 1] = quad.y, words[i + 2] = quad.z, words[i + 3] = quad.w;
-        }
-        return T::unpack(words);
+        return T::unpack(load_words<T>(address));
     }
 }
 

@@ -172,23 +172,33 @@ extern "C" __global__ void __launch_bounds__(THREADS, 256 / THREADS) gemm_sm80(c
 
     if (problem.rank) accumulate<LowRankMma>(sums, problem, tile, p.hidden, p.up, 2 * problem.rank);
 
-    const auto write = [&](auto finish) {
-        UNROLL for (int r = 0; r < 8; ++r) {
-            UNROLL for (int run = 0; run < 2; ++run) {
-                const int row = first_row + 8 * r, column = first_column + 32 * run;
-                Run values;
-                UNROLL for (int i = 0; i < RUN; ++i) values[i] = __uint_as_float(sum(r, run, i));
-                values = finish(values, min(row, problem.m - 1), min(column, problem.n - RUN));
-                if (row < problem.m && column < problem.n) {
-                    store_run<OUT>(p.out, static_cast<i64>(row) * problem.n + column, values);
-                }
-            }
+    const auto values = [&](int r, int run) {
+        Run y;
+        UNROLL for (int i = 0; i < RUN; ++i) y[i] = __uint_as_float(sum(r, run, i));
+        return y;
+    };
+    const auto write = [&](int r, int run, const Run& y) {
+        const int row = first_row + 8 * r, column = first_column + 32 * run;
+        if (row < problem.m && column < problem.n) {
+            store_run<OUT>(p.out, static_cast<i64>(row) * problem.n + column, y);
         }
     };
     const Residual& residual = p.residual;
-    if (!residual.x.base) return write([](const Run& y, int, int) { return y; });
-    write([&](const Run& y, int row, int column) {
-        const Run x = load_run<OUT>(residual.x_row(row), column);
-        return residual.add<OUT>(x, OUT::unpack(OUT::pack(y)), residual.gate_row(row), column);
-    });
+    if (OUT::BYTES > 2 || !residual.x.base) {
+        UNROLL for (int i = 0; i < 16; ++i) write(i / 2, i % 2, values(i / 2, i % 2));
+        return;
+    }
+
+    // Rounding y first frees the registers to ask for all of the residual at once. A load that followed a
+    // store would not start before it.
+    Words<2 * OUT::BYTES> rounded[16];
+    const u8* gate_rows[8];
+    UNROLL for (int r = 0; r < 8; ++r) gate_rows[r] = residual.gate_row(min(first_row + 8 * r, problem.m - 1));
+    UNROLL for (int i = 0; i < 16; ++i) rounded[i] = OUT::pack(values(i / 2, i % 2));
+    Addend<OUT> addends[16];
+    UNROLL for (int i = 0; i < 16; ++i) {
+        const u8* x_row = residual.x_row(min(first_row + i / 2 * 8, problem.m - 1));
+        addends[i].read(residual, x_row, gate_rows[i / 2], min(first_column + i % 2 * 32, problem.n - RUN));
+    }
+    UNROLL for (int i = 0; i < 16; ++i) write(i / 2, i % 2, addends[i].plus(OUT::unpack(rounded[i])));
 }

@@ -17,7 +17,7 @@ struct Params {
     TensorMap out;        // boxes of 16 rows
     Problem problem;
     Residual residual;
-    void* sum;  // where `out` points, for the sum with a residual
+    u8* sum;  // where `out` points, for the sum with a residual
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
@@ -231,37 +231,45 @@ struct MathWarp {
         const auto column = [&](int box) {
             return first_column + box * OUT_BOX_COLUMNS + static_cast<int>(lane % 8) * RUN;
         };
-        const auto valid_column = [&](int box) { return min(column(box), p.problem.n - RUN); };
 
+        // Rounding y, and putting what fits into the warp's boxes, frees the registers that the loads need.
         u32 pairs[TILE_N / 4];
         UNROLL for (int pair = 0; pair < TILE_N / 4; ++pair) pairs[pair] = packed_pair(sums, pair);
-        pin(pairs);
-
-        uint4 xs[ROWS];
-        const u8 *x_rows[ROWS], *gates[ROWS];
-        const auto read = [&](int i, int box) {
-            xs[i] = __ldcg(reinterpret_cast<const uint4*>(x_rows[i] + valid_column(box) * OUT::BYTES));
+        const auto put = [&](int box) {
+            const u32 slot = shared_address(shared.out_boxes[warp][box % OUT_SLOTS]);
+            __syncwarp();
+            fill_box(slot, box * OUT_BOX_COLUMNS, [&](int pair) { return pairs[pair]; });
+            __syncwarp();
         };
+        UNROLL for (int box = 0; box < OUT_SLOTS; ++box) put(box);
+
+        Addend<OUT> addends[ROWS];
+        const u8 *x_rows[ROWS], *gate_rows[ROWS];
         UNROLL for (int i = 0; i < ROWS; ++i) {
             x_rows[i] = residual.x_row(min(row(i), p.problem.m - 1));
-            read(i, 0);
+            gate_rows[i] = residual.gate_row(min(row(i), p.problem.m - 1));
         }
-        UNROLL for (int i = 0; i < ROWS; ++i) gates[i] = residual.gate_row(min(row(i), p.problem.m - 1));
+        const auto read = [&](int box) {
+            UNROLL for (int i = 0; i < ROWS; ++i) {
+                addends[i].read(residual, x_rows[i], gate_rows[i], min(column(box), p.problem.n - RUN));
+            }
+        };
 
-        u8* const slot = shared.out_boxes[warp][0];
-        const auto unpack = [](uint4 words) { return OUT::unpack({words.x, words.y, words.z, words.w}); };
+        read(0);
         UNROLL for (int box = 0; box < OUT_BOXES; ++box) {
-            __syncwarp();
-            fill_box(shared_address(slot), box * OUT_BOX_COLUMNS, [&](int pair) { return pairs[pair]; });
-            __syncwarp();
+            const u8* slot = shared.out_boxes[warp][box % OUT_SLOTS];
+            Words<4> results[ROWS];
             UNROLL for (int i = 0; i < ROWS; ++i) {
                 const u32 in_box = 4 * i + lane / 8;
                 const uint4 y = reinterpret_cast<const uint4*>(slot + in_box * BOX_BYTES)[lane % 8 ^ in_box % 8];
-                const Run x = unpack(xs[i]);
-                if (box + 1 < OUT_BOXES) read(i, box + 1);
-                const Run sum = residual.add<OUT>(x, unpack(y), gates[i], valid_column(box));
+                results[i] = OUT::pack(addends[i].plus(OUT::unpack({y.x, y.y, y.z, y.w})));
+            }
+            if (box + 1 < OUT_BOXES) read(box + 1);
+            if (box + OUT_SLOTS < OUT_BOXES) put(box + OUT_SLOTS);
+            UNROLL for (int i = 0; i < ROWS; ++i) {
+                u8* const sum = p.sum + (static_cast<i64>(row(i)) * p.problem.n + column(box)) * OUT::BYTES;
                 if (row(i) < p.problem.m && column(box) < p.problem.n) {
-                    store_run<OUT>(p.sum, static_cast<i64>(row(i)) * p.problem.n + column(box), sum);
+                    *reinterpret_cast<uint4*>(sum) = {results[i][0], results[i][1], results[i][2], results[i][3]};
                 }
             }
         }

@@ -2,8 +2,8 @@
 //
 //   values = [lead, activation(norm(x) * (1 + scale) + shift) * times]
 //
-// Macros leave out any part. The values are written as OUT: either rotated and quantized with a scale for
-// each row, or as floats, which a residual may be added to. The twin is in ops/pass_twins.py.
+// Macros leave out any part. The values are written as floats, which a residual may be added to, or rotated
+// and quantized to CODES with a scale for each row, or both. The twin is in ops/pass_twins.py.
 #include "rows.cuh"
 #include "scaling.cuh"
 
@@ -13,8 +13,8 @@ struct Params {
     const int* entries;
     const void *weight, *bias;  // the norm's, of IN
     Residual residual;
-    void* out;      // [items * tokens, COLUMNS]
-    float* scales;  // [items * tokens]
+    u8 *floats, *codes;  // [items * tokens, COLUMNS]
+    float* scales;       // [items * tokens]
     u32 tokens;
     float eps;
 };
@@ -125,7 +125,8 @@ INLINE void rotate_in_reverse(Runs& runs) {
 template <class Codes>
 INLINE void write_codes(Runs& runs, const Params& p) {
     // The rotation's own factor is a power of two, so it can wait for the scale.
-    constexpr float UNIT = 1.0f / (1 << ((ROTATION > 1) + (ROTATION > 4) + (ROTATION > 16) + (ROTATION > 64)));
+    constexpr int DIGITS = (ROTATION > 1) + (ROTATION > 4) + (ROTATION > 16) + (ROTATION > 64);
+    constexpr float UNIT = 1.0f / (1 << DIGITS);
     constexpr u32 REVERSE = ROTATION - 1;
     rotate_in_reverse(runs);
     float peak = 0.0f;
@@ -136,7 +137,7 @@ INLINE void write_codes(Runs& runs, const Params& p) {
     if (threadIdx.x == 0) p.scales[blockIdx.x] = scale;
 
     const float factor = __fdividef(UNIT, scale);
-    u8* const codes = static_cast<u8*>(p.out) + static_cast<i64>(blockIdx.x) * COLUMNS;
+    u8* const codes = p.codes + static_cast<i64>(blockIdx.x) * COLUMNS;
     UNROLL for (int i = 0; i < RUNS; ++i) {
         Run run;
         UNROLL for (int j = 0; j < RUN; ++j) run[j] = runs[i][j ^ REVERSE % RUN] * factor;
@@ -147,13 +148,15 @@ INLINE void write_codes(Runs& runs, const Params& p) {
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) prepare(const Params p) {
     const Token token(blockIdx.x, p.tokens);
     const u8 *x = p.x.at(token.item, token.row), *lead = p.lead.at(token.item, token.row);
+    const u8 *x_row = p.residual.x_row(blockIdx.x), *gate_row = p.residual.gate_row(blockIdx.x);
 
-    Runs runs, factors, sums;
+    Runs runs, factors;
+    Addend<IN> addends[RUNS];
     UNROLL for (int i = 0; i < RUNS; ++i) {
         const bool leads = is_before<LEAD_COLUMNS>(i);
         runs[i] = load_run<IN>(leads ? lead : x, leads ? column(i) : own_column(i));
         if (TIMES_SPAN) factors[i] = load_factors(p.times.at(token.item, token.row), own_column(i));
-        if (RESIDUAL) sums[i] = load_run<IN>(p.residual.x_row(blockIdx.x), own_column(i));
+        if (RESIDUAL) addends[i].read(p.residual, x_row, gate_row, own_column(i));
     }
 
     if constexpr (NORM_KIND != NONE) normalize(runs, p);
@@ -166,15 +169,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) prepare(const Para
             run[j] = TIMES_SPAN ? activate(run[j]) * factors[i][j] : activate(run[j]);
             if (SATURATE) run[j] = run[j] == run[j] ? clamp_magnitude(run[j], 65504.0f) : 0.0f;
         }
-        if (RESIDUAL) run = p.residual.add<IN>(sums[i], run, p.residual.gate_row(blockIdx.x), own_column(i));
+        if (RESIDUAL) run = addends[i].plus(run);
     }
 
-#if QUANTIZED
-    write_codes<OUT>(runs, p);
-#else
-    u8* const out = static_cast<u8*>(p.out) + static_cast<i64>(blockIdx.x) * COLUMNS * OUT::BYTES;
+    u8* const floats = p.floats + static_cast<i64>(blockIdx.x) * COLUMNS * IN::BYTES;
     UNROLL for (int i = 0; i < RUNS; ++i) {
-        if (is_before<COLUMNS>(i)) store_run<OUT>(out, column(i), runs[i]);
+        if (WRITES_FLOATS && is_before<COLUMNS>(i)) store_run<IN>(floats, column(i), runs[i]);
     }
-#endif
+    if constexpr (WRITES_CODES) write_codes<CODES>(runs, p);
 }

@@ -28,6 +28,10 @@ INLINE int column_in_turn(int load) {
     return (CODES ? lane * LOADS + load : load * 4 + lane) * RUN;
 }
 
+struct Operands {
+    uint4 x[LOADS][ROW_GROUPS], down[LOADS][GROUPS];
+};
+
 template <class T>
 INLINE uint4 widened(uint4 words, int load) {
     if constexpr (T::BYTES == 1) {
@@ -52,30 +56,51 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2 * TILE / TILE_ROWS) proj
         down_rows[i] = p.down + row * m.columns * OUT::BYTES;
     }
 
-    u32 sums[ROW_GROUPS / 2][GROUPS][4] = {};
-#pragma unroll 1
-    for (int start = warp * TURN; start < m.columns; start += WARPS * TURN) {
-        uint4 x[LOADS][ROW_GROUPS], down[LOADS][GROUPS];
+    const auto fetch = [&](int start) {
+        Operands loaded;
         UNROLL for (int load = 0; load < LOADS; ++load) {
             const int column = start + column_in_turn(load);
-            const auto fetch = [&](const u8* row, int bytes) {
-                return column < m.columns ? __ldg(reinterpret_cast<const uint4*>(row + column * bytes)) : uint4{};
+            const auto from = [&](const u8* row, int bytes) {
+                const uint4* words = reinterpret_cast<const uint4*>(row + column * bytes);
+                return column < m.columns ? __ldg(words) : uint4{};
             };
             UNROLL for (int i = 0; i < ROW_GROUPS; ++i) {
-                x[load][i] = CODES && load ? x[0][i] : fetch(x_rows[i], IN::BYTES);
+                loaded.x[load][i] = CODES && load ? loaded.x[0][i] : from(x_rows[i], IN::BYTES);
             }
-            UNROLL for (int i = 0; i < GROUPS; ++i) down[load][i] = fetch(down_rows[i], OUT::BYTES);
+            UNROLL for (int i = 0; i < GROUPS; ++i) loaded.down[load][i] = from(down_rows[i], OUT::BYTES);
         }
+        return loaded;
+    };
+
+    u32 sums[ROW_GROUPS / 2][GROUPS][4] = {};
+    const auto multiply = [&](const Operands& loaded) {
         UNROLL for (int load = 0; load < LOADS; ++load) {
             UNROLL for (int i = 0; i < ROW_GROUPS / 2; ++i) {
-                const uint4 upper = widened<IN>(x[load][2 * i], load), lower = widened<IN>(x[load][2 * i + 1], load);
+                const uint4 upper = widened<IN>(loaded.x[load][2 * i], load);
+                const uint4 lower = widened<IN>(loaded.x[load][2 * i + 1], load);
                 UNROLL for (int j = 0; j < GROUPS; ++j) {
-                    const uint4 b = down[load][j];
+                    const uint4 b = loaded.down[load][j];
                     LowRankMma::add(sums[i][j], {upper.x, lower.x, upper.y, lower.y}, {b.x, b.y});
                     LowRankMma::add(sums[i][j], {upper.z, lower.z, upper.w, lower.w}, {b.z, b.w});
                 }
             }
         }
+    };
+
+    constexpr int STRIDE = WARPS * TURN;
+    if constexpr (CODES) {
+        // Widening takes as long as loading, and no second block is there to overlap the two.
+        Operands even = fetch(warp * TURN);
+#pragma unroll 1
+        for (int start = warp * TURN; start < m.columns; start += 2 * STRIDE) {
+            const Operands odd = fetch(start + STRIDE);
+            multiply(even);
+            even = fetch(start + 2 * STRIDE);
+            multiply(odd);
+        }
+    } else {
+#pragma unroll 1
+        for (int start = warp * TURN; start < m.columns; start += STRIDE) multiply(fetch(start));
     }
 
     UNROLL for (int part = 0; part < TILE_ROWS / TILE; ++part) {

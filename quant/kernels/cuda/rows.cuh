@@ -34,10 +34,22 @@ struct Residual {
         return x.at(token.item, token.row);
     }
     INLINE const u8* gate_row(u32 index) const { return Token(index, tokens).in_table(gate, entries); }
+};
 
-    template <class T>
-    INLINE Run add(Run sum, const Run& y, const u8* gates, u32 column) const {
-        const Run factors = gate.base ? load_run<T>(gates, column) : Run{} + 1.0f;
+// One run of a residual and of its gate, still packed, so that many can be asked for before any is used.
+template <class T>
+struct Addend {
+    Words<2 * T::BYTES> x, gate;
+
+    INLINE void read(const Residual& residual, const u8* x_row, const u8* gate_row, u32 column) {
+        x = load_words<T>(x_row + column * T::BYTES);
+        gate = T::pack(Run{} + 1.0f);
+        if (residual.gate.base) gate = load_words<T>(gate_row + column * T::BYTES);
+    }
+
+    INLINE Run plus(const Run& y) const {
+        Run sum = T::unpack(x);
+        const Run factors = T::unpack(gate);
         UNROLL for (int i = 0; i < RUN; ++i) sum[i] = fmaf(factors[i], y[i], sum[i]);
         return sum;
     }
