@@ -1,9 +1,15 @@
+import os
 import re
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
+import torch
 
-from paged_quant.cli import doctor
+from paged_quant.cli import convert, doctor
 from paged_quant.cli.main import main
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -48,3 +54,54 @@ def test_ctrl_c_ends_without_a_traceback(monkeypatch, capsys):
     monkeypatch.setattr(doctor, "run", interrupted)
     assert main(["doctor"]) == 130
     assert capsys.readouterr().err == "paged-quant: interrupted\n"
+
+
+# Runs the command, and presses Ctrl-C at the moment that it first imports torch.
+CTRL_C_AT_TORCH = """
+import signal, sys
+
+def press(event, arguments):
+    if event == "import" and arguments[0] == "torch":
+        signal.raise_signal(signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(press)
+from paged_quant.cli.main import main
+sys.exit(main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "outcome"),
+    [(["doctor"], (130, "paged-quant: interrupted\n")), (["--help"], (0, "")), (["workflow", "-h"], (0, ""))],
+)
+def test_ctrl_c_at_start_up_is_as_quiet_and_light_commands_need_no_torch(arguments, outcome, tmp_path):
+    (tmp_path / "paged_quant").symlink_to(ROOT)
+    command = [sys.executable, "-c", CTRL_C_AT_TORCH, *arguments]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == outcome
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGHUP")
+@pytest.mark.parametrize(
+    ("name", "ignored", "status", "files"),
+    [("SIGTERM", False, 130, 1), ("SIGHUP", False, 130, 1), ("SIGHUP", True, 0, 2)],
+)
+def test_a_signal_leaves_no_partial_file(name, ignored, status, files, tmp_path, monkeypatch):
+    def hang_up(done):
+        assert list(tmp_path.glob("*.partial")), "the signal comes in mid-write"
+        signal.raise_signal(getattr(signal, name))
+
+    def unhandled(*_):
+        pytest.fail("the command did not handle the signal")
+
+    source = tmp_path / "model.safetensors"
+    safetensors.torch.save_file({"blocks.0.q.weight": torch.ones(64, 256)}, source)
+    monkeypatch.setattr(convert, "_counter", lambda total: hang_up)
+    handler = signal.SIG_IGN if ignored else unhandled
+    before = signal.signal(getattr(signal, name), handler)
+    try:
+        assert main(["convert", str(source), "--device", "cpu"]) == status
+    finally:
+        assert signal.signal(getattr(signal, name), before) is handler
+    assert len(list(tmp_path.iterdir())) == files

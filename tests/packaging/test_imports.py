@@ -13,8 +13,9 @@ MAY_IMPORT = {
     "aimdo": set(),
     "quant": set(),
     "runtime": {"aimdo", "quant"},
-    "cli": {"runtime", "aimdo", "quant"},
-    "nodes": {"runtime", "aimdo", "quant"},
+    "workflows": set(),
+    "cli": {"runtime", "aimdo", "quant", "workflows"},
+    "nodes": {"runtime", "aimdo", "quant", "workflows"},
 }
 PUBLIC_HOST_API = "comfy_api"
 HOST_INTERNALS = {"comfy", "comfy_aimdo", "comfy_execution", "comfy_extras"}
