@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -20,30 +21,39 @@ class Advice(TypedDict):
     text: str
 
 
-def advise_run(models: Sequence[Entry]) -> Advice:
+def advise_run(models: Sequence[Entry], starts: Sequence[float] = (0,)) -> Advice:
     """The advice for the model that ran last."""
     if not models:
         return Advice(limit="unknown", text="No paged model is loaded.")
-    return advise(max(models, key=lambda model: model["steps"][-1]["time"] if model["steps"] else 0))
+    last = max(models, key=lambda model: model["steps"][-1]["time"] if model["steps"] else 0)
+    if last["steps"] and not _last_run(last, starts):
+        return Advice(limit="unknown", text="No paged model has run a step in this prompt.")
+    return advise(last, starts)
 
 
-def advise(model: Entry) -> Advice:
+def advise(model: Entry, starts: Sequence[float] = (0,)) -> Advice:
+    """`starts` has the times at which the nodes of this prompt began to use models."""
+    name = _title(model)
     if model["owner"] == "comfy":
         return Advice(
             limit="unknown",
-            text="ComfyUI's own pager keeps no timings; use a PagedQuant loader to see what limits the run.",
+            text=f"ComfyUI's own pager keeps no timings for {name}; run it on PagedQuant to see its limit.",
         )
     if not model["steps"]:
-        return Advice(limit="unknown", text="No step has run yet; queue a prompt to see what limits it.")
+        return Advice(limit="unknown", text=f"{name} has run no step yet; queue a prompt to see its limit.")
+    steps = _last_run(model, starts)
+    if not steps:
+        return Advice(limit="unknown", text=f"{name} has run no step in this prompt.")
 
-    recent = sorted(model["steps"][-_STEPS_JUDGED:], key=_stall_share)
+    recent = sorted(steps[-_STEPS_JUDGED:], key=_stall_share)
     step = recent[(len(recent) - 1) // 2]
     copied = step["ram_bytes"] + step["disk_bytes"]
     # Once every page is resident, whatever the last steps copied will not be copied again.
     streams = copied > 0 and not all(model["pages"])
     stalls = streams and _stall_share(step) >= _NOTICEABLE_STALL
-    if stalls and step["index"] == 0:
-        return Advice(limit="unknown", text="The first step also filled the pages; the next shows the limit.")
+    if stalls and step["index"] == 0 and any(model["pages"]):
+        text = f"The first step of {name} also filled its pages; the next shows the limit."
+        return Advice(limit="unknown", text=text)
     if stalls:
         return _advise_on_stall(model, step)
     if model["fallback_layers"]:
@@ -52,7 +62,7 @@ def advise(model: Entry) -> Advice:
         reason = str(model["fallback_reason"]).rstrip(".")
         return Advice(
             limit="kernel",
-            text=f"A fallback kernel limits this run: {layers} in plain torch ({reason}); "
+            text=f"A fallback kernel limits this run of {name}: {layers} in plain torch ({reason}); "
             "paged-quant doctor says what to install.",
         )
     cost = f"{_stall_share(step):.0%}" if _stall_share(step) >= 0.01 else "under 1%"
@@ -61,7 +71,18 @@ def advise(model: Entry) -> Advice:
         if streams
         else "no weight is streamed"
     )
-    return Advice(limit="nothing", text=f"Nothing but compute limits this run: {detail}.")
+    return Advice(limit="nothing", text=f"Nothing but compute limits this run of {name}: {detail}.")
+
+
+def _title(model: Entry) -> str:
+    return str(model.get("title", model["name"]))
+
+
+def _last_run(model: Entry, starts: Sequence[float]) -> list[Entry]:
+    """The steps of the last node that ran the model in this prompt. Other nodes may have other limits."""
+    end = model["steps"][-1]["time"]
+    start = max((time for time in starts if time <= end), default=math.inf)
+    return [step for step in model["steps"] if step["time"] >= start]
 
 
 def _stall_share(step: Entry) -> float:
@@ -72,17 +93,17 @@ def _advise_on_stall(model: Entry, step: Entry) -> Advice:
     capped = model["cap_pages"] is not None and model["cap_pages"] <= model["watermark_pages"]
     on_cpu = model["device"] == "cpu"
     room = "a higher watermark_gb" if capped else f"more free {'RAM' if on_cpu else 'VRAM'}"
-    waits = f"{_stall_share(step):.0%} of a step waits for"
+    limits = f"limits this run of {_title(model)}: {_stall_share(step):.0%} of a step waits for"
     # The file is several times slower than the link, so it is the limit well before it has half the bytes.
     if step["disk_bytes"] * 4 > step["ram_bytes"]:
         others = "a faster disk" if on_cpu else "more free RAM, a faster disk"
         return Advice(
             limit="disk",
-            text=f"Reading the file limits this run: {waits} {size_text(step['disk_bytes'])} from disk "
+            text=f"Reading the file {limits} {size_text(step['disk_bytes'])} from disk "
             f"or its cache; {room}, {others} or a smaller format would help.",
         )
     return Advice(
         limit="link",
-        text=f"{'Copying' if on_cpu else 'The link to the card'} limits this run: {waits} "
+        text=f"{'Copying' if on_cpu else 'The link to the card'} {limits} "
         f"{size_text(step['ram_bytes'])} from RAM; {room} or a smaller format would help.",
     )

@@ -5,26 +5,32 @@ from __future__ import annotations
 from comfy_api.latest import ComfyExtension, io
 
 from .files import InspectCheckpoint, SaveQuantizedModel
-from .loaders import LoadQuantizedCheckpoint, LoadQuantizedCLIP, LoadQuantizedModel
+from .host.web_server import add_prompt_hook
+from .loaders import LoadQuantizedCheckpoint, LoadQuantizedCLIP, LoadQuantizedLTXEncoder, LoadQuantizedModel
 from .replay import ReplaySteps
 from .routes import add_routes
+from .stand_ins import stand_in_nodes
 from .stats import VBARStats
+from .take_over import on_prompt
 from .watermark import SetCLIPWatermark, SetVRAMWatermark
 
 
 class PagedQuantExtension(ComfyExtension):
     async def on_load(self) -> None:
         add_routes()
+        add_prompt_hook(on_prompt)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
             LoadQuantizedModel,
             LoadQuantizedCLIP,
             LoadQuantizedCheckpoint,
+            LoadQuantizedLTXEncoder,
             SetVRAMWatermark,
             SetCLIPWatermark,
             ReplaySteps,
             VBARStats,
             SaveQuantizedModel,
             InspectCheckpoint,
+            *stand_in_nodes(),
         ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import io, ui
@@ -16,6 +17,9 @@ logger = logging.getLogger(__name__)
 
 _INSPECTED_FOLDERS = ("diffusion_models", "text_encoders", "checkpoints")
 
+# The prefix, path and identity of each file that the node has reported as written.
+_written: list[tuple[str, Path, Any]] = []
+
 
 class SaveQuantizedModel(io.ComfyNode):
     @classmethod
@@ -24,6 +28,7 @@ class SaveQuantizedModel(io.ComfyNode):
             node_id="SaveQuantizedModel",
             display_name="Save Quantized Model",
             category="paged_quant",
+            search_aliases=["paged", "convert model", "quantize", "fp8", "int8", "nvfp4"],
             description="Quantizes a model, LoRAs included, into a file that the stock loader also reads.",
             inputs=[
                 io.Model.Input(
@@ -52,6 +57,15 @@ class SaveQuantizedModel(io.ComfyNode):
         )
 
     @classmethod
+    def fingerprint_inputs(cls, filename_prefix: str | None = None, **_: Any) -> list[int]:
+        """Changes when a file goes, so that the cache never reports it. A linked prefix is None here."""
+        return [
+            number
+            for number, (prefix, path, identity) in enumerate(_written)
+            if filename_prefix in (None, prefix) and folders.identity(path) != identity
+        ]
+
+    @classmethod
     def execute(cls, model: Any, format: str, filename_prefix: str, skip_layers: str) -> io.NodeOutput:
         tensors = export.model_tensors(model)
         report = quant.save_quantized(
@@ -64,7 +78,11 @@ class SaveQuantizedModel(io.ComfyNode):
             progress=progress(len(tensors)),
         )
         logger.info("%s", report.summary())
-        return io.NodeOutput(ui=ui.PreviewText(report.text()))
+        _written.append((filename_prefix, report.path, folders.identity(report.path)))
+        # A terminal shows a report's end, and a node its start.
+        rows = report.text().removesuffix(report.summary()).rstrip()
+        table = f"\n\n  Error  Layer\n{rows}" if rows else ""
+        return io.NodeOutput(ui=ui.PreviewText(report.summary() + table))
 
 
 class InspectCheckpoint(io.ComfyNode):
@@ -75,6 +93,7 @@ class InspectCheckpoint(io.ComfyNode):
             node_id="InspectCheckpoint",
             display_name="Inspect Checkpoint",
             category="paged_quant",
+            search_aliases=["paged", "model info", "check file", "safetensors", "gguf"],
             description="Reports a file's dialect, formats, suspect scales and kernels, without loading it.",
             inputs=[io.Combo.Input("file", options=files, tooltip="A model, text encoder or checkpoint.")],
             outputs=[io.String.Output(display_name="report", tooltip="The report as text.")],
@@ -82,12 +101,14 @@ class InspectCheckpoint(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, file: str) -> tuple[int, int]:
-        status = folders.model_path(*file.split("/", 1)).stat()
-        return status.st_size, status.st_mtime_ns
+    def fingerprint_inputs(cls, file: str | None = None) -> Any:
+        return folders.file_identity(*file.split("/", 1)) if file else float("nan")
 
     @classmethod
     def execute(cls, file: str) -> io.NodeOutput:
         path = folders.model_path(*file.split("/", 1))
-        text = quant.report_text(quant.inspect_checkpoint(path, main_device()))
+        try:
+            text = quant.report_text(quant.inspect_checkpoint(path, main_device()))
+        except quant.CheckpointError as error:
+            text = f"{error}\n\nPagedQuant's loaders refuse this file."
         return io.NodeOutput(text, ui=ui.PreviewText(text))

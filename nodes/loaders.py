@@ -1,18 +1,29 @@
-"""The three loaders."""
+"""The loaders. Each takes the inputs of the stock loader that it stands for, under the same names."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import torch
 from comfy_api.latest import io
 
 from .. import quant
 from ..runtime.quantizing import QUANTIZE_CHOICES
-from .host import folders, loading
+from ..workflows import NO_FILE
+from .host import devices, folders, loading
 from .host.options import LoadOptions
+from .titles import note_part
 
-_NO_FILE = "none"
 _MORE_ENCODERS = ("clip_name2", "clip_name3", "clip_name4")
+_ALIASES = ("paged", "PagedQuant", "fp8", "int8", "nvfp4")
+# The format of the weights, and the `matmul` that treats the activations as the stock loader does.
+_WEIGHT_DTYPES = {
+    "fp8_e4m3fn": ("float8_e4m3fn", "exact"),
+    "fp8_e4m3fn_fast": ("float8_e4m3fn", "fast"),
+    "fp8_e5m2": ("float8_e5m2", "exact"),
+}
 
 
 def _option_inputs() -> list[Any]:
@@ -21,6 +32,7 @@ def _option_inputs() -> list[Any]:
             "matmul",
             options=list(quant.MATMUL_MODES),
             default="auto",
+            optional=True,
             tooltip="auto computes as the file intends. exact decodes the weights and leaves activations "
             "alone. fast also sends nvfp4, mxfp8 and GGUF weights through the 8-bit tensor cores, which "
             "costs some accuracy.",
@@ -29,6 +41,7 @@ def _option_inputs() -> list[Any]:
             "kernels",
             options=list(quant.KERNEL_CHOICES),
             default="auto",
+            optional=True,
             tooltip="auto takes the fastest that is available. kitchen prefers comfy-kitchen's kernels, "
             "native prefers PagedQuant's own, and torch uses neither.",
         ),
@@ -36,19 +49,66 @@ def _option_inputs() -> list[Any]:
             "quantize",
             options=list(QUANTIZE_CHOICES),
             default="none",
+            optional=True,
             tooltip="Converts the float layers to this format while loading. The result lives in RAM; "
             "SaveQuantizedModel writes it to a file once and for all.",
         ),
     ]
 
 
+def _device_input() -> Any:
+    return io.Combo.Input(
+        "device",
+        options=["default", "cpu"],
+        default="default",
+        optional=True,
+        advanced=True,
+        tooltip="cpu keeps the encoders off the card, as in the stock loaders.",
+    )
+
+
+def _with_weight_dtype(options: LoadOptions, weight_dtype: str, path: Path) -> LoadOptions:
+    """As in the stock loader, it means nothing for a quantized file. The node's own options outrank it."""
+    if weight_dtype == "default" or options.quantize != "none":
+        return options
+    entries = quant.open_checkpoint(path).entries.values()
+    weights = [e if isinstance(e, quant.PackedWeight) else quant.PackedWeight.plain(e) for e in entries]
+    if not all(weight.is_plain for weight in weights):
+        return options
+    format, matmul = _WEIGHT_DTYPES[weight_dtype]
+    if any(weight.tensors["weight"].dtype in (torch.float8_e4m3fn, torch.float8_e5m2) for weight in weights):
+        format, matmul = "none", "fast" if matmul == "fast" else "auto"  # the file is cast already
+    return replace(options, quantize=format, matmul=matmul if options.matmul == "auto" else options.matmul)
+
+
+def _load_clip(paths: list[Path], clip_type: str, device: str, options: dict[str, str]) -> io.NodeOutput:
+    try:
+        clip = loading.load_clip(paths, clip_type, LoadOptions(**options))
+    except quant.UnsupportedFile as error:
+        # That advice would lead in a circle, since an LTX checkpoint alone gives no encoder.
+        if clip_type != "ltxv" or "LoadQuantizedCheckpoint" not in error.fix:
+            raise
+        problem = "LTX-2's encoder is Gemma plus the text_embedding_projection of an LTX-2 checkpoint"
+        fix = "Give those two files to LoadQuantizedLTXEncoder."
+        raise quant.UnsupportedFile(error.file, problem, fix) from None
+    if device == "cpu":
+        devices.keep_on_cpu(clip)
+    note_part(clip.patcher)
+    return io.NodeOutput(clip)
+
+
 class LoadQuantizedModel(io.ComfyNode):
+    @staticmethod
+    def outputs() -> list[Any]:
+        return [io.Model.Output(tooltip="The paged model.")]
+
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
             node_id="LoadQuantizedModel",
             display_name="Load Quantized Model",
             category="paged_quant",
+            search_aliases=[*_ALIASES, "gguf", "unet", "UNETLoader", "Load Diffusion Model"],
             description="Loads a diffusion model, quantized or not. What does not fit in VRAM is streamed.",
             inputs=[
                 io.Combo.Input(
@@ -57,8 +117,17 @@ class LoadQuantizedModel(io.ComfyNode):
                     tooltip="A safetensors or GGUF file in models/diffusion_models.",
                 ),
                 *_option_inputs(),
+                io.Combo.Input(
+                    "weight_dtype",
+                    options=["default", *_WEIGHT_DTYPES],
+                    default="default",
+                    optional=True,
+                    advanced=True,
+                    tooltip="As in Load Diffusion Model: keeps a float file's weights in fp8, and with "
+                    "_fast multiplies in fp8 too. quantize and matmul outrank it.",
+                ),
             ],
-            outputs=[io.Model.Output(tooltip="The paged model.")],
+            outputs=cls.outputs(),
         )
 
     @classmethod
@@ -66,12 +135,18 @@ class LoadQuantizedModel(io.ComfyNode):
         return folders.file_identity("diffusion_models", unet_name or "")
 
     @classmethod
-    def execute(cls, unet_name: str, **options: str) -> io.NodeOutput:
+    def execute(cls, unet_name: str, weight_dtype: str = "default", **options: str) -> io.NodeOutput:
         path = folders.model_path("diffusion_models", unet_name)
-        return io.NodeOutput(loading.load_model(path, LoadOptions(**options)))
+        model = loading.load_model(path, _with_weight_dtype(LoadOptions(**options), weight_dtype, path))
+        note_part(model)
+        return io.NodeOutput(model)
 
 
 class LoadQuantizedCLIP(io.ComfyNode):
+    @staticmethod
+    def outputs() -> list[Any]:
+        return [io.Clip.Output(tooltip="The paged text encoders.")]
+
     @classmethod
     def define_schema(cls) -> io.Schema:
         names = folders.model_names("text_encoders")
@@ -79,6 +154,7 @@ class LoadQuantizedCLIP(io.ComfyNode):
             node_id="LoadQuantizedCLIP",
             display_name="Load Quantized CLIP",
             category="paged_quant",
+            search_aliases=[*_ALIASES, "gguf", "text encoder", "CLIPLoader", "DualCLIPLoader", "Load CLIP"],
             description="Loads one to four text encoders. What does not fit in VRAM is streamed.",
             inputs=[
                 io.Combo.Input(
@@ -94,23 +170,22 @@ class LoadQuantizedCLIP(io.ComfyNode):
                 *(
                     io.Combo.Input(
                         name,
-                        options=[_NO_FILE, *names],
-                        default=_NO_FILE,
+                        options=[NO_FILE, *names],
+                        default=NO_FILE,
                         optional=True,
                         tooltip="One more encoder, for models that use several.",
                     )
                     for name in _MORE_ENCODERS
                 ),
+                _device_input(),
             ],
-            outputs=[io.Clip.Output(tooltip="The paged text encoders.")],
+            outputs=cls.outputs(),
         )
 
     @staticmethod
     def _names(inputs: dict[str, Any]) -> list[str]:
         return [
-            name
-            for key in ("clip_name", *_MORE_ENCODERS)
-            if (name := inputs.get(key)) not in (None, _NO_FILE)
+            name for key in ("clip_name", *_MORE_ENCODERS) if (name := inputs.get(key)) not in (None, NO_FILE)
         ]
 
     @classmethod
@@ -118,18 +193,74 @@ class LoadQuantizedCLIP(io.ComfyNode):
         return [folders.file_identity("text_encoders", name) for name in cls._names(inputs)]
 
     @classmethod
-    def execute(cls, type: str, matmul: str, kernels: str, quantize: str, **files: str) -> io.NodeOutput:
-        paths = [folders.model_path("text_encoders", name) for name in cls._names(files)]
-        return io.NodeOutput(loading.load_clip(paths, type, LoadOptions(matmul, kernels, quantize)))
+    def execute(cls, type: str, device: str = "default", **inputs: str) -> io.NodeOutput:
+        paths = [folders.model_path("text_encoders", name) for name in cls._names(inputs)]
+        options = {key: value for key, value in inputs.items() if not key.startswith("clip_name")}
+        return _load_clip(paths, type, device, options)
+
+
+class LoadQuantizedLTXEncoder(io.ComfyNode):
+    outputs = staticmethod(LoadQuantizedCLIP.outputs)
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="LoadQuantizedLTXEncoder",
+            display_name="Load Quantized LTX Encoder",
+            category="paged_quant",
+            search_aliases=[*_ALIASES, "gemma", "LTX-2", "Load LTXV Audio Text Encoder"],
+            description="Loads LTX-2's text encoder: Gemma, and the part of it that lies in the checkpoint.",
+            inputs=[
+                io.Combo.Input(
+                    "text_encoder",
+                    options=folders.model_names("text_encoders"),
+                    tooltip="Gemma, as a safetensors or GGUF file in models/text_encoders.",
+                ),
+                io.Combo.Input(
+                    "ckpt_name",
+                    options=folders.model_names("checkpoints"),
+                    tooltip="The LTX-2 checkpoint in models/checkpoints. Only its text layers are read.",
+                ),
+                *_option_inputs(),
+                _device_input(),
+            ],
+            outputs=cls.outputs(),
+        )
+
+    @classmethod
+    def fingerprint_inputs(
+        cls, text_encoder: str | None = None, ckpt_name: str | None = None, **_: Any
+    ) -> Any:
+        names = {"text_encoders": text_encoder, "checkpoints": ckpt_name}
+        return [folders.file_identity(folder, name or "") for folder, name in names.items()]
+
+    @classmethod
+    def execute(
+        cls, text_encoder: str, ckpt_name: str, device: str = "default", **options: str
+    ) -> io.NodeOutput:
+        paths = [
+            folders.model_path("text_encoders", text_encoder),
+            folders.model_path("checkpoints", ckpt_name),
+        ]
+        return _load_clip(paths, "ltxv", device, options)
 
 
 class LoadQuantizedCheckpoint(io.ComfyNode):
+    @staticmethod
+    def outputs() -> list[Any]:
+        return [
+            io.Model.Output(tooltip="The paged model."),
+            io.Clip.Output(tooltip="The paged text encoders."),
+            io.Vae.Output(tooltip="The VAE, as the stock loader gives it."),
+        ]
+
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
             node_id="LoadQuantizedCheckpoint",
             display_name="Load Quantized Checkpoint",
             category="paged_quant",
+            search_aliases=[*_ALIASES, "ckpt", "CheckpointLoaderSimple", "Load Checkpoint"],
             description="Loads an all-in-one checkpoint, and pages its model and its text encoders.",
             inputs=[
                 io.Combo.Input(
@@ -139,11 +270,7 @@ class LoadQuantizedCheckpoint(io.ComfyNode):
                 ),
                 *_option_inputs(),
             ],
-            outputs=[
-                io.Model.Output(tooltip="The paged model."),
-                io.Clip.Output(tooltip="The paged text encoders."),
-                io.Vae.Output(tooltip="The VAE, as the stock loader gives it."),
-            ],
+            outputs=cls.outputs(),
         )
 
     @classmethod
@@ -153,4 +280,8 @@ class LoadQuantizedCheckpoint(io.ComfyNode):
     @classmethod
     def execute(cls, ckpt_name: str, **options: str) -> io.NodeOutput:
         path = folders.model_path("checkpoints", ckpt_name)
-        return io.NodeOutput(*loading.load_checkpoint(path, LoadOptions(**options)))
+        model, clip, vae = loading.load_checkpoint(path, LoadOptions(**options))
+        note_part(model)
+        if clip is not None:
+            note_part(clip.patcher)
+        return io.NodeOutput(model, clip, vae)

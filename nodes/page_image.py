@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ _BACKGROUND, _TEXT, _MUTED = "#18191c", "#f1f2f4", "#a3a8b1"
 _STREAMED_TINT = "#4c3b23"
 _RESIDENT, _PINNED = 1, 2
 _LINE = 24
+_LINE_CHARACTERS = 96
 _GAP = 2
 # Cells shrink until a model's grid is about this tall.
 _GRID_HEIGHT = 240
@@ -58,9 +60,13 @@ def _model_block(model: Mapping[str, Any]) -> Image.Image:
     )
     columns = width // pitch
     top = 2 * _LINE + _GAP
-    image, draw = _canvas(top + math.ceil(len(states) / columns) * pitch + _GAP)
-    _write(draw, MARGIN, 0, model["name"], _TEXT, 17)
+    bottom = top + math.ceil(len(states) / columns) * pitch + _GAP
+    remarks = [line for text in _block_remarks(model) for line in textwrap.wrap(text, _LINE_CHARACTERS)]
+    image, draw = _canvas(bottom + len(remarks) * _LINE)
+    _write(draw, MARGIN, 0, model.get("title", model["name"]), _TEXT, 17)
     _write(draw, MARGIN, _LINE, _summary(model), _MUTED)
+    for row, remark in enumerate(remarks):
+        _write(draw, MARGIN, bottom + 3 * _GAP + row * _LINE, remark, _MUTED)
 
     def corner(page: int) -> tuple[int, int]:
         return MARGIN + page % columns * pitch, top + page // columns * pitch
@@ -70,7 +76,7 @@ def _model_block(model: Mapping[str, Any]) -> Image.Image:
     for page in range(min(model["floor_pages"], len(states))):
         x, y = corner(page)
         draw.rectangle((x, y + pitch - _GAP - 2, x + pitch - _GAP - 1, y + pitch - _GAP - 1), fill=_TEXT)
-    if model["watermark_pages"] < len(states):
+    if model["loaded"] and model["watermark_pages"] < len(states):
         x, y = corner(model["watermark_pages"])
         draw.rectangle((x - _GAP, y - _GAP, x - 1, y + pitch - 1), fill=_TEXT)
     return image
@@ -85,10 +91,21 @@ def _state(model: Mapping[str, Any], page: int) -> str:
 
 def _summary(model: Mapping[str, Any]) -> str:
     resident = min(model["resident_bytes"], model["total_bytes"])
+    mark = f"watermark at page {model['watermark_pages']} of {len(model['pages'])}"
     return (
         f"{size_text(resident)} of {size_text(model['total_bytes'])} resident on {model['device']}, "
-        f"watermark at page {model['watermark_pages']} of {len(model['pages'])}"
+        f"{mark if model['loaded'] else 'not in use'}"
     )
+
+
+def _block_remarks(model: Mapping[str, Any]) -> list[str]:
+    names: dict[str | None, list[str]] = {}
+    for group in model.get("blocks") or ():
+        names.setdefault(None if group["fused"] else group["reason"], []).append(group["names"])
+    return [
+        f"Fused: {', '.join(blocks)}" if reason is None else f"Not fused: {', '.join(blocks)} ({reason})"
+        for reason, blocks in names.items()
+    ]
 
 
 def _cell(draw: ImageDraw.ImageDraw, x: int, y: int, side: int, state: str) -> None:

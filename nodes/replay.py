@@ -19,6 +19,7 @@ class ReplaySteps(io.ComfyNode):
             node_id="ReplaySteps",
             display_name="Replay Steps",
             category="paged_quant",
+            search_aliases=["paged", "cuda graph"],
             description="Records a step as a CUDA graph and replays it, which skips all its Python. "
             "Do not combine it with nodes that keep state between steps, such as step caches.",
             inputs=[io.Model.Input("model", tooltip="A model from a PagedQuant loader.")],

@@ -3,64 +3,85 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
+import functools
 import json
-from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any
 
 from aiohttp import web
 
-from .. import runtime
-from .host import safe_point, stock_pager
-from .host.web_server import route_table
+from ..workflows import WorkflowError, swap_loaders
+from . import commands, switch
+from .host import stock_pager
+from .host.web_server import broadcast, route_table
 from .stats import snapshot
 
 # How long a request waits for a safe point. An idle server reaches one at once, a busy one at its next step.
 _CENSUS_WAIT_SECONDS = 0.05
 _COMMAND_WAIT_SECONDS = 2.0
+_NOT_CACHED = {"Cache-Control": "no-store"}
 
 
 def add_routes() -> None:
     routes = route_table()
     routes.get("/paged_quant/stats")(_stats)
     routes.get("/paged_quant/layers/{id}")(_layers)
-    routes.post("/paged_quant/prioritize/{id}")(_prioritize)
-    routes.post("/paged_quant/release/{id}")(_release)
+    for action in commands.ACTIONS:
+        routes.post(f"/paged_quant/{action}/{{id}}")(functools.partial(_command, action))
+    routes.get("/paged_quant/switch")(_switch)
+    routes.post("/paged_quant/switch")(_set_switch)
+    routes.post("/paged_quant/workflow/{to}")(_workflow)
 
 
 async def _stats(_: web.Request) -> web.Response:
     await _finishes(stock_pager.request_census(), _CENSUS_WAIT_SECONDS)
-    return web.json_response(snapshot(), headers={"Cache-Control": "no-store"})
+    return web.json_response(snapshot(), headers=_NOT_CACHED)
 
 
 async def _layers(request: web.Request) -> web.Response:
-    model_id = _loaded_id(request)
-    model = _our_model(model_id)
-    layers = model.layers() if model else stock_pager.census().layers.get(model_id, [])
-    return web.json_response({"layers": layers}, headers={"Cache-Control": "no-store"})
+    model_id, census = _loaded_id(request), stock_pager.census()
+    if model := commands.our_model(model_id):
+        answer = {"layers": model.layers(), "layout": model.stats()["layout"]}
+    else:
+        layout = next((entry["layout"] for entry in census.models if entry["id"] == model_id), None)
+        answer = {"layers": census.layers.get(model_id, []), "layout": layout}
+    return web.json_response(answer, headers=_NOT_CACHED)
 
 
-async def _prioritize(request: web.Request) -> web.Response:
-    return await _command(request, lambda model: model.prioritize(), stock_pager.prioritize)
+async def _switch(_: web.Request) -> web.Response:
+    return web.json_response(switch.current(), headers=_NOT_CACHED)
 
 
-async def _release(request: web.Request) -> web.Response:
-    return await _command(request, lambda model: model.release("released on request"), stock_pager.release)
+async def _set_switch(request: web.Request) -> web.Response:
+    try:
+        switch.change(await _body(request))
+    except ValueError as error:
+        raise _refusal(web.HTTPBadRequest, str(error)) from None
+    except OSError as error:
+        message = f"{error.filename} cannot be written ({error.strerror}), so the switch stays as it was."
+        raise _refusal(web.HTTPInternalServerError, f"{message} Make that folder writable.") from None
+    broadcast("paged_quant.switch", dict(switch.current()))
+    return await _switch(request)
 
 
-async def _command(
-    request: web.Request, on_ours: Callable[[runtime.PagedModel], object], on_hosts: Callable[[int], None]
-) -> web.Response:
-    model_id = _loaded_id(request)
+async def _workflow(request: web.Request) -> web.Response:
+    try:
+        swapped = swap_loaders(await _body(request), request.match_info["to"])
+    except WorkflowError as error:
+        raise _refusal(web.HTTPBadRequest, f"Nothing was swapped: {error}") from None
+    return web.json_response(dataclasses.asdict(swapped))
 
-    def run() -> None:
-        # Looked up only now, so that a waiting command keeps no model alive.
-        model = _our_model(model_id)
-        if model:
-            on_ours(model)
-        else:
-            on_hosts(model_id)
 
-    outcome = safe_point.submit(run)
+async def _body(request: web.Request) -> Any:
+    try:
+        return json.loads(await request.read())
+    except ValueError as error:
+        raise _refusal(web.HTTPBadRequest, f"The request's body must be JSON ({error}).") from None
+
+
+async def _command(action: str, request: web.Request) -> web.Response:
+    outcome = commands.submit(action, _loaded_id(request))
     if not await _finishes(outcome, _COMMAND_WAIT_SECONDS):
         return web.json_response({"status": "queued"}, status=202)
     if error := outcome.exception():
@@ -77,16 +98,12 @@ async def _finishes(outcome: Future[None], seconds: float) -> bool:
     return outcome.done()
 
 
-def _our_model(model_id: int) -> runtime.PagedModel | None:
-    return next((model for model in runtime.live_models() if model.id == model_id), None)
-
-
 def _loaded_id(request: web.Request) -> int:
     text = request.match_info["id"]
     if not (text.isascii() and text.isdigit() and len(text) <= 18):
         raise _refusal(web.HTTPBadRequest, "The model's id must be a whole number from /paged_quant/stats.")
     model_id = int(text)
-    if _our_model(model_id) is None and model_id not in stock_pager.census().layers:
+    if commands.our_model(model_id) is None and model_id not in stock_pager.census().layers:
         raise _refusal(web.HTTPNotFound, f"No loaded model has id {model_id}; /paged_quant/stats lists them.")
     return model_id
 

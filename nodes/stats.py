@@ -12,10 +12,13 @@ import torch
 from comfy_api.latest import io
 
 from .. import aimdo, runtime
+from ..runtime import registry
 from ..runtime.budget import torch_memory
+from . import commands, stand_ins, switch, take_over
 from .advice import advise, advise_run
-from .host import stock_pager
+from .host import runs, stock_pager
 from .page_image import draw_pages
+from .titles import noted_part, titled
 
 SCHEMA = 1
 
@@ -23,17 +26,29 @@ SCHEMA = 1
 def snapshot() -> dict[str, Any]:
     """Everything the panel shows. Any thread: it takes no lock of the pager's and never syncs a device."""
     ours, census = runtime.live_models(), stock_pager.census()
-    entries = [model.stats() for model in ours] + census.models
-    models = [{**entry, "advice": advise(entry)} for entry in entries]
+    entries, starts = titled([*map(_our_entry, ours), *census.models]), runs.starts()
+    models = [
+        {**entry, "advice": advise(entry, starts), "command": commands.last(entry["id"])} for entry in entries
+    ]
     devices = {stock_pager.main_device(), *(model["device"] for model in models)}
     return {
         "schema": SCHEMA,
         "time": time.time(),
-        "advice": advise_run(models),
+        "advice": advise_run(models, starts),
         "devices": [_device_entry(name, ours, census) for name in sorted(devices)],
         "models": models,
-        "unpaged_models": census.unpaged,
+        "unpaged_models": titled(census.unpaged),
+        "switch": {**switch.current(), **take_over.last_prompt(), "declined": stand_ins.declined()},
     }
+
+
+def _our_entry(model: runtime.PagedModel) -> dict[str, Any]:
+    entry = model.stats()
+    # A cap is rounded down to whole pages and a floor up, and the cap wins.
+    if entry["cap_pages"] is not None:
+        entry["floor_pages"] = min(entry["floor_pages"], entry["cap_pages"])
+    place = 1 + sum(other.rank > model.rank for other in registry.lowest_first(model.device))
+    return {**entry, "part": noted_part(model), "place": place}
 
 
 def _device_entry(name: str, models: list[runtime.PagedModel], census: stock_pager.Census) -> dict[str, Any]:
@@ -71,6 +86,7 @@ class VBARStats(io.ComfyNode):
             node_id="VBARStats",
             display_name="VBAR Stats",
             category="paged_quant",
+            search_aliases=["paged", "pages", "vram usage", "memory statistics"],
             description="Shows which pages of each model are in VRAM, and what limits the run.",
             inputs=[
                 io.MatchType.Input(

@@ -11,6 +11,10 @@ from ..runtime.limits import TIERS
 from .host import stock_pager
 from .host.options import LIMITS
 
+# The frontend rounds a typed value to the decimals of the step. Our script gives the arrows a larger one.
+_FINEST_GIB = 0.001
+_ALIASES = ["paged", "vram limit", "vram cap", "offload", "block swap"]
+
 
 def _limit_inputs() -> list[Any]:
     return [
@@ -19,7 +23,7 @@ def _limit_inputs() -> list[Any]:
             default=-1.0,
             min=-1.0,
             max=4096.0,
-            step=0.1,
+            step=_FINEST_GIB,
             round=False,
             tooltip="The most VRAM, in GiB, that the resident pages may take. -1 follows the free memory, "
             "and 0 streams everything. The picture is the same at any value.",
@@ -29,7 +33,7 @@ def _limit_inputs() -> list[Any]:
             default=0.0,
             min=0.0,
             max=4096.0,
-            step=0.1,
+            step=_FINEST_GIB,
             round=False,
             tooltip="GiB of resident pages that other models cannot take.",
         ),
@@ -58,6 +62,7 @@ class SetVRAMWatermark(io.ComfyNode):
             node_id="SetVRAMWatermark",
             display_name="Set VRAM Watermark",
             category="paged_quant",
+            search_aliases=_ALIASES,
             description="Gives a model a cap, a floor and a priority in VRAM.",
             inputs=[io.Model.Input("model", tooltip="A model from any loader."), *_limit_inputs()],
             outputs=[io.Model.Output(tooltip="The model, with these limits.")],
@@ -75,6 +80,7 @@ class SetCLIPWatermark(io.ComfyNode):
             node_id="SetCLIPWatermark",
             display_name="Set CLIP Watermark",
             category="paged_quant",
+            search_aliases=_ALIASES,
             description="Gives text encoders a cap, a floor and a priority in VRAM.",
             inputs=[io.Clip.Input("clip", tooltip="Text encoders from any loader."), *_limit_inputs()],
             outputs=[io.Clip.Output(tooltip="The text encoders, with these limits.")],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 import weakref
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,8 @@ import torch
 if TYPE_CHECKING:
     from .model import PagedModel
 
-_ids = itertools.count(1)
+# Counted from the clock, so that an id kept from before a restart never names another model.
+_ids = itertools.count(time.time_ns() // 1_000_000)
 _models: dict[int, weakref.ref[PagedModel]] = {}
 
 

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import os
 from pathlib import Path
 
 import folder_paths
+
+from ...quant import CheckpointError
+from ...quant.files import shards
 
 
 def model_names(folder: str) -> list[str]:
@@ -24,10 +28,21 @@ def model_path(folder: str, name: str) -> Path:
     return Path(path)
 
 
-def file_identity(folder: str, name: str) -> tuple[int, int, int] | None:
-    """Changes when the file does, so that the host's cache does not serve the old one's model."""
+def file_identity(folder: str, name: str) -> list[tuple[int, int, int] | None] | None:
+    """Changes when a file of the model does, so that the host's cache does not serve the old model."""
     try:
-        status = model_path(folder, name).stat()
+        path = model_path(folder, name)
+        files = shards.indexed_shards(path) if shards.is_index(path) else shards.other_shards(path, ())
+    except (OSError, CheckpointError):
+        return None
+    if folder == "text_encoders" and path.suffix.lower() == ".gguf":  # its vision tower may lie beside it
+        files += sorted(file for file in path.parent.iterdir() if "mmproj" in file.name.lower())
+    return [identity(file) for file in files]
+
+
+def identity(path: Path) -> tuple[int, int, int] | None:
+    try:
+        status = path.stat()
     except OSError:
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns
@@ -37,8 +52,15 @@ def embedding_folders() -> list[str]:
     return list(folder_paths.get_folder_paths("embeddings"))
 
 
+def settings_path() -> Path:
+    return Path(folder_paths.get_system_user_directory("paged_quant"), "settings.json")
+
+
 def output_path(filename_prefix: str, suffix: str) -> Path:
     """An unused name inside the output folder, numbered as stock nodes number theirs."""
+    subfolder, stem = os.path.split(filename_prefix.strip())
+    # The host would make a hidden file of a prefix that names no file.
+    filename_prefix = os.path.join(subfolder, stem if stem.strip(". ") else "quantized")
     root = Path(folder_paths.get_output_directory())
     if not (root / filename_prefix).resolve().is_relative_to(root.resolve()):
         raise ValueError(

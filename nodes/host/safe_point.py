@@ -18,6 +18,7 @@ from concurrent.futures import Future
 import torch
 
 from ...runtime import live_models
+from . import runs
 
 _IDLE_CHECK_SECONDS = 0.1
 
@@ -37,6 +38,7 @@ def submit(command: Callable[[], object]) -> Future[None]:
 
 def drain() -> None:
     """Runs the queued commands. One that fails is reported to its sender and never to the prompt."""
+    runs.note_use()
     # A model patch may load a VAE, or another of our models, from inside a step.
     while _pending and not any(model.stepping for model in live_models()):
         try:

@@ -21,6 +21,7 @@ import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ...runtime import Limits, next_model_id
+from ..titles import part_of
 from . import safe_point
 from .options import LIMITS
 
@@ -106,7 +107,8 @@ def take_census() -> None:
             fresh.models.append(_model_entry(patcher, vbar, known))
             fresh.layers[known.id] = known.layers
         else:
-            fresh.unpaged.append({"name": _name(patcher), "device": device, "loaded_bytes": torch_bytes})
+            names = {"name": _name(patcher), "part": part_of(patcher)}
+            fresh.unpaged.append({**names, "device": device, "loaded_bytes": torch_bytes})
     _census = fresh
 
 
@@ -236,6 +238,7 @@ def _model_entry(patcher: Any, vbar: Any, known: _Known) -> dict[str, Any]:
     return {
         "id": known.id,
         "name": _name(patcher),
+        "part": part_of(patcher),
         "owner": "comfy",
         "device": str(patcher.load_device),
         "page_bytes": _PAGE_BYTES,

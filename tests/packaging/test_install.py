@@ -16,12 +16,15 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from paged_quant.tests.web.examples import NAMES
+
 ROOT = Path(__file__).resolve().parents[2]
-SHIPPED = ("aimdo", "cli", "nodes", "quant", "runtime", "web")
+SHIPPED = ("aimdo", "cli", "nodes", "quant", "runtime", "web", "workflows")
 NODES = {
     "InspectCheckpoint",
     "LoadQuantizedCLIP",
     "LoadQuantizedCheckpoint",
+    "LoadQuantizedLTXEncoder",
     "LoadQuantizedModel",
     "ReplaySteps",
     "SaveQuantizedModel",
@@ -131,18 +134,15 @@ def test_installed_as_the_manager_does_it_the_nodes_load(clone, scripts, comfy_p
     assert pip(scripts, "freeze") == before
 
     (tmp_path / "models").mkdir()
-    with Server(comfy_path, tmp_path / "server", tmp_path / "models", cpu=True, pack=clone) as server:
+    options = {"cpu": True, "pack": clone, "env": {"PAGED_QUANT_TAKE_OVER": "1"}}
+    with Server(comfy_path, tmp_path / "server", tmp_path / "models", **options) as server:
         ours = {
             name for name, node in server.get("/object_info").items() if node["category"] == "paged_quant"
         }
         assert ours == NODES, server.log()
         assert sum(path.endswith("/panel/panel.js") for path in server.get("/extensions")) == 1
-        assert sorted(server.get("/workflow_templates")[clone.name]) == [
-            "conversion",
-            "image",
-            "lora",
-            "video",
-        ]
+        assert sorted(server.get("/workflow_templates")[clone.name]) == sorted(NAMES.values())
+        assert server.get("/paged_quant/switch")["take_over"]
         assert server.stats()["models"] == []
 
 

@@ -1,6 +1,7 @@
 import importlib
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -45,20 +46,23 @@ def cpu_server(harness, comfy_path, models, tmp_path_factory):
     base = tmp_path_factory.mktemp("server")
     # Small pages, so that a 10 MB model has a grid to look at.
     env = {"PAGED_QUANT_PAGE_SIZE": "65536"}
-    with harness.Server(comfy_path, base, models.root, cpu=True, env=env) as server:
+    server = harness.Server(comfy_path, base, models.root, cpu=True, env=env)
+    shutil.copy(Path(__file__).with_name("probes.py"), base / "custom_nodes")
+    with server:
         yield server
 
 
 @pytest.fixture
 def server(cpu_server):
-    """A real ComfyUI on the CPU with nothing loaded."""
+    """A real ComfyUI on the CPU with nothing loaded, and the switch off."""
     cpu_server.free()
-    return cpu_server
+    yield cpu_server
+    cpu_server.post("/paged_quant/switch", {"take_over": False, "matmul": "auto"})
 
 
 @pytest.fixture(scope="session")
 def small_files(harness, models):
-    """A small file for each one that the examples name. The video example's only have to exist."""
+    """A small file for each one that the examples name. Only those of the Flux examples are run."""
     model, float_model = models.model("flux_tiny", "fp8"), models.model("flux_tiny")
     encoder, vae = models.model("clip_l", "fp8"), models.model("vae_flux")
     lora = harness.write_adapter(models, "flux_tiny")
@@ -66,7 +70,17 @@ def small_files(harness, models):
         "flux1-dev-fp8.safetensors": model,
         "flux1-dev.safetensors": float_model,
         "diffusion_models/flux1-dev.safetensors": f"diffusion_models/{float_model}",
-        "wan2.1_t2v_14B_fp8_scaled.safetensors": model,
+        "wan2.2_t2v_high_noise_14B_fp8_scaled.safetensors": model,
+        "wan2.2_t2v_low_noise_14B_fp8_scaled.safetensors": model,
+        "z_image_turbo_bf16.safetensors": model,
+        "krea2_turbo_fp8_scaled.safetensors": model,
+        "minimax_h3_fl2va_pruned_int8_convrot.safetensors": model,
+        "qwen_3_4b.safetensors": encoder,
+        "qwen3vl_4b_fp8_scaled.safetensors": encoder,
+        "qwen3vl_32b_minimax_h3_nvfp4_awq.safetensors": encoder,
+        "qwen_image_vae.safetensors": vae,
+        "minimax_h3_video_vae_fp16.safetensors": vae,
+        "minimax_h3_audio_vae_fp32.safetensors": vae,
         "clip_l.safetensors": encoder,
         "t5xxl_fp8_e4m3fn_scaled.safetensors": "none",
         "umt5_xxl_fp8_e4m3fn_scaled.safetensors": encoder,

@@ -42,6 +42,19 @@ def model(pages=40, resident=24, **changes):
     }
 
 
+BLOCKS = [
+    {"names": "double_blocks.0-18", "count": 19, "fused": True, "reason": None},
+    {"names": "single_blocks.0-2", "count": 3, "fused": True, "reason": None},
+    {
+        "names": "single_blocks.3",
+        "count": 1,
+        "fused": False,
+        "reason": "another pack has replaced its forward",
+    },
+]
+SWITCH = {"take_over": False, "matmul": "auto", "loaders": None, "error": None, "declined": []}
+
+
 def layer(name, first_page, pages):
     where = {"offset": int(first_page * PAGE), "bytes": int(pages * PAGE)}
     return {"name": name, "format": "nvfp4", "kernel": "native decode", "reason": "", **where}

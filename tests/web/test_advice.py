@@ -29,10 +29,20 @@ FALLBACK = {"fallback_layers": 12, "fallback_reason": "NVRTC is missing."}
 def test_names_the_limit_and_the_remedy(entry, limit, words):
     advice = advise(entry)
     assert advice["limit"] == limit
-    assert words in advice["text"]
+    assert words in advice["text"] and entry["name"] in advice["text"]
 
 
 def test_the_run_is_judged_by_the_model_that_ran_last():
     earlier, later = model(steps=[{**FILL, "time": NOW - 9}]), model(steps=[WAITING])
     assert advise_run([later, earlier, model(owner="comfy")])["limit"] == "link"
     assert advise_run([])["limit"] == "unknown"
+
+
+def test_only_the_last_run_in_this_prompt_is_judged():
+    resident = [step(index, time=NOW - 9 + index) for index in range(4)]
+    entry = model(resident=0, steps=[*resident, WAITING], title="flux (diffusion model)")
+    for starts in ([NOW - 1], [NOW - 10, NOW - 1], [NOW - 1, NOW + 5]):
+        assert "limits this run of flux (diffusion model): 40%" in advise_run([entry], starts)["text"]
+    for starts in ([], [NOW + 5]):
+        assert advise_run([entry], starts)["text"] == "No paged model has run a step in this prompt."
+        assert advise(entry, starts)["limit"] == "unknown"

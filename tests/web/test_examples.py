@@ -7,13 +7,14 @@ import time
 
 import pytest
 
-from paged_quant.tests.web.examples import NAMES, ROOT, api_form
+from paged_quant.tests.web.examples import NAMES, ROOT, api_form, skip_if_too_new
 
 pytestmark = pytest.mark.comfy
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_server_accepts_it(cpu_server, small_files, name):
+    skip_if_too_new(cpu_server, name)
     text = json.dumps(api_form(name))
     for published, small in small_files.items():
         text = text.replace(json.dumps(published), json.dumps(small))

@@ -1,12 +1,24 @@
 """The panel and the nodes in the real ComfyUI frontend."""
 
 import importlib.util
+import io
 import json
-from urllib.parse import urlparse
+from urllib.parse import quote, urlparse
 
 import pytest
 
-from paged_quant.tests.web.examples import NAMES, api_form, ui_form
+from paged_quant.tests.web.examples import (
+    NAMES,
+    ROOT,
+    api_form,
+    blueprints,
+    nodes_of,
+    skip_if_too_new,
+    ui_form,
+)
+from paged_quant.tests.web.samples import BLOCKS
+from paged_quant.tests.web.samples import model as sample_model
+from paged_quant.workflows import swap_loaders
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
@@ -15,6 +27,10 @@ pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("comfyui_frontend_package"), reason="needs the frontend"),
 ]
 
+Image = pytest.importorskip("PIL.Image")
+
+PROMPT = "async () => JSON.stringify((await app.graphToPrompt()).output)"
+SAVED = "() => JSON.stringify(app.graph.serialize())"
 PANEL_TAB = ".paged-quant-tab-button"
 SET_WIDGETS = """([type, values]) => {
     for (const widget of app.graph.findNodesByType(type)[0].widgets) {
@@ -49,19 +65,199 @@ def page(frontend):
     assert ours == []
 
 
+@pytest.fixture(params=[False, True], ids=["canvas", "Nodes 2.0"])
+def vue_nodes(page, request):
+    set_setting(page, "Comfy.VueNodes.Enabled", request.param)
+    yield request.param
+    set_setting(page, "Comfy.VueNodes.Enabled", False)
+
+
+def set_setting(page, name, value):
+    page.evaluate("([name, value]) => app.extensionManager.setting.set(name, value)", [name, value])
+
+
 def load(page, workflow, files=None):
-    for node in workflow["nodes"] if files else ():
-        node["widgets_values"] = [files.get(value, value) for value in node.get("widgets_values", [])]
+    for node in nodes_of(workflow) if files else ():
+        node["widgets_values"] = [files.get(value, value) for value in node.get("widgets_values") or ()]
     page.evaluate("workflow => app.loadGraphData(workflow).then(() => null)", workflow)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_an_examples_two_forms_are_one_workflow(page, name):
-    load(page, ui_form(name))
-    exported = json.loads(page.evaluate("async () => JSON.stringify((await app.graphToPrompt()).output)"))
-    for node in exported.values():
+def add_alone(page, node_type):
+    """A new workflow with one node, which the page's scripts know as `node`."""
+    load(page, {"nodes": [], "links": [], "version": 0.4, "last_node_id": 0, "last_link_id": 0})
+    page.evaluate(
+        """type => {
+            Object.assign(app.canvas.ds, { scale: 1, offset: [0, 0] });
+            window.node = LiteGraph.createNode(type);
+            node.pos = [500, 200];
+            app.graph.add(node);
+            app.canvas.setDirty(true, true);
+        }""",
+        node_type,
+    )
+
+
+def run(page):
+    page.get_by_test_id("queue-button").click()
+
+
+def exported(page):
+    prompt = json.loads(page.evaluate(PROMPT))
+    for node in prompt.values():
         del node["_meta"]
-    assert exported == api_form(name)
+    return prompt
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_examples_two_forms_are_one_workflow_with_a_thumbnail(page, cpu_server, name):
+    skip_if_too_new(cpu_server, name)
+    load(page, ui_form(name))
+    assert exported(page) == api_form(name)
+    thumbnail = page.request.get(
+        f"{cpu_server.url}/api/workflow_templates/{quote(f'{ROOT.name}/{NAMES[name]}')}.jpg"
+    )
+    assert Image.open(io.BytesIO(thumbnail.body())).size == (400, 400)
+
+
+def test_a_stock_blueprint_runs_on_the_pack_after_one_click_and_is_saved_unchanged(
+    page, server, comfy_path, small_files
+):
+    blueprint = blueprints(comfy_path)["Text to Image (Z-Image-Turbo)"]
+    load(page, blueprint, small_files | {1024: 32, 8: 1, "randomize": "fixed"})
+    page.evaluate("""() => {
+        const [blueprint] = app.graph.nodes;
+        const save = LiteGraph.createNode("SaveImage");
+        app.graph.add(save);
+        blueprint.connect(0, save, 0);
+    }""")
+    before, prompt = json.loads(page.evaluate(SAVED)), json.loads(page.evaluate(PROMPT))
+    page.click(PANEL_TAB)
+    page.get_by_role("button", name="Run my workflows on PagedQuant").click()
+    page.wait_for_function("app.extensionManager.setting.get('PagedQuant.take_over')")
+
+    server.post("/history", {"clear": True})
+    run(page)
+    names = [small_files["z_image_turbo_bf16.safetensors"], small_files["qwen_3_4b.safetensors"]]
+    for name in names:
+        expect(page.locator(".pq-model", has_text=name).locator(".pq-resident").first).to_be_visible(
+            timeout=120_000
+        )
+    page.wait_for_function("Object.values(app.nodeOutputs).some((output) => output.images)")
+    (saved,) = page.evaluate("Object.values(app.nodeOutputs).flatMap((output) => output.images ?? [])")
+    picture = Image.open(server.output_folder / saved["filename"]).info
+    assert json.loads(picture["prompt"]) == prompt
+    assert "UNETLoader" in picture["workflow"] and "Quant" not in picture["workflow"]
+    after = json.loads(page.evaluate(SAVED))
+    assert after["definitions"] == before["definitions"] and after["nodes"][0] == before["nodes"][0]
+
+    set_setting(page, "PagedQuant.take_over", False)
+    expect(page.locator(".pq-switch").get_by_role("switch")).not_to_be_checked()
+    assert not server.get("/paged_quant/switch")["take_over"]
+    page.click(PANEL_TAB)
+
+
+@pytest.mark.parametrize("name", ["Text to Image (Flux.1 Dev)", "Canny to Video (LTX 2.0)"])
+def test_the_commands_swap_the_open_graph_in_a_new_tab_and_back(page, comfy_path, name):
+    def swap(to):
+        page.evaluate("id => app.extensionManager.command.execute(id)", f"PagedQuant.SwapTo.{to}")
+        assert page.evaluate("app.extensionManager.workflow.activeWorkflow.filename").endswith(f"-{to}")
+        return exported(page)
+
+    load(page, blueprints(comfy_path)[name])
+    stock, tabs = exported(page), page.evaluate("app.extensionManager.workflow.openWorkflows.length")
+    paged, expected = swap("paged"), swap_loaders(stock, "paged")
+    assert expected.count >= 2 and paged.keys() == stock.keys()
+    for key, node in expected.workflow.items():
+        assert paged[key]["class_type"] == node["class_type"]
+        assert node["inputs"].items() <= paged[key]["inputs"].items()
+    assert swap("stock") == stock
+    assert page.evaluate("app.extensionManager.workflow.openWorkflows.length") == tabs + 2
+    page.evaluate("app.extensionManager.toast.removeAll()")
+
+
+def test_the_search_finds_the_loader_and_no_stand_in(page):
+    add_alone(page, "Note")
+    page.mouse.dblclick(1100, 700)
+    search = page.get_by_role("dialog")
+    for words in ("paged", "gguf", "fp8", "unet", "Load Diffusion Model"):
+        search.get_by_placeholder("Add a node").fill("zzzzzz")
+        expect(search.get_by_role("option")).to_have_count(0)
+        search.get_by_placeholder("Add a node").fill(words)
+        expect(search.get_by_role("option").filter(has_text="Load Quantized Model")).to_have_count(1)
+        expect(search).not_to_contain_text("(PagedQuant)")
+    page.keyboard.press("Escape")
+
+
+def test_a_size_is_kept_as_typed_and_the_arrows_skip_the_gap_below_zero(page, vue_nodes):
+    add_alone(page, "SetVRAMWatermark")
+    field = page.locator(".lg-node [aria-label=watermark_gb]")
+
+    def click(part):
+        if vue_nodes:
+            field.get_by_test_id(part).click()
+            return
+        page.wait_for_function("node.widgets[0].last_y")
+        across = {"decrement": "22", "middle": "node.size[0] / 2", "increment": "node.size[0] - 22"}[part]
+        point = (
+            f"app.canvasPosToClientPos([node.pos[0] + {across}, node.pos[1] + node.widgets[0].last_y + 10])"
+        )
+        page.mouse.click(*page.evaluate(point))
+
+    def value():
+        return next(iter(exported(page).values()))["inputs"]["watermark_gb"]
+
+    for part, expected in (("increment", 0), ("decrement", -1)):
+        click(part)
+        assert value() == expected
+    if not vue_nodes:
+        click("middle")
+    box = field.locator("input") if vue_nodes else page.locator(".graphdialog input")
+    box.fill("0.125")
+    box.press("Enter")
+    assert value() == 0.125
+
+
+def test_the_map_on_the_node_says_which_blocks_are_fused(page):
+    add_alone(page, "VBARStats")
+    snapshot = {"models": [sample_model(blocks=BLOCKS)], "advice": {"limit": "unknown", "text": ""}}
+    page.evaluate("snapshot => node.onExecuted({ vbar_stats: [snapshot] })", snapshot)
+    blocks = page.locator(".pq-compact .pq-blocks:visible")
+    expect(blocks).to_contain_text("22 of 23 blocks fused")
+    expect(blocks).to_contain_text("single_blocks.3 (another pack has replaced its forward)")
+
+
+def test_a_map_in_a_subgraph_survives_a_change_of_tab_and_its_tip_is_whole(
+    page, server, small_files, vue_nodes
+):
+    add_alone(page, "VBARStats")
+    page.evaluate(
+        """name => {
+            const loader = LiteGraph.createNode("LoadQuantizedModel");
+            app.graph.add(loader);
+            loader.widgets[0].value = name;
+            loader.connect(0, node, 0);
+            app.graph.convertToSubgraph(new Set([loader, node]));
+        }""",
+        small_files["flux1-dev-fp8.safetensors"],
+    )
+    run(page)
+    page.wait_for_function("Object.values(app.nodeOutputs).some((output) => output.vbar_stats)")
+    page.evaluate("""async () => {
+        const tab = app.extensionManager.workflow.activeWorkflow;
+        await app.extensionManager.command.execute("Comfy.NewBlankWorkflow");
+        await app.loadGraphData(JSON.parse(JSON.stringify(tab.activeState)), true, true, tab);
+        app.canvas.openSubgraph(app.graph.nodes[0].subgraph, app.graph.nodes[0]);
+    }""")
+    cells = page.locator(".pq-compact:visible .pq-grid > i")
+    cells.first.hover()
+    tip = page.locator(".pq-tip:visible")
+    expect(tip.locator(".pq-layer").first).to_be_visible()
+    assert tip.evaluate("""tip => {
+        tip.style.pointerEvents = "auto";
+        const { left, right, top, bottom } = tip.getBoundingClientRect();
+        const corners = [left + 9, right - 9].flatMap((x) => [top + 9, bottom - 9].map((y) => [x, y]));
+        return corners.every((corner) => tip.contains(document.elementFromPoint(...corner)));
+    }""")
 
 
 def test_pages_fill_and_go_when_the_watermark_is_lowered(page, server, small_files):
@@ -109,9 +305,20 @@ def test_pages_fill_and_go_when_the_watermark_is_lowered(page, server, small_fil
     assert [url for url in asked if "/paged_quant/stats" in url] == []
 
 
-def test_the_conversion_example_shows_its_reports(page, server, small_files):
+def test_the_conversion_examples_reports_fit_and_stay_true(page, server, small_files, vue_nodes):
     load(page, ui_form("conversion"), small_files)
-    page.get_by_test_id("queue-button").click()
-    reports = page.locator(".pq-report:visible")
-    expect(reports.filter(has_text="flux1-dev-int8_00001_")).to_contain_text("int8_convrot", timeout=120_000)
-    expect(reports.filter(has_text=small_files["flux1-dev.safetensors"])).to_contain_text("bfloat16")
+    run(page)
+    views = page.locator(".pq-node:visible")
+    saved = views.filter(has_text="flux1-dev-int8_0000").locator(".pq-report")
+    expect(saved).to_contain_text("int8_convrot", timeout=120_000)
+    expect(views.filter(has_text=small_files["flux1-dev.safetensors"])).to_contain_text("bfloat16")
+    assert saved.inner_text().startswith("Wrote ")
+    assert saved.evaluate("it => it.scrollWidth <= it.clientWidth && it.scrollHeight > it.clientHeight")
+    expect(views.locator(".pq-age:visible")).to_have_count(0)
+
+    page.evaluate(SET_WIDGETS, ["SaveQuantizedModel", {"skip_layers": "misspelt"}])
+    page.evaluate(SET_WIDGETS, ["InspectCheckpoint", {"file": "diffusion_models/deleted.safetensors"}])
+    run(page)
+    expect(views.filter(has_text="matches no layer")).not_to_contain_text("Wrote")
+    expect(views.filter(has_text="bfloat16").locator(".pq-age")).to_be_visible()
+    page.keyboard.press("Escape")

@@ -5,7 +5,7 @@ pytest.importorskip("PIL")
 from PIL import ImageColor
 
 from paged_quant.nodes.page_image import COLORS, WIDTH, draw_pages
-from paged_quant.tests.web.samples import model
+from paged_quant.tests.web.samples import BLOCKS, model
 
 
 def ink(state, *models):
@@ -26,3 +26,10 @@ def test_any_model_gives_a_picture_of_modest_size(pages):
     image = draw_pages([model(pages=pages, resident=0, name="模型\nname " * 60)])
     assert image.width == WIDTH
     assert image.height < 500
+
+
+def test_fused_blocks_and_the_reason_against_get_a_line_each():
+    plain, fused, mixed = (draw_pages([model(blocks=blocks)]) for blocks in ([], BLOCKS[:2], BLOCKS))
+    assert plain.tobytes() == draw_pages([model()]).tobytes()
+    assert mixed.height - fused.height == fused.height - plain.height > 0
+    assert draw_pages([model(blocks=[*BLOCKS[:2], {**BLOCKS[2], "reason": "other"}])]) != mixed

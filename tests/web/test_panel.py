@@ -2,13 +2,14 @@
 
 import io
 import itertools
+import re
 from pathlib import Path
 from urllib.parse import urlparse
 
 import pytest
 
 from paged_quant.nodes.advice import advise, advise_run
-from paged_quant.tests.web.samples import CARD, GIB, MIB, NOW, layer, model, step
+from paged_quant.tests.web.samples import BLOCKS, CARD, GIB, MIB, NOW, SWITCH, layer, model, step
 
 expect = pytest.importorskip("playwright.sync_api").expect
 Image = pytest.importorskip("PIL.Image")
@@ -26,6 +27,8 @@ class Bench:
         self.requests, self.errors = [], []
         self.models, self.layers, self.changes = [], [], {}
         self.online = True
+        self.switch = dict(SWITCH)
+        self.layout = 1
         self.command_answer = (200, {"status": "done"})
         page.on("pageerror", self.errors.append)
         page.route("**/*", self._answer)
@@ -53,7 +56,10 @@ class Bench:
         elif path.endswith("/stats"):
             route.fulfill(json=self._snapshot())
         elif "/layers/" in path:
-            route.fulfill(json={"layers": self.layers})
+            route.fulfill(json={"layers": self.layers, "layout": self.layout})
+        elif path.endswith("/switch") and self.command_answer[0] == 200:
+            self.switch |= route.request.post_data_json
+            route.fulfill(json=self.switch)
         else:
             route.fulfill(status=self.command_answer[0], json=self.command_answer[1])
 
@@ -65,6 +71,7 @@ class Bench:
             "devices": [CARD],
             "models": [{**entry, "advice": advise(entry)} for entry in self.models],
             "unpaged_models": [],
+            "switch": self.switch,
             **self.changes,
         }
 
@@ -112,7 +119,9 @@ def test_history_lists_steps_and_evictions_under_the_advice(bench):
     steps = [step(index, seconds=0.5, stall=0.25, ram=3 * GIB) for index in range(50)]
     eviction = {"time": NOW - 130, "bytes": 64 * MIB, "cause": "another program"}
     page = bench.open(model(steps=steps, evictions=2, recent_evictions=[eviction]))
-    expect(page.locator(".pq-callout strong")).to_have_text("The link to the card limits this run:")
+    expect(page.locator(".pq-callout strong")).to_have_text(
+        "The link to the card limits this run of flux-fp8.safetensors:"
+    )
     expect(page.locator(".pq-chart > div")).to_have_count(32)
     expect(page.locator("tbody tr").first.locator("td")).to_have_text(
         ["49", "500 ms", "250 ms", "3 GiB", "0"]
@@ -136,7 +145,9 @@ def test_pointer_and_keys_name_the_layers_of_a_page(bench):
     expect(names).to_have_text(["first"])
     assert bench.count("/layers/1") == 1
 
-    bench.layers, bench.models = [layer("moved", 0, 2)], [model(layout=2)]
+    bench.layers, bench.layout, bench.models = [layer("moved", 0, 2)], 3, [model(layout=2)]
+    expect(page.locator(".pq-tip")).to_contain_text("have moved since")
+    bench.models = [model(layout=3)]
     expect(names).to_have_text(["moved"])
 
 
@@ -168,6 +179,78 @@ def test_buttons_post_and_report_the_answer(bench, button, answer, notice):
     expect(page.locator(".pq-notice")).to_contain_text(notice)
     posts = [url for method, url in bench.requests if method == "POST"]
     assert posts == [f"{ORIGIN}/paged_quant/{button.lower()}/7"]
+
+
+def test_a_queued_command_is_shown_for_as_long_as_it_waits(bench):
+    command = {"action": "release", "status": "queued", "error": None}
+    bench.page.clock.install()
+    page = bench.open(model(command=command))
+    page.clock.fast_forward(60_000)
+    expect(page.locator(".pq-notice")).to_contain_text("Release: Queued")
+    bench.models = [model(command={**command, "status": "done"})]
+    expect(page.locator(".pq-notice")).to_have_text("Released.")
+
+
+@pytest.mark.parametrize(
+    ("changes", "text"),
+    [
+        ({"resident": 0, "loaded": False, "cap_pages": 64}, "2 GiB (your cap)"),
+        ({"resident": 0, "loaded": False}, "automatic"),
+        ({"cap_pages": 24}, "768 MiB (your cap)"),
+        ({"cap_pages": 32}, "768 MiB (your cap is 1 GiB)"),
+        ({"resident": 40, "cap_pages": 64}, "above the last page (your cap is 2 GiB)"),
+    ],
+)
+def test_the_cap_is_shown_wherever_the_watermark_is(bench, changes, text):
+    expect(bench.open(model(**changes)).locator(".pq-marks li")).to_have_text([f"Watermark{text}"])
+
+
+def test_models_show_their_titles_and_their_order(bench):
+    page = bench.open(model(title="one", place=2), model(id=2, title="two", place=1))
+    expect(page.locator(".pq-model header")).to_have_text(
+        [re.compile("^one.*2nd in"), re.compile("^two.*1st in")]
+    )
+
+
+def test_blocks_say_which_are_fused_and_why_not(bench):
+    page = bench.open(model(blocks=BLOCKS), model(id=2, blocks=[]), model(id=3))
+    expect(page.locator(".pq-blocks:visible :is(p, li)")).to_have_text(
+        [
+            "22 of 23 blocks fused",
+            "Fused: double_blocks.0-18, single_blocks.0-2",
+            "Not fused: single_blocks.3 (another pack has replaced its forward)",
+        ]
+    )
+
+
+def test_the_empty_panel_offers_the_switch_which_shows_the_servers_state(bench):
+    page = bench.open()
+    toggle, offer = page.get_by_role("switch"), page.locator(".pq-empty button")
+    offer.click()
+    expect(toggle).to_be_checked()
+    expect(offer).to_be_hidden()
+    with page.expect_response("**/switch"):
+        page.get_by_role("combobox", name="matmul").select_option("fast")
+    assert bench.switch == SWITCH | {"take_over": True, "matmul": "fast"}
+
+    bench.command_answer = (500, {"error": "The disk is full."})
+    toggle.click()
+    expect(page.get_by_role("alert")).to_have_text("The disk is full.")
+    expect(toggle).to_be_checked()
+    bench.switch["take_over"] = False
+    expect(offer).to_be_visible()
+
+
+def test_the_panel_says_why_a_loader_was_left_alone(bench):
+    loaders = [
+        {"node": "5:2", "loader": "A", "reason": "it is odd"},
+        {"node": "3", "loader": "B", "reason": None},
+    ]
+    declined = [{"name": "x.pth", "loader": "B", "reason": "this is a pickle"}]
+    bench.switch |= {"take_over": True, "loaders": loaders, "declined": declined}
+    expect(bench.open().locator(".pq-left li")).to_have_text(
+        ["A (node 5:2) is not taken over: it is odd.", "x.pth is left to B: this is a pickle."]
+    )
 
 
 def test_empty_and_disconnected_states_say_what_to_do_and_recover(bench):

@@ -95,3 +95,85 @@ def test_a_bad_id_is_refused_with_the_fix(cpu_server, action, model_id, status):
         cpu_server.get(route) if action == "layers" else cpu_server.post(route, {})
     assert refusal.value.code == status
     assert "/paged_quant/stats" in json.load(refusal.value)["error"]
+
+
+def test_the_sentence_judges_this_prompt_and_names_its_model(harness, server, models):
+    name = models.model("flux_tiny", "fp8")
+
+    def sentence(gb, steps):
+        graph = harness.Graph()
+        graph.stats(
+            graph.sample(graph.watermark(graph.model(name), gb), harness.Sampling(32, 32, steps=steps))
+        )
+        return server.run(graph).ui("vbar_stats")[0]["advice"]["text"]
+
+    assert f"{name}: no weight is streamed" in sentence(-1, steps=4)
+    streamed = sentence(0, steps=1)
+    assert name in streamed and "MiB" in streamed and "no weight" not in streamed
+    graph = harness.Graph()
+    graph.stats(graph.model(name))
+    server.run(graph)
+    assert server.stats()["advice"]["text"] == "No paged model has run a step in this prompt."
+
+
+def test_an_equal_cap_and_floor_are_the_same_page(harness, server, models):
+    graph = harness.Graph()
+    limited = graph.watermark(graph.model(models.model("flux_tiny", "fp8")), gb=0.004, keep_gb=0.004)
+    graph.stats(graph.sample(limited, harness.Sampling(32, 32, steps=1)))
+    (model,) = server.run(graph).ui("vbar_stats")[0]["models"]
+    assert model["floor_pages"] == model["cap_pages"] == 65
+
+
+def test_prioritize_on_an_idle_server_changes_who_gives_way(harness, server, models):
+    def two_models():
+        graph = harness.Graph()
+        return graph, [graph.model(models.model("flux_tiny", format)) for format in ("fp8", "bf16")]
+
+    graph, both = two_models()
+    for model in both:
+        graph.record(graph.sample(model, harness.Sampling(32, 32, steps=1)))
+    server.run(graph)
+    first, second = sorted(server.stats()["models"], key=lambda model: model["place"])
+    server.post(f"/paged_quant/prioritize/{second['id']}", {})
+    assert (
+        wait_for_model(server, lambda model: model["place"] == 1 and model["command"])["id"] == second["id"]
+    )
+
+    graph, both = two_models()
+    graph.add("ProbeTakeOnePage", first=both[0], second=both[1])
+    server.run(graph)
+    assert {m["id"]: m["evictions"] for m in server.stats()["models"]} == {first["id"]: 1, second["id"]: 0}
+
+
+def test_a_command_is_listed_as_queued_until_it_has_run(server, graph_of, tmp_path):
+    graph, _ = graph_of()
+    (model,) = server.run(graph).ui("vbar_stats")[0]["models"]
+    waiting = {"class_type": "ProbeWaitForFile", "inputs": {"path": str(tmp_path / "go")}}
+    prompt_id = server.queue({"1": graph.nodes["1"], "2": waiting})  # the loader keeps the model cached
+    try:
+        wait_for_model(server, lambda _: (tmp_path / "go.waiting").exists())
+        assert server.post(f"/paged_quant/release/{model['id']}", {}) == {"status": "queued"}
+        assert server.stats()["models"][0]["command"] == {
+            "action": "release",
+            "status": "queued",
+            "error": None,
+        }
+    finally:
+        (tmp_path / "go").touch()
+    server.wait(prompt_id)
+    assert wait_for_model(server, lambda model: model["command"]["status"] == "done")["resident_bytes"] == 0
+
+
+def test_models_from_one_file_have_titles_of_their_own(harness, server, models):
+    parts = {
+        "model.diffusion_model.": ("flux_tiny", "fp8"),
+        "text_encoders.clip_l.transformer.": ("clip_l", "fp8"),
+    }
+    name, graph = models.checkpoint("flux.safetensors", parts), harness.Graph()
+    for kernels in ("auto", "torch"):
+        graph.stats(graph.add("LoadQuantizedCheckpoint", ckpt_name=name, kernels=kernels))
+    server.run(graph)
+    titles = [
+        f"{name} ({part}){copy}" for copy in ("", ", copy 2") for part in ("diffusion model", "text encoder")
+    ]
+    assert [model["title"] for model in server.stats()["models"]] == titles

@@ -4,6 +4,10 @@ const TIMEOUT_MS = 10_000;
 /** The server answered, and the message says what was wrong. */
 export class Refusal extends Error {}
 
+export function problemOf(error) {
+  return error instanceof Refusal ? error.message : "ComfyUI did not answer.";
+}
+
 /** The pack's HTTP routes. */
 export class Client {
   #fetch;
@@ -18,8 +22,21 @@ export class Client {
     return snapshot;
   }
 
-  async layers(id) {
-    return (await this.#request("GET", `layers/${id}`)).layers;
+  /** Resolves to the layers, and the `layout` that they belong to. */
+  layers(id) {
+    return this.#request("GET", `layers/${id}`);
+  }
+
+  switch() {
+    return this.#request("GET", "switch");
+  }
+
+  setSwitch(changes) {
+    return this.#request("POST", "switch", changes);
+  }
+
+  swapLoaders(workflow, to) {
+    return this.#request("POST", `workflow/${to}`, workflow);
   }
 
   /** Resolves to "done", or to "queued" while the server waits for a safe point. */
@@ -27,9 +44,13 @@ export class Client {
     return (await this.#request("POST", `${action}/${id}`)).status;
   }
 
-  async #request(method, path) {
+  async #request(method, path, content) {
     const signal = AbortSignal.timeout(TIMEOUT_MS);
-    const response = await this.#fetch(`/paged_quant/${path}`, { method, signal });
+    const response = await this.#fetch(`/paged_quant/${path}`, {
+      method,
+      signal,
+      body: JSON.stringify(content),
+    });
     if (response.ok) return response.json();
     const body = await response.json().catch(() => null);
     throw new Refusal(body?.error ?? `The server answered ${response.status}. ComfyUI's log may say why.`);

@@ -1,24 +1,32 @@
-import { Refusal } from "./client.js";
+import { Blocks } from "./blocks.js";
+import { problemOf } from "./client.js";
 import { filler, h, setText } from "./dom.js";
 import { ago, deviceName, size } from "./format.js";
 import { History } from "./history.js";
 import { PageGrid } from "./page_grid.js";
-import { residentText } from "./pages.js";
+import { residentText, titleOf } from "./pages.js";
 
 const GRID_AREA = 52_000;
 const STALE_SECONDS = 5;
 const NOTICE_MS = 6000;
 
-// [route, label, what it does, what to say once it is done]
-const ACTIONS = [
-  [
-    "prioritize",
-    "Prioritize",
-    "Put this model ahead of others of the same priority",
-    "First in line from its next step.",
-  ],
-  ["release", "Release", "Free this model's pages; it loads again when it next runs", "Released."],
-];
+const QUEUED = "Queued for the next pause in the run.";
+const ORDINALS = { one: "st", two: "nd", few: "rd", other: "th" };
+const ordinalRules = new Intl.PluralRules("en", { type: "ordinal" });
+
+// By route: its label, what it does, and what to say once it is done.
+const ACTIONS = {
+  prioritize: {
+    label: "Prioritize",
+    title: "Put this model ahead of others of the same priority",
+    done: "First of its priority, until another model loads.",
+  },
+  release: {
+    label: "Release",
+    title: "Free this model's pages; it loads again when it next runs",
+    done: "Released.",
+  },
+};
 
 /** One model in the panel. */
 export class ModelView {
@@ -26,11 +34,13 @@ export class ModelView {
   #id;
   #grid;
   #noticeTimer;
+  #waiting = false;
   #name = h("h3");
   #facts = h("span", { class: "pq-muted" });
   #resident = h("span", { class: "pq-number" });
   #marks = h("ul", { class: "pq-marks" });
   #fillMarks = filler(this.#marks, (marks) => marks.map(markEntry));
+  #blocks = new Blocks();
   #remark = h("p", { class: "pq-muted" });
   #history = new History();
   #notice = h("span", { class: "pq-notice pq-muted", role: "status" });
@@ -38,9 +48,9 @@ export class ModelView {
   constructor(client) {
     this.#client = client;
     this.#grid = new PageGrid(client, GRID_AREA);
-    const buttons = ACTIONS.map(([action, label, title, done]) => {
+    const buttons = Object.entries(ACTIONS).map(([action, { label, title }]) => {
       const button = h("button", { type: "button", title }, label);
-      button.addEventListener("click", () => this.#send(action, done));
+      button.addEventListener("click", () => this.#send(action));
       return button;
     });
     this.element = h(
@@ -49,6 +59,7 @@ export class ModelView {
       h("header", {}, this.#name, h("div", { class: "pq-row" }, this.#resident, this.#facts)),
       this.#grid.element,
       this.#marks,
+      this.#blocks.element,
       this.#remark,
       this.#history.element,
       h("footer", {}, ...buttons, this.#notice),
@@ -57,46 +68,64 @@ export class ModelView {
 
   update(model, snapshot) {
     this.#id = model.id;
-    setText(this.#name, model.name);
+    setText(this.#name, titleOf(model));
     setText(this.#resident, `${residentText(model)} resident`);
     setText(this.#facts, facts(model, snapshot).join(" · "));
     this.#grid.update(model);
     this.#fillMarks(marks(model));
+    this.#blocks.update(model);
     setText(this.#remark, remark(model, snapshot));
     this.#history.update(model, snapshot.time);
+    this.#follow(model.command);
   }
 
-  async #send(action, done) {
-    clearTimeout(this.#noticeTimer);
-    setText(this.#notice, "Waiting for a safe moment…");
-    let text;
+  /** The server knows whether a command still waits, whichever window sent it. */
+  #follow(command) {
+    const waited = this.#waiting;
+    this.#waiting = command?.status === "queued";
+    if (this.#waiting) this.#say(`${ACTIONS[command.action].label}: ${QUEUED}`, { lasting: true });
+    else if (waited && command) this.#say(command.error ?? ACTIONS[command.action].done);
+  }
+
+  async #send(action) {
+    this.#say("Waiting for a safe moment…", { lasting: true });
     try {
       const status = await this.#client.command(action, this.#id);
-      text = status === "done" ? done : "Queued for the next pause in the run.";
+      this.#waiting = true;
+      this.#follow({ action, status });
     } catch (error) {
-      text = error instanceof Refusal ? error.message : "ComfyUI did not answer.";
+      this.#say(problemOf(error));
     }
-    setText(this.#notice, text);
+  }
+
+  #say(text, { lasting = false } = {}) {
     clearTimeout(this.#noticeTimer);
-    this.#noticeTimer = setTimeout(() => setText(this.#notice, ""), NOTICE_MS);
+    setText(this.#notice, text);
+    if (!lasting) this.#noticeTimer = setTimeout(() => setText(this.#notice, ""), NOTICE_MS);
   }
 }
 
 function facts(model, snapshot) {
+  const rivals = snapshot.models.filter(({ place, device }) => place && device === model.device).length;
   return [
+    model.place && rivals > 1 && `${model.place}${ORDINALS[ordinalRules.select(model.place)]} in line`,
     model.priority !== "normal" && `${model.priority} priority`,
     snapshot.devices.length > 1 && deviceName(model.device),
     model.owner === "comfy" ? "paged by ComfyUI" : `${size(model.page_bytes)} pages`,
   ].filter(Boolean);
 }
 
-function marks({ pages, page_bytes, watermark_pages, cap_pages, floor_pages }) {
-  const capped = cap_pages !== null && cap_pages <= watermark_pages;
-  const level = `${size(watermark_pages * page_bytes)} (${capped ? "your cap" : "automatic"})`;
-  return [
-    ["watermark", "Watermark", watermark_pages < pages.length ? level : "above the last page"],
-    ...(floor_pages ? [["floor", "Floor", size(floor_pages * page_bytes)]] : []),
-  ];
+function marks(model) {
+  const floor = model.floor_pages ? [["floor", "Floor", size(model.floor_pages * model.page_bytes)]] : [];
+  return [["watermark", "Watermark", watermarkText(model)], ...floor];
+}
+
+function watermarkText({ pages, page_bytes, watermark_pages, cap_pages, loaded }) {
+  const cap = cap_pages === null ? null : size(cap_pages * page_bytes);
+  // A model that is not in use has no level of its own. Its next run starts from the cap.
+  if (!loaded || watermark_pages === cap_pages) return cap ? `${cap} (your cap)` : "automatic";
+  const level = watermark_pages < pages.length ? size(watermark_pages * page_bytes) : "above the last page";
+  return `${level} (${cap ? `your cap is ${cap}` : "automatic"})`;
 }
 
 function markEntry([kind, label, value]) {

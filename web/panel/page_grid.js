@@ -3,6 +3,9 @@ import { size } from "./format.js";
 import { pageSpan, pageState } from "./pages.js";
 
 const LAYERS_NAMED = 5;
+const TIP_GAP_PX = 8;
+const GONE = "Its layers cannot be read: the model may be gone.";
+const MOVED = "Its layers have moved since this map was drawn.";
 const [MIN_CELL_PX, MAX_CELL_PX] = [5, 12];
 
 /** A model's pages, one cell each. Pointing at a cell, or walking to it by key, names its layers. */
@@ -13,9 +16,9 @@ export class PageGrid {
   #cells = [];
   #lit = [];
   #cursor = null;
-  #layers = { layout: null, list: null, failed: false };
+  #layers = { layout: null, list: null, problem: null };
   #grid = h("div", { class: "pq-grid", tabindex: 0, role: "group" });
-  #tip = h("div", { class: "pq-tip", role: "status", hidden: "" });
+  #tip = h("div", { class: "pq-tip", role: "status", popover: "manual" });
   #fillTip = filler(this.#tip, tipContent);
   element = h("div", { class: "pq-pages" }, this.#grid, this.#tip);
 
@@ -39,7 +42,7 @@ export class PageGrid {
     this.#cells.forEach((cell, page) => {
       let classes = `pq-page pq-${pageState(model, page)}`;
       if (page < model.floor_pages) classes += " pq-floor";
-      if (page === model.watermark_pages) classes += " pq-watermark";
+      if (model.loaded && page === model.watermark_pages) classes += " pq-watermark";
       // Touching only the cells that changed is what keeps thousands of pages smooth.
       if (cell.className !== classes) cell.className = classes;
     });
@@ -71,13 +74,14 @@ export class PageGrid {
   #point(page) {
     this.#cursor = this.#cells[page] ? page : null;
     // A list that could not be had is asked for again the next time the pointer comes.
-    if (page === null && this.#layers.failed) this.#layers = { layout: null };
+    if (page === null && this.#layers.problem) this.#layers = { layout: null };
     this.#showTip();
   }
 
   #showTip() {
     const [model, page] = [this.#model, this.#cursor];
-    this.#tip.hidden = page === null;
+    // A popover lies above the whole page, where no node or sidebar can clip it.
+    if (this.#tip.isConnected) this.#tip.togglePopover(page !== null);
     for (const cell of this.#lit) delete cell.dataset.lit;
     this.#lit = [];
     if (page === null) return;
@@ -89,36 +93,37 @@ export class PageGrid {
     for (const cell of this.#lit) cell.dataset.lit = "layer";
     this.#cells[page].dataset.lit = "cursor";
 
-    const { failed } = this.#layers;
-    this.#fillTip({ page, state: pageState(model, page), kept: page < model.floor_pages, here, failed });
+    const { problem } = this.#layers;
+    this.#fillTip({ page, state: pageState(model, page), kept: page < model.floor_pages, here, problem });
     this.#placeTip(this.#cells[page]);
   }
 
-  /** Below the cell's row, or above it where the scrolling area would cut the tip off. */
+  /** Below the cell's row, or above it where the window ends. */
   #placeTip(cell) {
-    const view = this.element.closest(".pq-scroll").getBoundingClientRect();
-    this.#tip.style.top = `${cell.offsetTop + cell.offsetHeight + 8}px`;
-    const tip = this.#tip.getBoundingClientRect();
-    const [roomAbove, roomBelow] = [cell.getBoundingClientRect().top - view.top, view.bottom - tip.top];
-    if (tip.height > roomBelow && roomAbove > roomBelow) {
-      this.#tip.style.top = `${cell.offsetTop - this.#tip.offsetHeight - 8}px`;
-    }
+    const [row, grid] = [cell, this.#grid].map((element) => element.getBoundingClientRect());
+    const { offsetWidth: width, offsetHeight: height } = this.#tip;
+    const below = row.bottom + TIP_GAP_PX;
+    const top = below + height <= innerHeight ? below : row.top - TIP_GAP_PX - height;
+    const left = Math.min(Math.max(grid.left, row.right - width), innerWidth - width);
+    this.#tip.style.top = `${Math.max(0, top)}px`;
+    this.#tip.style.left = `${Math.max(0, left)}px`;
   }
 
   async #fetchLayers() {
     const { id, layout, page_bytes } = this.#model;
-    const layers = (this.#layers = { layout, list: null, failed: false });
+    const layers = (this.#layers = { layout, list: null, problem: null });
     try {
-      const list = await this.#client.layers(id);
-      layers.list = list.map((layer) => ({ ...layer, span: pageSpan(layer, page_bytes) }));
+      const now = await this.#client.layers(id);
+      if (now.layout !== layout) layers.problem = MOVED;
+      else layers.list = now.layers.map((layer) => ({ ...layer, span: pageSpan(layer, page_bytes) }));
     } catch {
-      layers.failed = true;
+      layers.problem = GONE;
     }
     this.#showTip();
   }
 }
 
-function tipContent({ page, state, kept, here, failed }) {
+function tipContent({ page, state, kept, here, problem }) {
   const title = h(
     "div",
     { class: "pq-row" },
@@ -132,8 +137,7 @@ function tipContent({ page, state, kept, here, failed }) {
     ),
   );
   const note = (text) => h("div", { class: "pq-muted" }, text);
-  if (!here)
-    return [title, note(failed ? "Its layers cannot be read: the model may be gone." : "Reading layers…")];
+  if (!here) return [title, note(problem ?? "Reading layers…")];
   if (!here.length) return [title, note("No layer is stored here.")];
 
   const named = here.slice(0, LAYERS_NAMED).map((layer) => {

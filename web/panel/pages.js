@@ -33,9 +33,13 @@ export function busiestFirst(models) {
   return [...models].sort((a, b) => stepsRun(b) - stepsRun(a) || b.total_bytes - a.total_bytes);
 }
 
-/** Ids start again when the server does, so the name is part of a model's identity. */
 export function modelKey(model) {
-  return `${model.id}:${model.name}`;
+  return model.id;
+}
+
+/** A snapshot that an earlier release left in the history has no titles. */
+export function titleOf(model) {
+  return model.title ?? model.name;
 }
 
 export function pageLegend() {

@@ -2,10 +2,12 @@ import { Callout } from "./callout.js";
 import { CardBar } from "./card_bar.js";
 import { Refusal } from "./client.js";
 import { filler, h, setText, ViewList } from "./dom.js";
+import { EmptyState } from "./empty_state.js";
 import { size } from "./format.js";
 import { ModelView } from "./model_view.js";
-import { busiestFirst, modelKey, pageLegend } from "./pages.js";
+import { busiestFirst, modelKey, pageLegend, titleOf } from "./pages.js";
 import { pollWhileVisible } from "./poller.js";
+import { SwitchView } from "./switch_view.js";
 
 /** The sidebar tab. It polls by itself whenever its element can be seen. */
 export class Panel {
@@ -17,7 +19,8 @@ export class Panel {
     () => new CardBar(),
   );
   #models = new ViewList(modelKey, () => new ModelView(this.#client));
-  #empty = emptyState();
+  #switch;
+  #empty = new EmptyState(() => this.#switch.send({ take_over: true }));
   #unpaged = h("section", { class: "pq-unpaged" });
   #fillUnpaged = filler(this.#unpaged, unpagedContent);
   #legend = pageLegend();
@@ -25,7 +28,7 @@ export class Panel {
     "div",
     { class: "pq-data", hidden: "" },
     this.#devices.element,
-    this.#empty,
+    this.#empty.element,
     this.#models.element,
     this.#unpaged,
   );
@@ -37,13 +40,18 @@ export class Panel {
     this.#legend,
   );
 
-  constructor(client) {
+  /** `commands` act on the open workflow, and each gets a button. */
+  constructor(client, commands = []) {
     this.#client = client;
-    this.#callout.element.hidden = this.#legend.hidden = true;
+    this.#switch = new SwitchView(client, (settings) => this.#empty.update(settings));
+    this.#callout.element.before(this.#switch.element);
+    if (commands.length) this.#data.append(swapButtons(commands));
+    this.#switch.element.hidden = this.#callout.element.hidden = this.#legend.hidden = true;
     pollWhileVisible(this.element, () => this.#poll());
   }
 
   async #poll() {
+    const askedAt = performance.now();
     let snapshot;
     try {
       snapshot = await this.#client.stats();
@@ -51,6 +59,7 @@ export class Panel {
       this.#showOffline(error);
       return false;
     }
+    this.#switch.update(snapshot.switch, askedAt);
     this.#show(snapshot);
     return true;
   }
@@ -58,8 +67,8 @@ export class Panel {
   #show(snapshot) {
     const empty = !snapshot.models.length;
     this.#setLive(true);
-    this.#data.hidden = false;
-    this.#empty.hidden = !empty;
+    this.#data.hidden = this.#switch.element.hidden = false;
+    this.#empty.element.hidden = !empty;
     this.#callout.element.hidden = this.#legend.hidden = empty;
     this.#callout.showAdvice(snapshot.advice);
     this.#devices.update(snapshot.devices);
@@ -78,35 +87,29 @@ export class Panel {
   #setLive(live) {
     setText(this.#status, live ? "Live" : "Disconnected");
     this.element.dataset.connection = live ? "live" : "lost";
-    this.#data.inert = !live;
+    this.#data.inert = this.#switch.element.inert = !live;
   }
 }
 
-function emptyState() {
-  const strong = (text) => h("strong", {}, text);
-  return h(
-    "section",
-    { class: "pq-empty" },
-    h(
-      "div",
-      { "aria-hidden": true },
-      ...Array.from({ length: 18 }, () => h("i", { class: "pq-page pq-absent" })),
-    ),
-    h("h3", {}, "No paged model is loaded"),
-    h(
-      "p",
-      { class: "pq-muted" },
-      "Put ",
-      strong("Load Quantized Model"),
-      " in place of Load Diffusion Model and run the workflow. Its pages appear here as they fill.",
-    ),
-  );
+function swapButtons(commands) {
+  const buttons = commands.map((command) => {
+    const button = h("button", { type: "button" }, command.label);
+    button.addEventListener("click", () => command.function());
+    return button;
+  });
+  const note = h("p", { class: "pq-muted" }, "Each opens a copy in a new tab, with other loader nodes.");
+  return h("section", { class: "pq-swaps" }, h("h3", {}, "This workflow"), note, ...buttons);
 }
 
 function unpagedContent(models) {
   if (!models.length) return [];
-  const rows = models.map(({ name, loaded_bytes }) =>
-    h("li", { class: "pq-row" }, h("span", {}, name), h("span", { class: "pq-number" }, size(loaded_bytes))),
+  const rows = models.map((model) =>
+    h(
+      "li",
+      { class: "pq-row" },
+      h("span", {}, titleOf(model)),
+      h("span", { class: "pq-number" }, size(model.loaded_bytes)),
+    ),
   );
   return [
     h("h3", {}, "Not paged"),

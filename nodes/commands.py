@@ -1,0 +1,48 @@
+"""The panel's commands to a model, and what became of the last one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from .. import runtime
+from .host import safe_point, stock_pager
+
+# What each does to one of our models, and to one in the host's pager.
+ACTIONS: dict[str, tuple[Callable[[runtime.PagedModel], object], Callable[[int], None]]] = {
+    "prioritize": (lambda model: model.prioritize(), stock_pager.prioritize),
+    "release": (lambda model: model.release("released on request"), stock_pager.release),
+}
+
+_last: dict[int, tuple[str, Future[None]]] = {}
+
+
+def our_model(model_id: int) -> runtime.PagedModel | None:
+    return next((model for model in runtime.live_models() if model.id == model_id), None)
+
+
+def submit(action: str, model_id: int) -> Future[None]:
+    on_ours, on_hosts = ACTIONS[action]
+
+    def run() -> None:
+        # Looked up only now, so that a waiting command keeps no model alive.
+        model = our_model(model_id)
+        if model:
+            on_ours(model)
+        else:
+            on_hosts(model_id)
+
+    outcome = safe_point.submit(run)
+    _last[model_id] = action, outcome
+    return outcome
+
+
+def last(model_id: int) -> dict[str, Any] | None:
+    if model_id not in _last:
+        return None
+    action, outcome = _last[model_id]
+    if not outcome.done():
+        return {"action": action, "status": "queued", "error": None}
+    error = outcome.exception()
+    return {"action": action, "status": "failed" if error else "done", "error": error and str(error)}

@@ -1,0 +1,96 @@
+import { problemOf } from "./client.js";
+import { filler, h, setText } from "./dom.js";
+
+export const TAKE_OVER = {
+  label: "Run stock loaders on PagedQuant",
+  tooltip: "Applies to every prompt that this server gets. Workflows and pictures keep their stock nodes.",
+};
+/** What the switch gives to the loaders. The first value is the default. */
+export const OPTIONS = {
+  matmul: {
+    values: ["auto", "exact", "fast"],
+    tooltip: "As on Load Quantized Model, for the loaders that the switch takes over.",
+  },
+};
+
+/** The switch, its options, and the loaders that it had to leave alone. */
+export class SwitchView {
+  #client;
+  #sending = 0;
+  #changedAt = -Infinity;
+  #settings;
+  #toggle = h("input", { type: "checkbox", role: "switch" });
+  #menus = Object.entries(OPTIONS).map(([name, { values }]) =>
+    h("select", { name }, ...values.map((value) => h("option", {}, value))),
+  );
+  #options = h(
+    "div",
+    { class: "pq-options" },
+    ...this.#menus.map((menu) =>
+      h("label", { class: "pq-row pq-muted", title: OPTIONS[menu.name].tooltip }, menu.name, menu),
+    ),
+  );
+  #problem = h("p", { class: "pq-problem", role: "alert" });
+  #left = h("ul", { class: "pq-left" });
+  #fillLeft = filler(this.#left, (rows) => rows.map(leftRow));
+  element = h(
+    "section",
+    { class: "pq-switch" },
+    h("label", { class: "pq-row", title: TAKE_OVER.tooltip }, h("strong", {}, TAKE_OVER.label), this.#toggle),
+    this.#options,
+    this.#problem,
+    this.#left,
+  );
+
+  /** `onChange` hears of each state that is shown. */
+  constructor(client, onChange) {
+    this.#client = client;
+    this.onChange = onChange;
+    this.#toggle.addEventListener("change", () => this.send({ take_over: this.#toggle.checked }));
+    for (const menu of this.#menus)
+      menu.addEventListener("change", () => this.send({ [menu.name]: menu.value }));
+  }
+
+  /** An answer that was asked for before a change had arrived would flip the control back. */
+  update(state, askedAt) {
+    if (!this.#sending && askedAt > this.#changedAt) this.#show(state);
+    this.#fillLeft(leftAlone(state));
+  }
+
+  async send(changes) {
+    let settings = this.#settings;
+    this.#sending++;
+    try {
+      settings = await this.#client.setSwitch(changes);
+      setText(this.#problem, "");
+    } catch (error) {
+      setText(this.#problem, problemOf(error));
+    }
+    this.#sending--;
+    this.#changedAt = performance.now();
+    this.#show(settings);
+  }
+
+  #show(settings) {
+    this.#settings = settings;
+    this.#toggle.checked = settings.take_over;
+    this.#options.hidden = !settings.take_over;
+    for (const menu of this.#menus) if (menu.value !== settings[menu.name]) menu.value = settings[menu.name];
+    this.onChange(settings);
+  }
+}
+
+/** [what, why] */
+function leftAlone({ loaders, declined, error }) {
+  const left = (loaders ?? []).filter(({ reason }) => reason);
+  return [
+    error && ["The last prompt ran as it came", error],
+    loaders?.length === 0 && ["Nothing to take over", "the last prompt has no stock model or encoder loader"],
+    ...left.map(({ node, loader, reason }) => [`${loader} (node ${node}) is not taken over`, reason]),
+    ...declined.map(({ name, loader, reason }) => [`${name} is left to ${loader}`, reason]),
+  ].filter(Boolean);
+}
+
+function leftRow([what, why]) {
+  return h("li", {}, `${what}: `, h("span", { class: "pq-muted" }, `${why.replace(/\.$/, "")}.`));
+}
