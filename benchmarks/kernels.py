@@ -184,7 +184,6 @@ def linear_rows(tiles: bool) -> list[tuple[str, str, Planner, tuple[int, ...]]]:
         ("nvfp4", "native", chosen("native"), plain),
         (int8, "native as sm_75", chosen("native", capability=(7, 5)), plain),
         (int8, "native as sm_86", chosen("native", capability=(8, 6)), ranks),
-        (fp8, "native as sm_89", chosen("native", capability=(8, 9)), ranks[:2]),
         (int8, "native", chosen("native"), ranks),
         (fp8, "native", chosen("native"), ranks),
         ("asym_w4a8_int8", "native", chosen("native"), plain),

@@ -1,12 +1,12 @@
 """The vocabulary that fused blocks are written in. It knows layers, but no model.
 
-Nothing here writes to a tensor that it was not given as `out`, so a block that has to give up midway leaves
-its inputs as they came. `quant/fusion.py` describes the arguments.
+A block writes to its inputs last or never, so one that has to give up midway leaves them as they came.
+`quant/fusion.py` describes the arguments.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import torch
@@ -15,8 +15,8 @@ from torch import Tensor
 from ..quant.fusion import Activation, Form, Norm, Prepared, Prologue, Residual
 from ..quant.ops import passes
 
-# A feed-forward's hidden values take at most this much at a time. It depends on no card, so neither do the
-# bits, and a picture of a megapixel is one piece in every model.
+# A piece's values take at most this much. It depends on no card, so neither do the bits, and a picture of a
+# megapixel is one piece in every model.
 PIECE_BYTES = 320 << 20
 # Pieces end where the matmuls' tiles do.
 _PIECE_ROWS = 256
@@ -69,6 +69,21 @@ def linear(
     return out
 
 
+def linear_of_pieces(layer: OpenLayer, pieces: Iterable[tuple[slice, Tensor]], residual: Residual) -> Tensor:
+    """`linear` for a batch of one whose input comes in runs of tokens, of which only the codes are kept."""
+    (x, gate, entries), prepared = residual, []
+    for rows, values in pieces:
+        prepared.append((rows, passes.prepare(Prologue(values), layer.form(x.dtype))))
+        del values  # or the next piece would be made beside it
+    if len(prepared) > 1:
+        layer.expect_repeats()
+    out = x.new_empty(x.shape)
+    for rows, piece in prepared:
+        own = Residual(x[:, rows], gate, None if entries is None else entries[rows])
+        layer.multiply(piece, x.dtype, out[:, rows], own)
+    return out
+
+
 def feed_forward(
     ups: Sequence[OpenLayer],
     activation: Activation,
@@ -77,47 +92,47 @@ def feed_forward(
     gate: Tensor | None,
     post_norm: Norm | None = None,
     saturate: bool = False,
+    out: Tensor | None = None,
 ) -> None:
-    """Adds `gate * down(activation(up(source)))` to the source's contiguous x, in place and in pieces.
+    """Adds `gate * down(activation(up(source)))` to the source's x, in pieces: in place, or into `out`.
 
     The activation is gated where there are two `ups`, or one that is twice as wide as `down` takes.
     """
-    x, entries = source.x, source.entries
-    row_bytes = sum(layer.shape[0] for layer in ups) * x.itemsize
-    for piece, own_gate in _pieces(source, gate, row_bytes):
-        if piece is not source:
-            down.expect_repeats()
-            entries = piece.entries
+
+    def add(piece: Prologue, own_gate: Tensor | None, own_out: Tensor) -> None:
         hidden = linears(ups, piece)
         if hidden[0].shape[2] != down.shape[1]:
             hidden = list(hidden[0].chunk(2, dim=2))
         times = hidden[1] if len(hidden) > 1 else None
         activated = Prologue(hidden[0], activation=activation, times=times, saturate=saturate)
-        linear(down, activated, Residual(piece.x, own_gate, entries), piece.x, post_norm)
-        del hidden, times, activated  # or the next piece's would be made beside them
+        linear(down, activated, Residual(piece.x, own_gate, piece.entries), own_out, post_norm)
 
-
-def _pieces(
-    source: Prologue, gate: Tensor | None, row_bytes: int
-) -> Iterator[tuple[Prologue, Tensor | None]]:
-    items, tokens, _ = source.x.shape
-    most_rows = max(PIECE_BYTES // row_bytes // _PIECE_ROWS, 1) * _PIECE_ROWS
-    if items * tokens <= most_rows:
-        yield source, gate
+    x, entries = source.x, source.entries
+    out, (items, tokens, _) = x if out is None else out, x.shape
+    row_bytes = sum(layer.shape[0] for layer in ups) * x.itemsize
+    if items * tokens <= _most_rows(row_bytes):
+        add(source, gate, out)
         return
-    count = -(-tokens // most_rows)
-    step = -(-tokens // (count * _PIECE_ROWS)) * _PIECE_ROWS
-    items_at_once = max(most_rows // tokens, 1)
+    down.expect_repeats()
+    items_at_once = max(_most_rows(row_bytes) // tokens, 1)
     for first in range(0, items, items_at_once):
         chosen = slice(first, first + items_at_once)
         scale, shift, own_gate = (
             table if table is None or len(table) == 1 else table[chosen]
             for table in (source.scale, source.shift, gate)
         )
-        for start in range(0, tokens, step):
-            rows = slice(start, start + step)
-            entries = None if source.entries is None else source.entries[rows]
-            yield (
-                source._replace(x=source.x[chosen, rows], scale=scale, shift=shift, entries=entries),
-                own_gate,
-            )
+        for rows in runs_of_tokens(tokens, row_bytes):
+            own_entries = None if entries is None else entries[rows]
+            piece = source._replace(x=x[chosen, rows], scale=scale, shift=shift, entries=own_entries)
+            add(piece, own_gate, out[chosen, rows])
+
+
+def runs_of_tokens(tokens: int, row_bytes: int) -> list[slice]:
+    """The fewest pieces of about equal size, for work that needs `row_bytes` for each token."""
+    count = -(-tokens // _most_rows(row_bytes))
+    step = -(-tokens // (count * _PIECE_ROWS)) * _PIECE_ROWS
+    return [slice(start, start + step) for start in range(0, tokens, step)]
+
+
+def _most_rows(row_bytes: int) -> int:
+    return max(PIECE_BYTES // row_bytes // _PIECE_ROWS, 1) * _PIECE_ROWS

@@ -140,7 +140,7 @@ class PagedLayer:
         return self._use(PagedLayer._bind_product, dtype, (x, out, residual))
 
     def expect_repeats(self) -> None:
-        """This layer's feed-forward is about to work in pieces, and so will the model's others."""
+        """This layer is about to work in pieces, and so will its like in the model's other blocks."""
         if not self.model.pager.in_loop(self.index):
             self.model.expect_loops()
 

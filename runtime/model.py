@@ -60,8 +60,8 @@ class PagedModel:
         self.stepping = False
         self.adapter_bytes = 0
         self.constant_bytes = 0
-        #: The layers of each feed-forward that a fused block or another pack may run in pieces.
-        self.feed_forwards: list[frozenset[int]] = []
+        #: The layers of each part, such as a feed-forward, that a block or another pack may run in pieces.
+        self.likely_loops: list[frozenset[int]] = []
         #: Which blocks are fused, and why not, as the statistics give it.
         self.block_report: list[dict[str, Any]] = []
         self._page_size = page_size or settings().page_size
@@ -138,7 +138,7 @@ class PagedModel:
         self.pager.expect_loops([])  # the next prompt may be of another size
 
     def expect_loops(self) -> None:
-        self.pager.expect_loops(self.feed_forwards)
+        self.pager.expect_loops(self.likely_loops)
 
     def note_patch_change(self) -> None:
         self._patches_staged = False

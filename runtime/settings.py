@@ -13,6 +13,7 @@ from .. import aimdo
 class Settings:
     page_size: int
     verify: bool
+    fuse: bool
 
 
 @functools.cache
@@ -20,4 +21,5 @@ def settings() -> Settings:
     page_size = os.environ.get("PAGED_QUANT_PAGE_SIZE") or str(aimdo.PAGE_SIZE)
     if not page_size.isdecimal() or not int(page_size):
         raise ValueError(f"PAGED_QUANT_PAGE_SIZE is {page_size!r}. Give a number of bytes, or unset it.")
-    return Settings(int(page_size), os.environ.get("PAGED_QUANT_VERIFY", "0") not in ("", "0"))
+    verify = os.environ.get("PAGED_QUANT_VERIFY", "0") not in ("", "0")
+    return Settings(int(page_size), verify, os.environ.get("PAGED_QUANT_FUSE") != "0")

@@ -71,12 +71,14 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
     def get_free_memory(self, device: torch.device) -> int:
         """The sampler batches by this, and batching changes the bits. So it is the same on every card.
 
-        Only a card with less to give says so, since finishing matters more.
+        Only a card with less to give says so, since finishing matters more. Inside a step it is the model
+        that asks, to place a cache.
         """
         held = sum(
             model.pager.vbar.loaded_size() + model.pager.ring_bytes for model in registry.lowest_first(device)
         )
-        return min(int(super().get_free_memory(device)) + held, _BATCH_BUDGET)
+        free = int(super().get_free_memory(device)) + held
+        return free if self.paged.stepping else min(free, _BATCH_BUDGET)
 
     def _load_list(self, *args: Any, **kwargs: Any) -> list[Any]:
         return [item for item in super()._load_list(*args, **kwargs) if not isinstance(item[-2], Paged)]

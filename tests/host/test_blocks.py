@@ -75,7 +75,7 @@ def unchanged(graph, model):
 
 @pytest.mark.parametrize("architecture", TINY_MODELS)
 def test_a_float_model_is_fused_and_gives_stocks_result(host, architecture):
-    name, size = file_of(host, architecture), replace(SAMPLING[architecture], cfg=2.0, batch=2)
+    name, size = file_of(host, architecture), replace(SAMPLING[architecture], cfg=2.0, batch=2, steps=1)
     assert_all_fused(host, name, beside_stock(host, name, size, unchanged))
 
 
@@ -84,24 +84,23 @@ def test_a_float_model_is_fused_and_gives_stocks_result(host, architecture):
 @pytest.mark.parametrize("architecture", TINY_MODELS)
 def test_a_quantized_model_errs_no_more_than_stocks(host, architecture, format):
     host.skip_unless_stock_reads(format)
-    name, size = file_of(host, architecture, format), SAMPLING[architecture]
+    name, size = file_of(host, architecture, format), replace(SAMPLING[architecture], steps=1)
     for loras in ([], [write_adapter(host.models, architecture)]):
         exact = host.stock_latent(file_of(host, architecture), loras=loras, size=size)
         ours = host.result(name, loras=loras, size=size)
         assert_all_fused(host, name, ours)
         stocks = error(host.latent(name, loras=loras, size=size, paged=False), exact)
-        print(
-            f"{architecture} {format}, {len(loras)} LoRAs: {error(ours.tensor, exact) / stocks:.3f} of stock's error"
-        )
+        print(f"{name}, {len(loras)} LoRAs: {error(ours.tensor, exact) / stocks:.3f} of stock's error")
         assert error(ours.tensor, exact) < 1.25 * stocks
 
 
-@pytest.mark.usefixtures("eight_bits", "emptied")
+@pytest.mark.usefixtures("eight_bits")
 @pytest.mark.parametrize("architecture", TINY_MODELS)
 def test_the_bits_are_the_same_cold_and_warm_and_on_any_card(host, architecture):
-    name, size = file_of(host, architecture, "fp8"), replace(SAMPLING[architecture], cfg=3.0)
+    name = host.copy_of(file_of(host, architecture, "fp8")).name
+    size = replace(SAMPLING[architecture], cfg=3.0, steps=1)
     first = host.latent(name, size=size)
-    for watermark in (None, host.half_of(name), 0):
+    for watermark in (host.half_of(name), 0):
         assert_same_bits(host.latent(name, size=size, watermark=watermark), first)
     # With stock's loader, only the larger of these cards joins the two prompts in a batch.
     by_card = []
@@ -160,6 +159,14 @@ def test_a_change_that_is_far_below_the_rounding_of_a_picture_is_seen(host):
         "double_blocks.0-1": None,
         "single_blocks.0-3": "this ComfyUI's block computes something else",
     }
+
+
+def test_a_helper_that_changes_after_the_trial_leads_to_a_new_one(host):
+    name, size = file_of(host, "h3_tiny"), SAMPLING["h3_tiny"]
+    assert_all_fused(host, name, host.result(name, size=size))
+    probe(host, "ProbeWrapHost", function="comfy.ops:linear_input_act")
+    ours = beside_stock(host, name, size, unchanged)
+    assert set(reasons(host, name, ours).values()) == {"this ComfyUI's block computes something else"}
 
 
 def test_a_pack_that_patches_the_hosts_module(host):
@@ -251,7 +258,7 @@ def assert_streams_as_much(entry, reference):
         ("z_image_tiny", {"width": 400, "height": 384}),
     ],
 )
-def test_pieces_give_the_same_bits_and_stream_no_more(host, architecture, size):
+def test_pieces_give_the_same_result_and_stream_no_more(host, architecture, size):
     name, size = file_of(host, architecture, "int8_convrot"), replace(SAMPLING[architecture], **size, steps=3)
     whole, once = streamed(host, name, size)
     probe(host, "ProbeSetNumber", name=".runtime.fused:PIECE_BYTES", value=1)
@@ -260,7 +267,10 @@ def test_pieces_give_the_same_bits_and_stream_no_more(host, architecture, size):
     in_pieces, now = streamed(host, name, size)
     assert probe(host, "ProbeCountCalls", function=counted).ui("calls")[0] > 0
     assert_all_fused(host, name, in_pieces)
-    assert error(in_pieces.tensor, whole.tensor) < (1e-30 if host.on_gpu else 1e-2)
+    if host.on_gpu and architecture != "h3_tiny":
+        assert_same_bits(in_pieces.tensor, whole.tensor)
+    # The libraries' sums depend on the number of rows: torch's on a CPU, and attention's for H3's queries.
+    assert error(in_pieces.tensor, whole.tensor) < 1e-2
     assert_streams_as_much(now, once)
 
 

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from paged_quant.benchmarks.packed_weights import FORMATS, on_device, random_weight
-from paged_quant.quant import WRITABLE_FORMATS, quantize
+from paged_quant.quant import quantize
 from paged_quant.quant.kernels import readers
 from paged_quant.quant.kernels.card import describe
 from paged_quant.quant.kernels.convert import Converter, RowQuantizer
 from paged_quant.quant.kernels.launcher import current_stream
 from paged_quant.quant.ops import plan_quantize, twins
+from paged_quant.quant.ops.quantizers import KERNEL_FORMATS
 from paged_quant.quant.rounding import cast_to_fp8
 from paged_quant.tests.kernels.support import BF16, F16, F32, GPU, assert_same_bits, normal
 
@@ -21,12 +22,12 @@ E4M3 = torch.float8_e4m3fn
 
 
 @pytest.mark.parametrize(("n", "k", "dtype"), [(131, 1280, BF16), (5, 77, F32), (33, 80, F16)])
-@pytest.mark.parametrize("format", WRITABLE_FORMATS)
+@pytest.mark.parametrize("format", KERNEL_FORMATS)
 def test_weights(format, n, k, dtype):
     values = (normal(n, k, dtype=F32) * torch.logspace(-4, 1, n).unsqueeze(1)).to(dtype)
     values[1], values[2, :40] = 0.0, -0.0
     plan = plan_quantize(format, GPU, "native")
-    assert plan.kernel.startswith("torch" if format == "asym_w4a8_int8" else "native"), plan.reason
+    assert plan.kernel.startswith("native"), plan.reason
     packed, expected = plan(values), quantize(values, format)
     assert (packed.layout, packed.shape, packed.options) == (
         expected.layout,

@@ -6,7 +6,7 @@ import functools
 import importlib
 import inspect
 import textwrap
-from types import MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import comfy.model_base
@@ -44,12 +44,15 @@ class ProbeEditHost(Probe):
 
     def run(self, function: str, old: str, new: str, nonce: str) -> tuple[()]:
         owner, name = _resolve(function)
-        original, made = getattr(owner, name), dict[str, Any]()
+        original = getattr(owner, name)
         source = textwrap.dedent(inspect.getsource(original))
         if old not in source:
             raise ValueError(f"{function} has no {old!r}")
-        exec(source.replace(old, new), original.__globals__, made)
-        _set_until_restored(owner, name, made[name])
+        module = compile(source.replace(old, new), original.__code__.co_filename, "exec")
+        code = next(constant for constant in module.co_consts if isinstance(constant, CodeType))
+        _set_until_restored(
+            owner, name, FunctionType(code, original.__globals__, name, original.__defaults__)
+        )
         return ()
 
 

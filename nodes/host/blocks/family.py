@@ -44,5 +44,7 @@ class Family:
     forward: Callable[..., Any]
     #: The arguments of a call for each path through `forward`.
     samples: Callable[[Any, Samples], Iterator[dict[str, Any]]]
-    #: The names of the block's feed-forwards.
-    feed_forwards: tuple[str, ...] = ()
+    #: The names of the parts that may run in pieces, such as a feed-forward.
+    in_pieces: tuple[str, ...] = ()
+    #: `forward` guards against fp16's overflows as the host does. A trial in f32 cannot show that.
+    guards_fp16: bool = False

@@ -15,7 +15,7 @@ from ....runtime.fused import feed_forward, linear, linears
 from .family import Family, Samples
 from .vocabulary import attend, by_heads, entries_of, heads_first_rope, norm_of, require, turn
 
-Spans = list[tuple[int, int, int]] | None
+Spans = list[tuple[int, int | None, int]] | None
 
 
 def double_block(
@@ -30,6 +30,7 @@ def double_block(
     modulation_dims_txt: Spans = None,
 ) -> tuple[Tensor, Tensor]:
     img_mods, txt_mods = (block.img_mod(vec), block.txt_mod(vec)) if block.modulation else vec
+    img, txt = img.contiguous(), txt.contiguous()  # some models hand over a convolution's result, transposed
     items, texts, width = txt.shape
     streams = [
         ("img", img, img_mods, _entries(img, img_mods[0], modulation_dims_img), slice(texts, None)),
@@ -53,13 +54,13 @@ def double_block(
         x = linear(projection, Prologue(attended[:, tokens]), Residual(x, first.gate, entries))
         source = Prologue(x, norm_of(parts[f"{name}_norm2"], x), second.scale, second.shift, entries)
         mlp = parts[f"{name}_mlp"]
-        if not isinstance(mlp, torch.nn.Sequential):
+        if "gate_proj" in mlp._modules:
             ups = [mlp.gate_proj.layer, mlp.up_proj.layer]
             feed_forward(ups, "silu", mlp.down_proj.layer, source, second.gate)
         else:
             up, activation, down = mlp
-            name = "gelu" if isinstance(activation, torch.nn.GELU) else "silu"
-            feed_forward([up.layer], name, down.layer, source, second.gate)  # type: ignore[arg-type]
+            is_gelu = isinstance(activation, torch.nn.GELU)
+            feed_forward([up.layer], "gelu" if is_gelu else "silu", down.layer, source, second.gate)
         results.append(x)
     return results[0], _finite(results[1])
 
@@ -73,6 +74,7 @@ def single_block(
     attn_mask: Tensor | None = None,
     modulation_dims: Spans = None,
 ) -> Tensor:
+    x = x.contiguous()
     mod = block.modulation(vec)[0] if block.modulation else vec
     width, entries = x.shape[2], _entries(x, mod, modulation_dims)
     source = Prologue(x, norm_of(block.pre_norm, x), mod.scale, mod.shift, entries)
@@ -138,13 +140,19 @@ def _single_samples(block: Any, draw: Samples) -> Iterator[dict[str, Any]]:
 
     yield call(1)
     yield call(2) | {
-        "modulation_dims": [(0, 3, 0), (3, 5, 1)],
+        "modulation_dims": [(0, 3, 0), (3, None, 1)],
         "attn_mask": draw.normal(2, 1, 5, 5),
         "pe": None,
     }
 
 
 FAMILIES = (
-    Family("comfy.ldm.flux.layers.DoubleStreamBlock", double_block, _double_samples, ("img_mlp",)),
-    Family("comfy.ldm.flux.layers.SingleStreamBlock", single_block, _single_samples),
+    Family(
+        "comfy.ldm.flux.layers.DoubleStreamBlock",
+        double_block,
+        _double_samples,
+        ("img_mlp",),
+        guards_fp16=True,
+    ),
+    Family("comfy.ldm.flux.layers.SingleStreamBlock", single_block, _single_samples, guards_fp16=True),
 )

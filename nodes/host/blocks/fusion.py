@@ -1,7 +1,7 @@
 """Seats our forwards in a model's blocks, and reports on them.
 
-Each block is given a subclass of its own class. The host's classes stay as they are, and a forward that
-another pack sets on the block outranks ours, or wraps it.
+For the length of a step, each block is given a subclass of its own class. The host's classes stay as they
+are, other nodes see the blocks as the host built them, and a forward that one sets on a block outranks ours.
 """
 
 from __future__ import annotations
@@ -17,10 +17,12 @@ from torch import nn
 
 from ....runtime import PagedModel
 from ....runtime.modules import outside_graphs
+from ....runtime.settings import settings
 from ..layers import Paged
-from . import flux, h3, input_act, krea2, ltx, qwen_image, wan, z_image
+from . import flux, h3, krea2, ltx, qwen_image, wan, z_image
+from .input_act import served_class
 from .seat import Seat
-from .tampering import is_replaced, subclass
+from .tampering import host_class, is_replaced, subclass
 from .trial import Verdict
 
 log = logging.getLogger("paged_quant")
@@ -47,32 +49,31 @@ class Fusion:
         self._paged = paged
         self._verdicts: dict[str, Verdict] = {}
         self._seats: list[tuple[str, nn.Module, Seat]] = []
+        #: Each module that has a subclass of ours during a step, with its own class and that one.
+        self._swaps: list[tuple[nn.Module, type, type]] = []
         self._reasons: dict[str, str | None] = {}
         self._logged: set[str] = set()
-        blocks = [
-            (path.removeprefix("diffusion_model."), module, family)
-            for path, module in model.named_modules()
-            if (family := FAMILIES.get(f"{type(module).__module__}.{type(module).__name__}"))
-        ]
-        input_act.install(model, skip={block for _, block, _ in blocks})
-        for name, block, family in blocks:
-            block.__class__ = _seated_class(type(block))
-            seat = vars(block)["paged_quant_seat"] = Seat(block, family, paged, self._verdicts)
-            self._seats.append((name, block, seat))
-            for part in filter(None, map(block._modules.get, family.feed_forwards)):
-                layers = (each.layer for each in part.modules() if isinstance(each, Paged))
-                paged.feed_forwards.append(frozenset(layer.index for layer in layers if layer))
+        for path, module in model.named_modules() if settings().fuse else ():
+            kind: Any = type(module)
+            family = FAMILIES.get(f"{kind.__module__}.{kind.__name__}")
+            if ours := _seated_class(kind) if family else served_class(kind):
+                self._swaps.append((module, kind, ours))
+            if family:
+                seat = vars(module)["paged_quant_seat"] = Seat(module, family, paged, self._verdicts)
+                self._seats.append((path.removeprefix("diffusion_model."), module, seat))
+                paged.likely_loops += [_layers_of(module, part) for part in family.in_pieces]
 
     @contextlib.contextmanager
     def step(self, options: dict[str, Any]) -> Iterator[None]:
         """Around one call of the model, inside its pager's step."""
         self._verdicts.clear()
-        replaced = {name for name, block, _ in self._seats if is_replaced(block, "forward")}
-        if replaced:
-            self._paged.expect_loops()
-        for _, _, seat in self._seats:
-            seat.was_called = False
-        yield
+        with self._subclasses():
+            replaced = {name for name, block, _ in self._seats if _is_taken(block)}
+            if replaced:
+                self._paged.expect_loops()
+            for _, _, seat in self._seats:
+                seat.was_called = False
+            yield
         # A block that a cache has skipped keeps what was last said of it.
         reasons = dict(self._reasons)
         for name, _, seat in self._seats:
@@ -85,6 +86,21 @@ class Fusion:
         if reasons != self._reasons:
             self._reasons = reasons
             self._report()
+
+    @contextlib.contextmanager
+    def _subclasses(self) -> Iterator[None]:
+        swapped = [swap for swap in self._swaps if type(swap[0]) is swap[1]]
+        for module, _, ours in swapped:
+            # Taking a patch off leaves the host's method on the instance, where it would hide ours.
+            if "forward" in vars(module) and not is_replaced(module, "forward"):
+                del vars(module)["forward"]
+            object.__setattr__(module, "__class__", ours)
+        try:
+            yield
+        finally:
+            for module, host, ours in swapped:
+                if type(module) is ours:
+                    object.__setattr__(module, "__class__", host)
 
     def _report(self) -> None:
         def kind(name: str) -> tuple[str, str | None]:
@@ -102,3 +118,13 @@ class Fusion:
                 self._logged.add(reason)
                 log.info("PagedQuant: %s of %s runs unfused: %s.", names, self._paged.name, reason)
         self._paged.block_report = report
+
+
+def _is_taken(block: nn.Module) -> bool:
+    return host_class(block) is type(block) or "forward" in vars(block)
+
+
+def _layers_of(block: nn.Module, part: str) -> frozenset[int]:
+    """Empty where this ComfyUI's block has no such part."""
+    inside = (module for path, module in block.named_modules() if f"{path}.".startswith(f"{part}."))
+    return frozenset(module.layer.index for module in inside if isinstance(module, Paged) and module.layer)

@@ -1,15 +1,15 @@
 """Serves the host's `linear_input_act` from our layers, in any model.
 
 The host folds an activation, a norm and a residual only into its own class of weight, and offers no hook. So
-a module whose method calls that function is given a subclass that runs the same code with another `comfy`
-among its globals. Nothing changes for any other model.
+a module whose method calls that function is given, during each step, a subclass that runs the same code with
+another `comfy` among its globals. Nothing changes for any other model.
 """
 
 from __future__ import annotations
 
 import dis
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -41,14 +41,8 @@ class _Overlay:
         return getattr(self._module, name)
 
 
-def install(model: nn.Module, skip: Collection[nn.Module] = ()) -> None:
-    for module in model.modules():
-        if module not in skip and (served := _served_class(type(module))):
-            module.__class__ = served
-
-
 @functools.cache
-def _served_class(host: type) -> type | None:
+def served_class(host: Any) -> type | None:
     if not host.__module__.startswith("comfy."):
         return None
     members = {name: value for base in reversed(host.__mro__) for name, value in vars(base).items()}
@@ -137,6 +131,7 @@ def _fused(
         source = Prologue(rows)
 
     shape = (*x.shape[:-1], linear.out_features)
+    require((residual is None) == (residual_scale is None), "a residual comes with a scale")
     if residual is None or residual_scale is None:
         return fused.linear(linear.layer, source).view(shape)
     gate = residual_scale[(None,) * (3 - residual_scale.ndim)]
@@ -157,7 +152,7 @@ def _agrees(
         return False
     draw = Samples()
     layer, x = StandIn(16, 32, draw), draw.tokens(2, 3, 64 if input_act == "swiglu" else 32)
-    known = {
+    known: dict[str, Any] = {
         "act_weight": draw.normal(32),
         "act_eps": 1e-5,
         "residual": draw.normal(2, 3, 16),

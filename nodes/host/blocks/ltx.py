@@ -12,7 +12,7 @@ from torch import Tensor
 from ....quant.fusion import Norm, Prologue, Residual, Rope
 from ....runtime.fused import feed_forward, linear, linears
 from .family import Family, Samples
-from .vocabulary import attend, entries_in_runs, on, turn
+from .vocabulary import attend, entries_in_runs, on, preference_of, turn
 
 _NORM = Norm(1e-6)
 #: The host's table of rotations, and whether it is split.
@@ -78,17 +78,18 @@ def block_forward(
 
         def sources(first: int) -> Iterator[Prologue]:
             for stream, own in ((video, of_video), (audio, of_audio)):
-                yield Prologue(stream, _NORM, *own.rows(first, first + 2), own.entries)
+                scale, shift = own.rows(first, first + 2)
+                yield Prologue(stream, _NORM, scale, shift, own.entries)
 
         if video_hears:
             gates, (queries, keys) = _Modulations(video_table[4:], v_cross_gate_timestep, video), sources(0)
-            residual = Residual(video, *gates.rows(0, 1), gates.entries)
+            residual = Residual(video, gates.rows(0, 1)[0], gates.entries)
             _attention(
                 block.audio_to_video_attn, queries, keys, v_cross_pe, a_cross_pe, None, options, residual
             )
         if audio_sees:
             gates, (keys, queries) = _Modulations(audio_table[4:], a_cross_gate_timestep, audio), sources(2)
-            residual = Residual(audio, *gates.rows(0, 1), gates.entries)
+            residual = Residual(audio, gates.rows(0, 1)[0], gates.entries)
             _attention(
                 block.video_to_audio_attn, queries, keys, a_cross_pe, v_cross_pe, None, options, residual
             )
@@ -177,18 +178,19 @@ def _attention(
 
 
 def _attend(attention: Any, qkv: list[Tensor], mask: Any, options: dict[str, Any]) -> Tensor:
-    heads, precision = attention.heads, attention.attn_precision
+    host, heads = sys.modules["comfy.ldm.lightricks.model"], attention.heads
+    more = {"attn_precision": attention.attn_precision}
     if mask is None or isinstance(mask, Tensor):
-        host = sys.modules["comfy.ldm.modules.attention"]
-        return attend(host, attention, qkv, heads, options, mask=mask, attn_precision=precision)
-    guided = sys.modules["comfy.ldm.lightricks.model"]._attention_with_guide_mask
-    attended: Tensor = guided(*qkv, heads, mask, attn_precision=precision, transformer_options=options)
+        name = "comfy.ldm.modules.attention.optimized_attention"
+        return attend(host, attention, qkv, heads, options, name, mask=mask, **more)
+    more |= preference_of(attention)
+    attended: Tensor = host._attention_with_guide_mask(*qkv, heads, mask, transformer_options=options, **more)
     return attended
 
 
 def _samples(block: Any, draw: Samples) -> Iterator[dict[str, Any]]:
     host, base = sys.modules["comfy.ldm.lightricks.av_model"], sys.modules["comfy.ldm.lightricks.model"]
-    rows, video, audio = *block.scale_shift_table.shape, block.audio_scale_shift_table.shape[1]
+    (rows, video), audio = block.scale_shift_table.shape, block.audio_scale_shift_table.shape[1]
 
     def call(split: bool, frame: int | None) -> dict[str, Any]:
         def pe(attention: Any, tokens: int) -> Pe:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import nn
 from ....quant.ops import Unsupported
 from ....runtime import PagedModel
 from .family import Family
-from .tampering import Parts, host_class, host_code
+from .tampering import Parts, host_class, host_code, names_in
 from .trial import Verdict, try_block
 
 # Blocks that are built alike and run the same code share one trial, in every model.
@@ -58,13 +59,21 @@ class Seat:
         try:
             arguments = self._admit(block, host_forward, args, kwargs)
             comfy.ops.run_every_op()
-            result = self._family.forward(block, **arguments)
+            result = self._run_ours(block, arguments)
         except Unsupported as refusal:
             self.reason = str(refusal)
         else:
             self.reason = None
             return result
         return host_forward(block, *args, **kwargs)
+
+    def _run_ours(self, block: nn.Module, arguments: dict[str, Any]) -> Any:
+        try:
+            return self._family.forward(block, **arguments)
+        except Unsupported as refusal:
+            # Its like would get as far and give up too, so they do not start in this step.
+            self._verdicts[self._build] = Verdict(str(refusal))
+            raise
 
     def _admit(
         self,
@@ -106,12 +115,19 @@ class Seat:
         if isinstance(code, str):
             self._paged.expect_loops()
             verdict = Verdict(f"another pack has replaced {code}")
+        elif self._paged.dtype is torch.float16 and not self._family.guards_fp16 and _has_fp16_branch(code):
+            verdict = Verdict("this ComfyUI's block treats fp16 in a way of its own")
         else:
             if (self._build, code) not in _TRIALS:
                 _TRIALS[self._build, code] = try_block(self._family, block, host_forward)
             verdict = _TRIALS[self._build, code]
         self._verdicts[self._build] = verdict
         return verdict
+
+
+def _has_fp16_branch(code: tuple[Any, ...]) -> bool:
+    of_models = (each for each in code if f"{os.sep}ldm{os.sep}" in getattr(each, "co_filename", ""))
+    return any(name in ("float16", "half") for each in of_models for name in names_in(each))
 
 
 def _settings(path: str, module: nn.Module) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -18,6 +18,7 @@ _MODELS = "comfy.ldm."
 # The fused blocks call the host's attention, so what is inside it may change freely.
 _ATTENTION = "comfy.ldm.modules.attention"
 _TRUSTED = ("comfy", "comfy_kitchen", "torch", "einops", "math", "builtins")
+_OURS = Paged.__module__
 
 
 def subclass(host: type, **methods: Any) -> type:
@@ -25,17 +26,17 @@ def subclass(host: type, **methods: Any) -> type:
     return type(host.__name__, (host,), {"__module__": host.__module__, "paged_quant_host": host, **methods})
 
 
-def host_class(module: nn.Module) -> type:
+def host_class(module: Any) -> type:
     """The module's class, without the subclass that we may have given it."""
     kind: type = vars(type(module)).get("paged_quant_host", type(module))
     return kind
 
 
-def is_replaced(module: nn.Module, name: str) -> bool:
+def is_replaced(module: Any, name: str) -> bool:
     """Whether the instance has a method of its own. Taking a patch off leaves the class's in that place."""
     own = vars(module).get(name)
     if isinstance(own, MethodType) and own.__self__ is module:
-        return own.__func__ is not getattr(type(module), name)
+        return own.__func__ is not getattr(host_class(module), name)
     return own is not None
 
 
@@ -47,20 +48,22 @@ class Parts:
         self._block = weakref.ref(block)
         self._whole = self._describe(block)
         self._parts = [(path, part, *self._describe(part)) for path, part in block.named_modules() if path]
-        self._paged = [(path, part) for path, part, *_ in self._parts if isinstance(part, Paged)]
-        self.classes = tuple(dict.fromkeys(map(host_class, block.modules())))
+        self._paged: list[tuple[str, Any]] = [
+            (path, part) for path, part, *_ in self._parts if isinstance(part, Paged)
+        ]
+        self.classes = tuple(dict.fromkeys(map(type, block.modules())))
 
     @staticmethod
     def _describe(module: nn.Module) -> tuple[type, dict[str, Any], frozenset[str]]:
         methods = (
             name for name, value in vars(host_class(module)).items() if isinstance(value, FunctionType)
         )
-        return type(module), dict(module._modules), frozenset(("forward", *methods))
+        return host_class(module), dict(module._modules), frozenset(("forward", *methods))
 
     def changed(self, block: nn.Module) -> str | None:
         """What another pack has changed, if anything. Its hooks on the whole block run around ours."""
         kind, children, methods = self._whole
-        if block is not self._block() or type(block) is not kind or block._modules != children:
+        if block is not self._block() or host_class(block) is not kind or block._modules != children:
             return "parts"
         for name in methods.intersection(vars(block)) - {"forward"}:
             if is_replaced(block, name):
@@ -68,7 +71,7 @@ class Parts:
         for path, part, kind, children, methods in self._parts:
             state = part.__dict__
             if (
-                type(part) is not kind
+                (type(part) is not kind and host_class(part) is not kind)
                 or state["_modules"] != children
                 or state["_forward_hooks"]
                 or state["_forward_pre_hooks"]
@@ -90,23 +93,54 @@ class Parts:
         return None
 
 
-def host_code(classes: Iterable[type]) -> tuple[CodeType, ...] | str:
-    """The code that these classes' forwards run, or the name of a function there that is another pack's."""
-    found: dict[CodeType, None] = {}
-    waiting = [(kind, "forward", kind.forward) for kind in classes if kind.__module__.startswith(_MODELS)]  # type: ignore[attr-defined]
+def host_code(classes: Iterable[Any]) -> tuple[Any, ...] | str:
+    """The code that these classes' forwards run, or the name of what in it is another pack's.
+
+    Packs often wrap the host's general helpers, such as those of `comfy.ops`. Those are listed whoever wrote
+    them, so that a change there leads to a new trial.
+    """
+    found: dict[Any, None] = {}
+    waiting = []
+    for kind in classes:
+        if kind.__module__.startswith(_MODELS):
+            waiting.append((kind, "forward", kind.forward))
+        elif not _is_trusted(kind.__module__) and not kind.__module__.startswith(_OURS):
+            return f"a part by its own {kind.__name__}"
     while waiting:
         kind, name, function = waiting.pop()
         home = home_of(function)
-        if home.partition(".")[0] not in _TRUSTED:
+        if not _is_trusted(home):
             return f"{kind.__name__}'s {name}"
         if not home.startswith(_MODELS) or home == _ATTENTION or function.__code__ in found:
             continue
         found[function.__code__] = None
-        for used in names_in(function.__code__):
-            for value in (function.__globals__.get(used), getattr(kind, used, None)):
+        names = tuple(dict.fromkeys(names_in(function.__code__)))
+        for namespace in _namespaces(function.__globals__, names):
+            for used in names:
+                value, own = namespace.get(used), namespace["__name__"].startswith(_MODELS)
                 if callable(value) and not isinstance(value, type):
-                    waiting.append((kind, used, value))
+                    if own:
+                        waiting.append((kind, used, value))
+                    else:
+                        found[getattr(value, "__code__", type(value))] = None
+        methods = ((used, getattr(kind, used, None)) for used in names)
+        waiting += [(kind, used, value) for used, value in methods if isinstance(value, FunctionType)]
     return tuple(found)
+
+
+def _namespaces(first: dict[str, Any], names: tuple[str, ...]) -> list[dict[str, Any]]:
+    """A function's globals, and those of each of the host's modules that it may reach by these names."""
+    reached = [first]
+    for namespace in reached:
+        for value in map(namespace.get, names):
+            is_hosts = isinstance(value, ModuleType) and value.__name__.startswith("comfy")
+            if is_hosts and not any(vars(value) is seen for seen in reached):
+                reached.append(vars(value))
+    return reached
+
+
+def _is_trusted(module: str) -> bool:
+    return module.partition(".")[0] in _TRUSTED
 
 
 def home_of(function: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 
 from ....quant.fusion import Norm, Rope
 from ....quant.ops import Unsupported, passes
+
+_EXACT_ATTENTION = ("pytorch", "flash", "xformers", "split", "sub_quad")
 
 
 def on(x: Tensor, parameter: Tensor) -> Tensor:
@@ -39,12 +42,12 @@ def require(condition: object, otherwise: str) -> None:
         raise Unsupported(otherwise)
 
 
-def entries_of(x: Tensor, table: Tensor, spans: Iterable[tuple[int, int, int | Tensor]]) -> Tensor:
+def entries_of(x: Tensor, table: Tensor, spans: Iterable[tuple[int, int | None, int | Tensor]]) -> Tensor:
     """Each token's row in `table`, from spans of tokens (start, stop, row) that cover x once."""
     entries, covered = torch.empty(x.shape[1], dtype=torch.int32, device=x.device), 0
-    for start, stop, row in sorted(spans, key=lambda span: span[:2]):
+    for start, stop, row in sorted(spans, key=lambda span: (span[0], span[1] != span[0])):
         require(start == covered, "its modulations overlap or leave a gap")
-        covered = stop
+        covered = len(entries) if stop is None else stop
         if isinstance(row, Tensor):
             entries[start:stop].copy_(row)
         else:
@@ -101,6 +104,19 @@ def by_heads(tensors: Iterable[Tensor], heads: int, head: int) -> list[Tensor]:
     return result
 
 
+def preference_of(owner: nn.Module) -> dict[str, Any]:
+    """In newer hosts, a file can choose a block's attention."""
+    preferred = owner._modules.get("comfy_attention")
+    return {} if preferred is None else {"preferred_attention": preferred}
+
+
+def attends_row_by_row(host: ModuleType, owner: nn.Module, options: dict[str, Any]) -> bool:
+    """Whether queries may go in pieces. A sparse kernel needs their places; an 8-bit one redoes k and v."""
+    chosen = getattr(owner._modules.get("comfy_attention"), "function", bool(preference_of(owner)))
+    exact = getattr(host.optimized_attention, "__name__", "").removeprefix("attention_") in _EXACT_ATTENTION
+    return exact and not chosen and "optimized_attention_override" not in options
+
+
 def attend(
     host: ModuleType,
     owner: nn.Module,
@@ -117,9 +133,8 @@ def attend(
     container = getattr(host, "AttentionTensorContainer", None)
     if qkv[0].ndim == 4:
         more["skip_reshape"] = True
-    if (preferred := owner._modules.get("comfy_attention")) is not None:
-        more["preferred_attention"] = preferred
+    more |= preference_of(owner)
     arguments = [container(tensor) for tensor in qkv] if container else qkv[:]
     qkv.clear()
-    result: Tensor = getattr(host, name)(*arguments, heads, transformer_options=options, **more)
+    result: Tensor = operator.attrgetter(name)(host)(*arguments, heads, transformer_options=options, **more)
     return result if result.stride(2) == 1 else result.contiguous()

@@ -61,8 +61,8 @@ def _add_cross_attention(
     for_text = attention.k, attention.v, attention.norm_k
     if "k_img" in attention._modules:
         for_picture = attention.k_img, attention.v_img, attention.norm_k_img
-        attended = attend_to(context[:, picture_tokens:], *for_text)
-        attended += attend_to(context[:, :picture_tokens], *for_picture, low_precision_attention=False)
+        attended = attend_to(context[:, :picture_tokens], *for_picture, low_precision_attention=False)
+        attended = attended + attend_to(context[:, picture_tokens:], *for_text)
     else:
         attended = attend_to(context, *for_text)
     linear(attention.o.layer, Prologue(attended), Residual(x), x)

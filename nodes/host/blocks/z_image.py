@@ -65,5 +65,11 @@ def _samples(block: Any, draw: Samples) -> Iterator[dict[str, Any]]:
 
 
 FAMILIES = (
-    Family("comfy.ldm.lumina.model.JointTransformerBlock", block_forward, _samples, ("feed_forward",)),
+    Family(
+        "comfy.ldm.lumina.model.JointTransformerBlock",
+        block_forward,
+        _samples,
+        ("feed_forward",),
+        guards_fp16=True,
+    ),
 )
