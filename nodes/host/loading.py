@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ... import quant
+from ...quant.files.checkpoint import collector_paused
 from ...quant.files.encoders import with_host_names
 from ...quant.files.kinds import has_diffusers_names
 from ...runtime import LazyWeight
@@ -42,6 +43,7 @@ def clip_types() -> list[str]:
     return [*(kind.name.lower() for kind in comfy.sd.CLIPType), "sdxl"]
 
 
+@collector_paused()
 def load_model(path: Path, options: LoadOptions, **_: Any) -> Any:
     file = quant.open_checkpoint(path)
     paging = _can_page(file.name, comfy.model_management.get_torch_device(), options)
@@ -55,6 +57,7 @@ def load_model(path: Path, options: LoadOptions, **_: Any) -> Any:
     return _finish(patcher, [file], options, paging, (load_model, (path, options)))
 
 
+@collector_paused()
 def load_clip(paths: Sequence[Path], clip_type: str, options: LoadOptions) -> Any:
     files = [with_host_names(file) for file in quant.open_encoders(paths)]
     for file in files:
@@ -77,6 +80,7 @@ def load_clip(paths: Sequence[Path], clip_type: str, options: LoadOptions) -> An
     return make_savable(clip)
 
 
+@collector_paused()
 def load_checkpoint(path: Path, options: LoadOptions, **_: Any) -> tuple[Any, Any, Any]:
     file = quant.open_checkpoint(path)
     paging = _can_page(file.name, comfy.model_management.get_torch_device(), options)

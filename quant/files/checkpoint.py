@@ -65,7 +65,7 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     weights stay in the files.
     """
     notes: list[str] = []
-    with _collector_paused():
+    with collector_paused():
         container = read_container(Path(path))
         dialect = _assemble_layers(container, notes)
         restore_shapes(container.tensors, container.is_gguf)
@@ -77,8 +77,8 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A large file makes so many objects that Python would search all of its heap again and again."""
+def collector_paused() -> Iterator[None]:
+    """A large file or model makes so many objects that Python would search all of its heap again and again."""
     was_running = gc.isenabled()
     gc.disable()
     try:

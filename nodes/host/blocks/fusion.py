@@ -47,7 +47,7 @@ def _seated_class(host: Any) -> type:
 class Fusion:
     def __init__(self, model: nn.Module, paged: PagedModel) -> None:
         self._paged = paged
-        self._verdicts: dict[str, Verdict] = {}
+        self._verdicts: dict[int, Verdict] = {}
         self._seats: list[tuple[str, nn.Module, Seat]] = []
         #: Each module that has a subclass of ours during a step, with its own class and that one.
         self._swaps: list[tuple[nn.Module, type, type]] = []
@@ -126,5 +126,8 @@ def _is_taken(block: nn.Module) -> bool:
 
 def _layers_of(block: nn.Module, part: str) -> frozenset[int]:
     """Empty where this ComfyUI's block has no such part."""
-    inside = (module for path, module in block.named_modules() if f"{path}.".startswith(f"{part}."))
+    try:
+        inside = block.get_submodule(part).modules()
+    except AttributeError:
+        return frozenset()
     return frozenset(module.layer.index for module in inside if isinstance(module, Paged) and module.layer)

@@ -21,6 +21,9 @@ from .trial import Verdict, try_block
 
 # Blocks that are built alike and run the same code share one trial, in every model.
 _TRIALS: dict[Hashable, Verdict] = {}
+# A number for each way to be built, since it is looked up on every call.
+_BUILDS: dict[Hashable, int] = {}
+_PLAIN = frozenset((bool, str, float))
 
 
 def obstacle(paged: PagedModel) -> str | None:
@@ -34,12 +37,12 @@ def obstacle(paged: PagedModel) -> str | None:
 
 class Seat:
     def __init__(
-        self, block: nn.Module, family: Family, paged: PagedModel, verdicts: dict[str, Verdict]
+        self, block: nn.Module, family: Family, paged: PagedModel, verdicts: dict[int, Verdict]
     ) -> None:
         self._family, self._paged, self._parts = family, paged, Parts(block)
         #: By `_build`, for the step that is running. Packs patch classes at any time.
         self._verdicts = verdicts
-        self._build = repr([_settings(path, part) for path, part in block.named_modules()])
+        self._build = _BUILDS.setdefault(tuple(map(_settings, block.modules())), len(_BUILDS))
         self.was_called = False
         #: Why the last call went to the host.
         self.reason: str | None = None
@@ -130,13 +133,12 @@ def _has_fp16_branch(code: tuple[Any, ...]) -> bool:
     return any(name in ("float16", "half") for each in of_models for name in names_in(each))
 
 
-def _settings(path: str, module: nn.Module) -> tuple[Any, ...]:
+def _settings(module: nn.Module) -> Hashable:
     """What could make one block compute otherwise than another. Integers are its sizes, or its number."""
-    plain = {
-        name: value for name, value in vars(module).items() if isinstance(value, bool | str | float | None)
-    }
-    shapes = [(name, own.shape) for name, own in module._parameters.items() if own is not None]
-    return path, host_class(module), plain, shapes
+    state = vars(module)
+    plain = tuple(item for item in state.items() if type(item[1]) in _PLAIN)
+    shapes = tuple(own if own is None else own.shape for own in state["_parameters"].values())
+    return type(module), tuple(state["_modules"]), plain, shapes
 
 
 @functools.cache

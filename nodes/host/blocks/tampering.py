@@ -5,6 +5,7 @@ A fused block calls few of its parts, so it would pass over such a change withou
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -40,6 +41,13 @@ def is_replaced(module: Any, name: str) -> bool:
     return own is not None
 
 
+@functools.cache
+def _methods_of(kind: Any) -> frozenset[str]:
+    return frozenset(
+        ("forward", *(name for name, value in vars(kind).items() if isinstance(value, FunctionType)))
+    )
+
+
 class Parts:
     """A block's modules as they were built."""
 
@@ -55,10 +63,8 @@ class Parts:
 
     @staticmethod
     def _describe(module: nn.Module) -> tuple[type, dict[str, Any], frozenset[str]]:
-        methods = (
-            name for name, value in vars(host_class(module)).items() if isinstance(value, FunctionType)
-        )
-        return host_class(module), dict(module._modules), frozenset(("forward", *methods))
+        kind: Any = type(module)
+        return kind, dict(module._modules), _methods_of(kind)
 
     def changed(self, block: nn.Module) -> str | None:
         """What another pack has changed, if anything. Its hooks on the whole block run around ours."""
