@@ -78,7 +78,7 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A large file or model makes so many objects that Python would search all of its heap again and again."""
+    """A large file or model makes so many objects that Python would search its whole heap many times."""
     was_running = gc.isenabled()
     gc.disable()
     try:

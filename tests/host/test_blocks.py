@@ -166,7 +166,7 @@ def test_a_helper_that_changes_after_the_trial_leads_to_a_new_one(host):
     assert_all_fused(host, name, host.result(name, size=size))
     probe(host, "ProbeWrapHost", function="comfy.ops:linear_input_act")
     ours = beside_stock(host, name, size, unchanged)
-    assert set(reasons(host, name, ours).values()) == {"this ComfyUI's block computes something else"}
+    assert reasons(host, name, ours)["blocks.0-1"] == "this ComfyUI's block computes something else"
 
 
 def test_a_pack_that_patches_the_hosts_module(host):
@@ -281,7 +281,7 @@ def test_another_packs_chunks_stream_no_more(host):
     chunked, now = streamed(
         host, name, size, lambda graph, model: graph.add("ProbeChunkedFeedForward", model=model, chunks=4)
     )
-    assert set(reasons(host, name, chunked).values()) == {"another pack has changed its mlp"}
+    assert reasons(host, name, chunked)["blocks.0-1"] == "another pack has changed its mlp"
     assert error(chunked.tensor, whole.tensor) < host.rounding
     assert_streams_as_much(now, once)
 

@@ -6,23 +6,26 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ....quant.fusion import Prologue, Residual, Rope
 from ....runtime.fused import feed_forward, linear, linear_of_pieces, runs_of_tokens
 from .family import Family, Samples
-from .vocabulary import attend, attends_row_by_row, by_heads, entries_of, norm_of, turn
+from .vocabulary import attend, attends_row_by_row, by_heads, entries_of, norm_of, require, turn
 
 _HOST = "comfy.ldm.minimax.model"
 # Two halves and their codes take as much as the whole.
 _FEWEST_PIECES = 3
+#: Tokens from a start to a stop, with their row in the modulations, or with a row for each.
+Span = tuple[int, int, int | Tensor]
 
 
 def block_forward(
     block: Any,
     x: Tensor,
     t_emb: Tensor,
-    mod_segments: list[tuple[int, int, int | Tensor]],
+    mod_segments: list[Span],
     rope_freqs: Tensor | None,
     transformer_options: dict[str, Any],
 ) -> Tensor:
@@ -60,6 +63,43 @@ def _attend(attention: Any, qkv: list[Tensor], options: dict[str, Any]) -> Itera
     qkv.clear()
 
 
+def final_forward(
+    layer: Any,
+    x: Tensor,
+    t_emb: Tensor,
+    video_seg: Span,
+    audio_seg: Span,
+    sigma: Any = None,
+    sample_sigmas: Any = None,
+    shifts: Any = None,
+) -> tuple[Tensor, Tensor]:
+    """The host holds the whole clip twice in f32 here. The last three arguments serve a bank of heads."""
+    shift, scale = (table.float()[None] for table in layer.adaln_proj(t_emb))
+
+    def project(head: Any, start: int, stop: int, row: int | Tensor) -> Tensor:
+        require(head.layer.shape[0] == head.out_features and start < stop, "its heads are of another kind")
+        stream, results = x[None, start:stop], []
+        entries = entries_of(stream, scale, [(0, None, row)])
+        for rows in runs_of_tokens(stop - start, 8 * x.shape[1]):
+            piece = stream[:, rows].float()
+            source = Prologue(piece, norm_of(layer.norm, piece), scale, shift, entries[rows])
+            results.append(linear(head.layer, source)[0])
+        return torch.cat(results)
+
+    return project(layer.video_out, *video_seg), project(layer.audio_out, *audio_seg)
+
+
+def _final_samples(layer: Any, draw: Samples) -> Iterator[dict[str, Any]]:
+    call = {
+        "x": draw.tokens(7, layer.video_out.in_features),
+        "t_emb": draw.normal(3, layer.adaln_proj.linear.in_features),
+        "video_seg": (4, 7, draw.indices(3, 3)),
+        "audio_seg": (1, 4, 2),
+    }
+    yield call
+    yield call | {"sigma": 0.5, "sample_sigmas": None, "shifts": (12.0, 3.0)}
+
+
 def _samples(block: Any, draw: Samples) -> Iterator[dict[str, Any]]:
     for rope in (draw.rope(1, 7, 1, block.attn.head_dim * 3 // 8), None):
         yield {
@@ -70,4 +110,7 @@ def _samples(block: Any, draw: Samples) -> Iterator[dict[str, Any]]:
         }
 
 
-FAMILIES = (Family(f"{_HOST}.DiTBlock", block_forward, _samples, ("mlp", "attn.out_proj")),)
+FAMILIES = (
+    Family(f"{_HOST}.DiTBlock", block_forward, _samples, ("mlp", "attn.out_proj")),
+    Family(f"{_HOST}.FinalLayer", final_forward, _final_samples, ("video_out",)),
+)

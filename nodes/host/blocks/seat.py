@@ -16,7 +16,7 @@ from torch import nn
 from ....quant.ops import Unsupported
 from ....runtime import PagedModel
 from .family import Family
-from .tampering import Parts, host_class, host_code, names_in
+from .tampering import Parts, host_code, names_in
 from .trial import Verdict, try_block
 
 # Blocks that are built alike and run the same code share one trial, in every model.
@@ -105,7 +105,9 @@ class Seat:
         for name in arguments.keys() - ours:
             if name not in defaults or arguments.pop(name) is not defaults[name]:
                 raise Unsupported(f"it was given {name}")
-        options = arguments["transformer_options"] = arguments.get("transformer_options") or {}
+        options = arguments.get("transformer_options") or {}
+        if "transformer_options" in ours:
+            arguments["transformer_options"] = options
         if missing := set(ours) - our_defaults.keys() - arguments.keys():
             raise Unsupported(f"it was not given {min(missing)}")
         for *within, key in verdict.unknown_options:

@@ -39,12 +39,12 @@ class Verdict:
 class StandIn(nn.Module):
     """A linear layer in which each output mixes two inputs. It serves as its own paged layer."""
 
-    weight = None
     comfy_force_forward = True
 
     def __init__(self, out_features: int, in_features: int, draw: Samples) -> None:
         super().__init__()
         self.shape = self.out_features, self.in_features = out_features, in_features
+        self.weight = torch.empty(self.shape, device="meta")
         self._sources = draw.indices(in_features, 2 * out_features)
         self._factors, self._offsets = 0.7 * draw.normal(2, out_features), 0.1 * draw.normal(out_features)
 
@@ -90,11 +90,9 @@ class _Watched(dict[str, Any]):
 def try_block(family: Family, block: nn.Module, host_forward: Callable[..., Any]) -> Verdict:
     """`host_forward` takes the block as its first argument."""
     draw, theirs, ours = Samples(), set[Option](), set[Option]()
-    taken = inspect.signature(host_forward).parameters.keys()
     try:
         miniature = _miniature(block, draw)
-        # An older host has fewer arguments, and so no call that uses the others.
-        calls = [call for call in family.samples(miniature, draw) if call.keys() <= taken]
+        calls = [call for call in family.samples(miniature, draw) if _takes(host_forward, call)]
         for call in calls:
             expected = _run(host_forward, miniature, call, theirs)
             if not agree(_run(family.forward, miniature, call, ours), expected):
@@ -108,6 +106,15 @@ def try_block(family: Family, block: nn.Module, host_forward: Callable[..., Any]
     if not calls:
         return Verdict("this ComfyUI's block takes other arguments")
     return Verdict(None, tuple(sorted(theirs - ours - {("patches",), ("block_index",)})))
+
+
+def _takes(forward: Callable[..., Any], call: dict[str, Any]) -> bool:
+    """Hosts differ in their arguments, and a family has samples for each that it knows."""
+    try:
+        inspect.signature(forward).bind(None, **call)
+    except TypeError:
+        return False
+    return True
 
 
 def agree(result: Any, expected: Any) -> bool:
@@ -131,7 +138,9 @@ def _run(forward: Callable[..., Any], block: nn.Module, call: dict[str, Any], as
         **call.get("transformer_options", {}),
     }
     arguments = tree_map_only(Tensor, Tensor.clone, call)  # the host writes to some
-    return forward(block, **arguments | {"transformer_options": _Watched(options, asked)})
+    if "transformer_options" in inspect.signature(forward).parameters:
+        arguments["transformer_options"] = _Watched(options, asked)
+    return forward(block, **arguments)
 
 
 def _miniature(module: Any, draw: Samples) -> Any:
