@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from paged_quant.benchmarks.harness import SAMPLING, TINY_MODELS, Graph, newest_entry, write_adapter
-from paged_quant.tests.host.support import assert_same_bits, error
+from paged_quant.tests.host.support import Host, assert_same_bits, error
 
 pytestmark = pytest.mark.comfy
 
@@ -286,14 +286,46 @@ def test_another_packs_chunks_stream_no_more(host):
     assert_streams_as_much(now, once)
 
 
-@pytest.mark.parametrize(("architecture", "path"), [("h3_tiny", "blocks.0"), ("wan_tiny", "blocks.0")])
-def test_an_unfused_block_still_folds_its_activation_into_the_layer(host, comfy_path, architecture, path):
-    name, counted = file_of(host, architecture), ".nodes.host.blocks.input_act:_fused"
-    if "linear_input_act" not in (comfy_path / "comfy" / "ops.py").read_text():
-        pytest.skip("this ComfyUI has no linear_input_act")
-    probe(host, "ProbeCountCalls", function=counted)
-    size = replace(SAMPLING[architecture], steps=3)
+FOLDED = ".nodes.host.blocks.input_act:_fused"
+
+
+@pytest.fixture
+def folded_calls(host, comfy_path):
+    """Counts the calls of the host's `linear_input_act` that our layers served."""
+    if "def linear_input_act(linear, x, input_act):" not in (comfy_path / "comfy" / "ops.py").read_text():
+        pytest.skip("this ComfyUI has no linear_input_act of the form that the test edits")
+    probe(host, "ProbeCountCalls", function=FOLDED)
+    return lambda: probe(host, "ProbeCountCalls", function=FOLDED).ui("calls")[0]
+
+
+@pytest.mark.parametrize("architecture", ["h3_tiny", "wan_tiny"])
+def test_an_unfused_block_still_folds_its_activation_into_the_layer(host, folded_calls, architecture):
+    name, size = file_of(host, architecture), replace(SAMPLING[architecture], steps=3)
     beside_stock(
-        host, name, size, lambda graph, model: graph.add("ProbeDoubleForward", model=model, path=path)
+        host, name, size, lambda graph, model: graph.add("ProbeDoubleForward", model=model, path="blocks.0")
     )
-    assert probe(host, "ProbeCountCalls", function=counted).ui("calls")[0] >= size.steps
+    assert folded_calls() >= size.steps
+
+
+def test_a_later_host_has_its_norm_and_residual_folded_too(host, folded_calls):
+    later = """def linear_input_act(linear, x, input_act, weight, eps, residual, scale):
+    return residual + scale * linear(torch.nn.functional.rms_norm(x, weight.shape, weight, eps))
+def earlier(linear, x, input_act):"""
+    old = "def linear_input_act(linear, x, input_act):"
+    probe(host, "ProbeEditHost", function="comfy.ops:linear_input_act", old=old, new=later)
+    arguments = '"rms_norm", x.new_full((self[2].in_features,), 0.5), 1e-5, x, x[:, :1]'
+    feed_forward = "comfy.ldm.wan.model:WanFeedForward.forward"
+    probe(host, "ProbeEditHost", function=feed_forward, old='"gelu_tanh"', new=arguments)
+    name, size = file_of(host, "wan_tiny"), SAMPLING["wan_tiny"]
+    ours = beside_stock(host, name, size, unchanged)
+    assert reasons(host, name, ours) == {"blocks.0-2": "this ComfyUI's block computes something else"}
+    assert folded_calls() >= 3 * size.steps
+
+
+def test_fusing_can_be_turned_off(host, testbed):
+    name = file_of(host, "flux_tiny")
+    with testbed.server("unfused", env={"PAGED_QUANT_FUSE": "0"}) as server:
+        unfused = Host(testbed, server)
+        result = unfused.result(name)
+        assert reasons(unfused, name, result) == {}
+    host.assert_matches(result.tensor, host.stock_latent(name))
