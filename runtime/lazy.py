@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
+import weakref
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ..quant import PackedWeight
+from .writes import Guarded, Loader, Source, written_by
 
-Loader = Callable[[torch.device, torch.dtype], Tensor]
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 
 
-class LazyWeight(Tensor):
+class LazyWeight(Guarded):
     """Stands in for `.weight`, for code that reads it without calling the layer.
 
     Packed bytes in that place would be cast by value and give a wrong picture without a word. This gives
-    the decoded values to any torch operation, and refuses to be written. A slice or other view is a copy.
+    the decoded values to any torch operation. It can be written only if it has a `source`.
     """
 
     load: Loader
     #: Set where the values are exactly one packed weight's, so that a layer can adopt its bytes.
     packed: PackedWeight | None
     writes_are_ignored = False
+    #: What `to` returned last.
+    _moved: ClassVar[list[weakref.ref[Tensor]]] = []
 
     @staticmethod
     def __new__(
@@ -49,11 +50,42 @@ class LazyWeight(Tensor):
             packed.shape, dtype, torch.device("cpu"), lambda d, t: decode_from_ram(packed, d, t), packed
         )
 
+    @classmethod
+    def over(cls, source: Source, shape: Sequence[int], device: torch.device) -> LazyWeight:
+        lazy = cls(shape, source.dtype, device, source.load)
+        lazy.source = source
+        return lazy
+
+    def values_now(self) -> Tensor:
+        return self.contiguous()
+
+    def assign(self, value: Tensor) -> None:
+        if self.writes_are_ignored or self._is_only_moved(value):
+            return
+        own = self.writable_source()
+        if isinstance(value, LazyWeight) and value.source and value.source.on_change is own.on_change:
+            self.rebind(value.source, value)  # an earlier alias, which may be the file's values again
+            own.on_change()
+        else:
+            super().assign(value)
+
+    def _is_only_moved(self, value: Tensor) -> bool:
+        """Offloading packs say `p.data = p.data.to(device)` of every weight. That must copy nothing."""
+        if not any(moved() is value for moved in self._moved) or value.dtype != self.dtype:
+            return False
+        return torch.equal(value, self.load(value.device, value.dtype))
+
+    def rebind(self, source: Source, value: Tensor) -> None:
+        self.take_layout(LazyWeight(value.shape, value.dtype, self.device, source.load))
+        self.source, self.load = source, source.load
+
     def to(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         """Decodes on the target device and straight to the target dtype, so it rounds once."""
         kwargs.pop("copy", None)
         device, dtype, *_ = torch._C._nn._parse_to(*args[:3], **kwargs)
-        return self.load(device or self.device, dtype or self.dtype)
+        moved = self.load(device or self.device, dtype or self.dtype)
+        self._moved[:] = [weakref.ref(moved)]
+        return moved
 
     def contiguous(self, *_: Any, **__: Any) -> Tensor:
         """Callers ask for this just before they take a pointer."""
@@ -74,26 +106,17 @@ class LazyWeight(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.contiguous()
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func in _ALIASES:
-            return cls(args[0].shape, args[0].dtype, args[0].device, args[0].load, args[0].packed)
-        for position, argument in enumerate(func._schema.arguments):
-            value = args[position] if position < len(args) else kwargs.get(argument.name)
-            if isinstance(value, cls) and argument.alias_info is not None and argument.alias_info.is_write:
-                if cls.writes_are_ignored:
-                    return value
-                raise RuntimeError(
-                    f"{func} tried to change a paged weight in place, but pages are a cache of the file. "
-                    "Apply the change as a patch, or load this model with the stock loader."
-                )
-        # Torch goes on to tie a view to its base, which is a normal tensor, so the view must be one too.
-        with torch.inference_mode(False) if func.is_view else contextlib.nullcontext():
-            args, kwargs = tree_map_only(LazyWeight, LazyWeight.contiguous, (args, kwargs))
-            return func(*args, **kwargs)
+            own = args[0]
+            alias = cls(own.shape, own.dtype, own.device, own.load, own.packed)
+            alias.source, alias.refusal = own.source, own.refusal
+            return alias
+        if cls.writes_are_ignored and (targets := written_by(func, args, kwargs)):
+            return targets[0]
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 def decode_from_ram(packed: PackedWeight, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -17,8 +17,13 @@ from .lazy import decode_from_ram
 from .limits import Limits
 from .model import PagedModel
 from .quantizing import quantize_layers
+from .writes import Window
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_READ_ONLY = (
+    "A paged layer's weight and bias cannot be changed in place or replaced. "
+    "Change them before `page_module`, or give the layer a patch."
+)
 
 
 def outside_graphs(function: Function) -> Function:
@@ -28,18 +33,25 @@ def outside_graphs(function: Function) -> Function:
 
 
 class PagedModule(nn.Module):
-    """`.weight` decodes when read, `state_dict()` is packed, and `.to()` leaves both alone."""
+    """`.weight` decodes when read, `state_dict()` is packed, and `.to()` leaves both alone. Writes raise."""
 
     def __init__(self, layer: PagedLayer, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
         self.layer = layer
         self.weight = layer.lazy_weight(device, dtype)
-        self.bias = layer.bias
+        self.weight.refusal = _READ_ONLY
+        self.bias = None if layer.bias is None else Window(layer.bias, refusal=_READ_ONLY)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "bias") and vars(self).get(name, value) is not value:
+            raise RuntimeError(_READ_ONLY)
+        super().__setattr__(name, value)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update(self.layer.weight.state_dict(prefix))
+        for key, value in self.layer.weight.state_dict(prefix).items():
+            destination[key] = Window(value, refusal=_READ_ONLY)
         if self.bias is not None:
-            destination[prefix + "bias"] = self.bias
+            destination[prefix + "bias"] = self.bias.detach()
 
     def extra_repr(self) -> str:
         return f"{self.layer.weight.label} {list(self.layer.shape)}"

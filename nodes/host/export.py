@@ -12,10 +12,12 @@ from torch import Tensor
 
 from ... import quant
 from ...runtime import LazyWeight
+from ...runtime.writes import Window
 from .patches import HostMerge
 
 _DIFFUSION = "diffusion_model."
 _CPU = torch.device("cpu")
+_ONLY_FOR_SAVING = "This tensor lies in the model's file and cannot be changed in place. Clone it first."
 
 
 def _split(root: torch.nn.Module, key: str) -> tuple[Any, str]:
@@ -64,16 +66,16 @@ def patched_tensor(patcher: Any, key: str) -> Tensor:
     base, patches = base_tensor(patcher, key), patcher.patches.get(key, [])
     wrappers = patcher.weight_wrapper_patches.get(key, [])
     if not patches and not wrappers and not isinstance(base, LazyWeight):
-        return base
+        return base.clone() if isinstance(base, Window) else base.detach()
 
     merge = HostMerge(key, patches, wrappers, base)
 
     def load(device: torch.device, dtype: torch.dtype) -> Tensor:
-        return merge(base.to(device, torch.float32, copy=True)).to(dtype)
+        return merge(base.detach().to(device, torch.float32, copy=True)).to(dtype)
 
     module, leaf = _split(patcher.model, key)
     dtype = base.dtype
-    if _is_paged(module) and leaf == "weight":
+    if _is_paged(module) and leaf == "weight" and not module.is_rewritten(leaf):
         # Keep the file's precision: the model may compute in another one.
         dtype = module.packed().tensors["weight"].dtype if module.packed().is_plain else torch.bfloat16
     return LazyWeight(merge.shape(), dtype if dtype.itemsize > 1 else torch.bfloat16, _CPU, load)
@@ -113,12 +115,13 @@ def stock_state_dict(patcher: Any, root: torch.nn.Module, prefix: str) -> dict[s
         else:
             # For most text encoders, the stock loaders ignore scales without a word.
             stays_packed = packed.stock_readable and not patcher.is_clip
-        if not stays_packed:
+        if not stays_packed or module.is_rewritten(leaf):
             saved[key] = value.to(patcher.load_device).cpu()
             continue
         if changed:
             packed = quant.requantize(packed, value.to(patcher.load_device, torch.float32))
-        saved.update({name: part.cpu() for name, part in packed.state_dict(key.removesuffix(leaf)).items()})
+        for name, part in packed.state_dict(key.removesuffix(leaf)).items():
+            saved[name] = part.cpu() if changed else Window(part.cpu(), refusal=_ONLY_FOR_SAVING)
     return saved
 
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import logging
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import comfy.ops
 import torch
@@ -18,6 +20,9 @@ from ... import quant
 from ...runtime import LayerPatch, LazyWeight, PagedLayer, PagedModel
 from ...runtime.layer import Role
 from ...runtime.modules import outside_graphs
+from .parameters import Slot
+
+log = logging.getLogger("paged_quant")
 
 
 @dataclass
@@ -38,15 +43,20 @@ class _Placeholder(LazyWeight):
 
 
 class Paged(nn.Module):
-    """`weight`, `bias` and `state_dict()` give the decoded and patched values to whoever reads them."""
+    """`weight`, `bias` and `state_dict()` give the decoded and patched values to whoever reads them.
+
+    Writing to one gives the layer a private copy, with which it runs on the host's own path.
+    """
 
     weight: Tensor
     bias: Any
     role: Role = "other"
     adoption: Adoption | None = None
     layer: PagedLayer | None = None
+    #: The weight, for as long as the pages may serve in its place.
     _view: Tensor | None = None
-    _base: LazyWeight | None = None
+    _bias_view: Tensor | None = None
+    _slots: dict[str, Slot]
     comfy_cast_weights = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -64,6 +74,7 @@ class Paged(nn.Module):
         self._await_file()
 
     def _await_file(self) -> None:
+        self._slots = {}
         self.weight_function: list[Any] = []
         self.bias_function: list[Any] = []
         self.stand_in(lambda shape, device, dtype: torch.zeros(shape, device=device, dtype=dtype))
@@ -79,10 +90,11 @@ class Paged(nn.Module):
     ) -> None:
         """Keeps references, and copies nothing. A text encoder is offered each of its files in turn."""
         if self.layer is not None:
-            if prefix + "weight" in state_dict:
-                raise RuntimeError(
-                    f"{prefix}weight is paged from its file and cannot be replaced. Use a patch."
-                )
+            for key in (prefix + "weight", prefix + "bias"):
+                if key in state_dict:
+                    raise RuntimeError(
+                        f"{key} is paged from its file and cannot be replaced. Use a patch, or `copy_`."
+                    )
             return
         values = {
             name: state_dict.get(prefix + name) for name, own in self._parameters.items() if own is not None
@@ -93,21 +105,17 @@ class Paged(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """Never packed codes: Control-LoRA and others would cast them by value, without their scales."""
-        layer = self.layer
-        if layer is None:
-            return
+        self._notice_assignments()
         # A view keeps the patch of its time, so whoever holds it never sees a later clone's.
-        values: dict[str, Tensor] = {
-            name: view for name, view in self._parameters.items() if view is not None
-        }
-        if layer.patch is None:
-            stored = layer.weight.tensors
-            if layer.weight.is_plain and len(stored) == 1 and stored["weight"].shape == layer.weight.shape:
-                values["weight"] = stored["weight"]
-            if layer.bias is not None:
-                values["bias"] = layer.bias
-        for name, value in values.items():
-            destination[prefix + name] = value
+        for name, slot in self._slots.items():
+            if (value := slot.shown if keep_vars else slot.entry()) is not None:
+                destination[prefix + name] = value
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Torch's way of assigning one."""
+        super().register_parameter(name, param)
+        if vars(self).get("_slots"):
+            self._notice_assignments()
 
     def _apply(self, *args: Any, **kwargs: Any) -> Paged:
         return self
@@ -120,10 +128,46 @@ class Paged(nn.Module):
         """Once the layers belong to a model, and again when the device or the patch changes."""
         layer = self._layer()
         layer.model = model
-        dtype = self.weight.dtype if self.weight.dtype.itemsize > 1 else model.dtype
-        for name, view in layer.views(model.device, dtype, layer.patch).items():
-            self._set_view(name, view)
-        vars(self)["_view"] = self.weight  # past nn.Module, which would register one more parameter
+        if not self._slots:
+            dtype = self.weight.dtype if self.weight.dtype.itemsize > 1 else model.dtype
+            views = layer.views(model.device, dtype, None)
+            for name in ("weight", "bias"):
+                slot = self._slots[name] = Slot(layer, name, views.get(name), _listener(self))
+                if name in self._parameters:
+                    self._parameters[name] = slot.shown  # type: ignore[assignment]
+            vars(self)["_view"] = self.weight
+        self._show()
+
+    def _notice_assignments(self) -> None:
+        """Some packs assign to `_parameters`, of which torch tells nobody."""
+        for name, slot in self._slots.items():
+            if self._parameters.get(name) is not slot.shown:
+                self._show()
+
+    def _show(self) -> None:
+        layer, parameters = self._layer(), self._parameters
+        for name, slot in self._slots.items():
+            value = parameters.get(name)
+            is_new = value is not slot.shown and slot.adopt(value)
+            if (shown := slot.show()) is not value:
+                parameters[name] = shown  # type: ignore[assignment]
+            if is_new and slot.is_patched and not slot.is_the_files:
+                log.warning(
+                    "PagedQuant: %s.%s was replaced while a patch is loaded on it. The patch goes on top, so "
+                    "it counts twice if the new values came from the old. Unload the models first.",
+                    *(layer.name, name),
+                )
+        paged = all(slot.is_the_files for slot in self._slots.values())
+        if not paged and self._view is not None:
+            log.info("PagedQuant: another pack has changed %s, which now runs unpaged.", layer.name)
+            layer.model.replayer.reset()
+        # Past nn.Module, which would register two more parameters.
+        vars(self).update(_view=parameters["weight"] if paged else None, _bias_view=parameters.get("bias"))
+
+    def is_rewritten(self, name: str) -> bool:
+        """Whether another pack has written to the weight or the bias, or replaced it."""
+        self._notice_assignments()
+        return not self._slots[name].is_the_files
 
     def stand_in(self, load: Callable[[torch.Size, torch.device, torch.dtype], Tensor]) -> None:
         """While the module has no weight: whoever uses it calls `load`."""
@@ -137,15 +181,13 @@ class Paged(nn.Module):
         layer.set_patch(patch)
         self.publish(layer.model)
 
-    def base_weight(self) -> LazyWeight:
-        """Kept, since every prompt asks for that of each patched layer twice."""
-        base, weight = self._base, self.weight
-        if base is None or (base.device, base.dtype) != (weight.device, weight.dtype):
-            base = vars(self)["_base"] = self._layer().views(weight.device, weight.dtype, None)["weight"]
-        return base
+    def base_weight(self) -> Tensor:
+        self._notice_assignments()
+        return cast(Tensor, self._slots["weight"].base)
 
     def base_bias(self) -> Tensor | None:
-        return self._layer().bias
+        slot = self._slots["bias"]
+        return slot.base if self.is_rewritten("bias") or slot.base is None else slot.stored()
 
     def packed(self) -> quant.PackedWeight:
         return self._layer().weight
@@ -155,15 +197,33 @@ class Paged(nn.Module):
         self._parameters[name] = view  # type: ignore[assignment]
 
     def _is_ours(self) -> bool:
-        """False once another pack has wrapped or replaced the weight: that takes the host's own path."""
-        return (
-            self._parameters["weight"] is self._view and not self.weight_function and not self.bias_function
-        )
+        """False once another pack has wrapped, written or replaced a parameter: the host's path runs."""
+        return self._has_files_values() and not self.weight_function and not self.bias_function
+
+    def _has_files_values(self) -> bool:
+        parameters = self._parameters
+        if parameters["weight"] is self._view and parameters.get("bias") is self._bias_view:
+            return True
+        self._notice_assignments()
+        if self.layer is not None and self.layer.model.replayer.capturing:
+            # A graph would not see the next write. The replayer gives this as its reason for stepping aside.
+            raise RuntimeError(f"another pack has changed {self.layer.name}")
+        return False
 
     def _layer(self) -> PagedLayer:
         if self.layer is None:
             raise RuntimeError(f"{self!r} has no weight")
         return self.layer
+
+
+def _listener(module: Paged) -> Callable[[], None]:
+    reference = weakref.ref(module)  # a cycle would keep the file open until the collector runs
+
+    def on_change() -> None:
+        if (alive := reference()) is not None:
+            alive._show()
+
+    return on_change
 
 
 class _Convolution(Paged):
@@ -220,13 +280,13 @@ class ExpertBank(Paged, comfy.ops.CastWeightBiasOp):
         return self.experts
 
     def expert_weight(self, index: int) -> Tensor:
-        if self._layer().patch is not None:
+        if not self._is_by_experts():
             return self.weight[index]
         return self.experts[index].decoded(self.weight.device, self.weight.dtype)
 
     @contextlib.contextmanager
     def bank_resident(self, x: Tensor) -> Iterator[ExpertBank]:
-        if self._layer().patch is not None:
+        if not self._is_by_experts():
             self._patched = self._merged(x)
         try:
             yield self
@@ -236,13 +296,17 @@ class ExpertBank(Paged, comfy.ops.CastWeightBiasOp):
     @outside_graphs
     def expert_linear(self, x: Tensor, index: int) -> Tensor:
         run_every_op()
-        if self._layer().patch is None:
+        if self._is_by_experts():
             return self.experts[index].linear(x)
         weight, bias = self._patched or self._merged(x)
         return nn.functional.linear(x, weight[index], None if bias is None else bias[index])
 
+    def _is_by_experts(self) -> bool:
+        return self._layer().patch is None and self._has_files_values()
+
     def _merged(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        return self._layer().decoded(x.device, x.dtype), self._layer().decoded_bias(x.device, x.dtype)
+        bias = None if self.bias is None else self.bias.to(x.device, x.dtype)
+        return self.weight.to(x.device, x.dtype), bias
 
 
 class PagedOperations(manual_cast):

@@ -35,7 +35,7 @@ class _SharedLockBudget(aimdo.LockBudget):
 
 
 def _host_prefetch(name: str) -> Any:
-    """Only newer hosts record a step's allocations, and so have these."""
+    """Only newer hosts record a step's allocations, and so have these. The probe vouches for them there."""
     return getattr(sys.modules.get("comfy.model_prefetch"), name, None)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import sys
+from typing import Any
 
 import torch
 
@@ -17,6 +19,7 @@ INTERNALS: dict[str, tuple[str, ...]] = {
     "comfy.sd:load_text_encoder_state_dicts": ("model_options", "clip_type", "disable_dynamic"),
     "comfy.sd:load_state_dict_guess_config": ("model_options", "te_model_options", "disable_dynamic"),
     "comfy.ops:run_every_op": (),
+    "comfy.ops:CastWeightBiasOp": (),
     "comfy.ops:manual_cast.Linear.forward_comfy_cast_weights": (),
     "comfy.lora:calculate_weight": ("original_weights",),
     "comfy.lora:calculate_shape": (),
@@ -38,11 +41,32 @@ INTERNALS: dict[str, tuple[str, ...]] = {
     _PATCHER + "patch_hook_weight_to_device": (),
     _PATCHER + "patch_weight_to_device": ("return_weight",),
 }
+#: Needed only on a host that records a step's allocations.
+RECORDER_INTERNALS: dict[str, tuple[str, ...]] = {
+    "comfy.model_prefetch:pause_malloc_graph": (),
+    "comfy.model_prefetch:cleanup_malloc_graph": (),
+    "comfy.model_prefetch:MALLOC_GRAPH_USED": (),
+}
 
 
 @functools.cache
 def missing_internal() -> str | None:
-    for name, parameters in INTERNALS.items():
+    return (
+        _missing_name(INTERNALS | (RECORDER_INTERNALS if _records_allocations() else {})) or _missing_state()
+    )
+
+
+def _records_allocations() -> bool:
+    """Either sign is enough, so that one renaming cannot pass for an older host."""
+    arguments = getattr(sys.modules.get("comfy.cli_args"), "args", None)
+    names = dir(sys.modules.get("comfy.model_prefetch"))
+    return hasattr(arguments, "disable_comfy_compiler") or any(
+        "malloc_graph" in name.lower() for name in names
+    )
+
+
+def _missing_name(internals: dict[str, tuple[str, ...]]) -> str | None:
+    for name, parameters in internals.items():
         module, _, attributes = name.partition(":")
         try:
             found = functools.reduce(getattr, attributes.split("."), importlib.import_module(module))
@@ -51,6 +75,37 @@ def missing_internal() -> str | None:
         for parameter in parameters:
             if parameter not in inspect.signature(found).parameters:  # type: ignore[arg-type]
                 return f"{module}.{attributes}({parameter}=)"
+    return None
+
+
+def _missing_state() -> str | None:
+    """What only an instance shows, tried on a model of one layer."""
+    from comfy.model_management import LoadedModel
+    from comfy.model_patcher import ModelPatcher
+
+    layer, cpu = torch.nn.Linear(1, 1, device="meta"), torch.device("cpu")
+    model = torch.nn.Sequential(layer)
+    wanted = "comfy.model_patcher.ModelPatcher(model, load_device, offload_device)"
+    try:
+        patcher = ModelPatcher(model, cpu, cpu)
+        if not hasattr(model, "current_weight_patches_uuid"):
+            return "current_weight_patches_uuid on a patcher's model"
+        wanted = "comfy.model_patcher.ModelPatcher._load_list with the module second to last in each entry"
+        if [entry[-2] for entry in patcher._load_list()] != [layer]:
+            return wanted
+        wanted = "comfy.model_management.LoadedModel.currently_used"
+        return None if hasattr(LoadedModel(patcher), "currently_used") else wanted
+    except (AttributeError, LookupError, TypeError):
+        return wanted
+
+
+def missing_from_queue(server: Any) -> str | None:
+    """What it takes to tell that the worker is asleep. Paging itself can do without."""
+    for name in ("prompt_queue.mutex", "prompt_queue.not_empty._waiters"):
+        try:
+            functools.reduce(getattr, name.split("."), server)
+        except AttributeError:
+            return f"PromptServer.{name}"
     return None
 
 

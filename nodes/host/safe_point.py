@@ -18,7 +18,7 @@ from concurrent.futures import Future
 import torch
 
 from ...runtime import live_models
-from . import runs
+from . import probe, runs
 
 _IDLE_CHECK_SECONDS = 0.1
 
@@ -66,6 +66,13 @@ def _watcher() -> threading.Event:
 def _watch(wake: threading.Event) -> None:
     from server import PromptServer
 
+    if name := probe.missing_from_queue(PromptServer.instance):
+        _log.warning(
+            "PagedQuant: commands from the panel wait for the next prompt: this ComfyUI has no %s; "
+            "update PagedQuant.",
+            name,
+        )
+        return
     queue = PromptServer.instance.prompt_queue
     while wake.wait():
         wake.clear()

@@ -36,6 +36,32 @@ def test_the_weight_cannot_be_changed_in_place_or_through_a_copy(paged, tokens):
     assert torch.equal(module(tokens), expected)
 
 
+@pytest.mark.parametrize("inference", [False, True])
+def test_no_write_to_a_mapped_layer_is_lost_or_fatal(network, tokens, device, tmp_path, inference):
+    path = tmp_path / "net.safetensors"
+    safetensors.torch.save_file(network(1).state_dict(), path)
+    module = network(1)
+    with torch.inference_mode(inference):
+        runtime.page_module(module, device, weights=quant.open_checkpoint(path).entries, page_size=PAGE)
+        expected, linear = module(tokens), module.blocks[0][1]
+        for name in ("weight", "bias"):
+            own, entry = getattr(linear, name), linear.state_dict()[name]
+            for write in (
+                lambda tensor: tensor.data[:2].add_(1),
+                lambda tensor: tensor.view(-1).chunk(2)[1].zero_(),
+                lambda tensor: tensor.__setitem__(0, 1),
+                lambda tensor: setattr(tensor, "data", tensor * 2),
+                lambda tensor: torch.neg(tensor, out=tensor),
+                torch.nn.init.zeros_,
+            ):
+                for tensor in (own, entry):
+                    with pytest.raises(RuntimeError, match="before `page_module`"):
+                        write(tensor)
+            with pytest.raises(RuntimeError, match="before `page_module`"):
+                setattr(linear, name, torch.nn.Parameter(own * 2))
+        assert torch.equal(module(tokens), expected)
+
+
 def test_foreign_kernels_never_get_a_null_pointer(paged):
     module, _ = paged(blocks=1, quantize="float8_e4m3fn")
     weight = module.blocks[0][1].weight

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ import comfy.hooks
 import comfy.model_management as management
 import torch
 from comfy.patcher_extension import WrappersMP
+from torch import nn
 
 from .probe import ANY, COUNT, MODEL, Probe
 
@@ -115,6 +117,74 @@ class ProbeOutOfMemoryOnce(Probe):
         clone = model.clone()
         clone.set_model_output_block_patch(patch)
         return (clone,)
+
+
+def _through_numpy(layer: Any, name: str) -> None:
+    layer.state_dict()[name].numpy()[:8] *= 2
+
+
+def _through_an_early_view(layer: Any, name: str) -> None:
+    view = getattr(layer, name).data[:8]
+    getattr(layer, name).mul_(2)
+    view.add_(view.clone())
+
+
+def _through_the_assigned(layer: Any, name: str) -> None:
+    value = getattr(layer, name).data = getattr(layer, name).clone()
+    value.mul_(2)
+
+
+def _and_back(layer: Any, name: str) -> None:
+    parameter = getattr(layer, name)
+    kept, parameter.data = parameter.data, parameter * 2
+    parameter.data = kept
+    setattr(layer, name, nn.Parameter(parameter * 2, requires_grad=False))
+    setattr(layer, name, parameter)
+    parameter.data = parameter.data.to("cpu")
+
+
+def _doubled(layer: Any, name: str) -> nn.Parameter:
+    return nn.Parameter(getattr(layer, name) * 2, requires_grad=False)
+
+
+_WRITES: dict[str, Callable[[Any, str], object]] = {
+    "data": lambda layer, name: setattr(getattr(layer, name), "data", getattr(layer, name) * 2),
+    "parameter": lambda layer, name: setattr(layer, name, _doubled(layer, name)),
+    "_parameters": lambda layer, name: layer._parameters.update({name: _doubled(layer, name)}),
+    "in place": lambda layer, name: getattr(layer, name).mul_(2),
+    "slice": lambda layer, name: getattr(layer, name).data[:8].add_(0.125),
+    "transposed": lambda layer, name: getattr(layer, name).detach().t()[:8].mul_(2),
+    "chunk": lambda layer, name: getattr(layer, name).detach().view(-1).chunk(2)[1][::2].neg_(),
+    "copy": lambda layer, name: getattr(layer, name).copy_(getattr(layer, name).flip(0)),
+    "out": lambda layer, name: torch.neg(getattr(layer, name), out=getattr(layer, name).data),
+    "item": lambda layer, name: getattr(layer, name).__setitem__([1, 3], 0.25),
+    "init": lambda layer, name: nn.init.constant_(getattr(layer, name), 2**-7),
+    "state_dict": lambda layer, name: layer.state_dict()[name].mul_(2),
+    "state_dict's slice": lambda layer, name: layer.state_dict()[name].cpu()[4:].mul_(2),
+    "parameters": lambda layer, name: torch._foreach_mul_(list(layer.parameters()), 2),
+    "numpy": _through_numpy,
+    "early view": _through_an_early_view,
+    "assigned": _through_the_assigned,
+    "and back": _and_back,
+}
+
+
+class ProbeWrite(Probe):
+    """`writes` lists a way, a layer and a parameter's name. Reports what each parameter then holds."""
+
+    INPUTS = {"model": MODEL, "writes": ("STRING", {})}
+    RETURN_TYPES = ("MODEL",)
+    OUTPUT_NODE = True
+
+    def run(self, model: Any, writes: str) -> dict[str, Any]:
+        sums = []
+        for way, path, name in json.loads(writes):
+            layer = model.model.diffusion_model.get_submodule(path)
+            _WRITES[way](layer, name)
+            for tensor in (getattr(layer, name), layer.state_dict()[name]):
+                values = tensor.to("cpu", torch.float64).flatten()
+                sums.append(float(values @ torch.linspace(1, 2, len(values), dtype=torch.float64)))
+        return {"ui": {"sums": sums}, "result": (model,)}
 
 
 class ProbeModelAsHook(Probe):
