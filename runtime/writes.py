@@ -119,7 +119,7 @@ class Guarded(Tensor):
 class Window(Guarded):
     """Real memory that must not be written: a file's mapping, or a view of a weight's decoded copy."""
 
-    _values: Tensor
+    _memory: Tensor
     _whole: tuple[torch.device, torch.dtype]
     _path: Callable[[Tensor], Tensor]
 
@@ -134,13 +134,13 @@ class Window(Guarded):
         return window
 
     def _show(self, values: Tensor) -> None:
-        self._values, self._whole, self._path = values, (values.device, values.dtype), _itself
+        self._memory, self._whole, self._path = values, (values.device, values.dtype), _itself
 
     def values_now(self) -> Tensor:
         if self.source is not None and (private := self.source.private) is not None:
             # Kept, so that an address stays valid. The view of a normal tensor must be a normal one.
-            self._values = self._path(private.to(*self._whole, copy=private.is_inference()))
-        return self._values
+            self._memory = self._path(private.to(*self._whole, copy=private.is_inference()))
+        return self._memory
 
     def rebind(self, source: Source, value: Tensor) -> None:
         self.take_layout(Window(value))

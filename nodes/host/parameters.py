@@ -30,7 +30,7 @@ class Slot:
             self._file = Source(stored.load, stored.dtype, on_change)
             self.base = _as_parameter(LazyWeight.over(self._file, stored.shape, stored.device))
         #: What the module was last given.
-        self.shown = self.base
+        self.shown: Tensor | None = self.base
         self._entry: Tensor | None = None
 
     @property
@@ -38,7 +38,7 @@ class Slot:
         base, file = self.base, self._file
         if base is None or file is None:
             return base is None and file is None
-        return getattr(base, "source", None) is file and file.private is None
+        return file.private is None and getattr(base, "source", None) is file
 
     @property
     def is_patched(self) -> bool:

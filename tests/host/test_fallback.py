@@ -12,6 +12,7 @@ pytestmark = pytest.mark.comfy
 # Stands for a later ComfyUI. The host calls `get_combined_hook_patches` only for hook LoRAs.
 DRIFT = """
 import sys
+import threading
 import types
 from unittest.mock import patch
 
@@ -71,9 +72,15 @@ class Findings:
         return {"ui": {"found": [found]}}
 
 
+class Condition(threading.Condition):
+    def __init__(self, lock):
+        inner = threading.Condition(lock)
+        self._lock, self.wait, self.notify = lock, inner.wait, inner.notify
+
+
 # The queue works as before, but no longer shows who waits on it.
 queue = PromptServer.instance.prompt_queue
-queue.not_empty = types.SimpleNamespace(wait=queue.not_empty.wait, notify=queue.not_empty.notify)
+queue.not_empty = Condition(queue.mutex)
 NODE_CLASS_MAPPINGS = {"Findings": Findings}
 """
 

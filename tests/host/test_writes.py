@@ -6,7 +6,7 @@ import json
 import pytest
 
 from paged_quant.benchmarks.harness import Graph
-from paged_quant.benchmarks.harness.client import ServerGoneError
+from paged_quant.benchmarks.harness.client import PromptError
 from paged_quant.tests.host.support import PICTURE, assert_same_bits, decoded_fp8, error
 
 pytestmark = pytest.mark.comfy
@@ -33,7 +33,14 @@ def test_every_way_of_writing_gives_stocks_values_and_picture(host, parameter):
     # A first run, so that pages, staged biases and fused blocks are in use.
     before = host.latent(name)
     ours = host.run(lambda graph: written(graph, name, writes))
-    stock = host.run(lambda graph: written(graph, host.copy_of(host.flux_file()).name, writes, paged=False))
+
+    def in_stock(graph):
+        # Under dynamic VRAM, stock's weights lie in the file's mapping too.
+        model = graph.model(host.copy_of(host.flux_file()).name, paged=False)
+        model = graph.add("ProbeWithoutDynamicVRAM", model=model)
+        return graph.add("ProbeWrite", model=model, writes=json.dumps(writes))
+
+    stock = host.run(in_stock)
     assert ours.ui("sums") == pytest.approx(stock.ui("sums"), rel=1e-2, abs=1e-2)
     host.assert_matches(ours.tensor, stock.tensor, without=before)
     assert host.path(name).read_bytes() == host.path(host.flux_file()).read_bytes()
@@ -86,7 +93,7 @@ def test_a_write_under_a_lora_is_refused_with_advice(host):
     for way in ("data", "slice", "state_dict"):
         graph = Graph()
         written(graph, name, [(way, QKV, "weight")])
-        with pytest.raises(ServerGoneError, match=f"{QKV}.weight cannot be changed.*add_patches"):
+        with pytest.raises(PromptError, match=f"{QKV}.weight cannot be changed.*add_patches"):
             host.server.run(graph)
     assert_same_bits(host.latent(name, loras=[lora]), before)
 
