@@ -135,7 +135,7 @@ def _has_fp16_branch(code: tuple[Any, ...]) -> bool:
     return any(name in ("float16", "half") for each in of_models for name in names_in(each))
 
 
-def _settings(module: nn.Module) -> Hashable:
+def _settings(module: nn.Module) -> tuple[Any, ...]:
     """What could make one block compute otherwise than another. Integers are its sizes, or its number."""
     state = vars(module)
     plain = tuple(item for item in state.items() if type(item[1]) in _PLAIN)

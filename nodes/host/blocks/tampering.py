@@ -86,9 +86,7 @@ class Parts:
                 or (not methods.isdisjoint(state) and any(is_replaced(part, name) for name in methods))
             ):
                 return path
-        return next(
-            (path for path, part in self._paged if part._parameters["weight"] is not part._view), None
-        )
+        return next((path for path, part in self._paged if not part._has_files_values()), None)
 
     def merged(self) -> str | None:
         """A layer whose patch is merged into its weight on each call, and so would be for each piece."""
