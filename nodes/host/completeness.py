@@ -33,7 +33,7 @@ _NEVER_USED = re.compile(
 # From a tensor's name to that of one which always comes with it.
 _PARTNERS = (
     *((r"bias$", "weight"), (r"weight$", "bias"), ("out_layer", "in_layer"), ("linear_2", "linear_1")),
-    ("x_pad_token", "cap_pad_token"),
+    *(("x_pad_token", "cap_pad_token"), ("modulation_txt", "modulation_img")),
 )
 
 
@@ -55,11 +55,11 @@ class Audit:
 
     def check(self) -> None:
         self._check_contributions()
+        if not self._is_clip:  # First, since the other model that the host then builds has holes too.
+            self._refuse_lost_signs(self._files[0])
         self._refuse_holes()
         if self._is_clip:
             self._refuse_unused_in_every_block()
-        else:
-            self._refuse_lost_signs(self._files[0])
         if unused := [key for key in self._unused if not _NEVER_USED.search(key)]:
             log.warning(
                 "PagedQuant: the model that ComfyUI built has no place for %d tensors of %s, such as %s.",

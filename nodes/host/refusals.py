@@ -105,11 +105,16 @@ def _lost_signs(file: quant.Checkpoint) -> list[str]:
     state, stand_in = shapes_of(file), torch.empty(64, 64, device="meta")
     if diffusion_config(state | {LastKey("last"): stand_in}, file.metadata):
         return []
-    # One key is enough for some families, so only those count that would lie beside the file's own.
     modules = {key.partition(".")[0] for key in state}
-    near = (key for key in dict.fromkeys(asked) if key.partition(".")[0] in modules)
-    beside = (key for key in near if not re.search(r"\.\d+\.", key))  # `suspects` looks into the blocks.
-    lost = (key for key in beside if diffusion_config(state | {key: stand_in}, file.metadata))
+
+    def completes(key: str) -> bool:
+        """One key is enough for some families, so it must lie beside the file's own, or need them."""
+        if not diffusion_config(state | {key: stand_in}, file.metadata):
+            return False
+        return key.partition(".")[0] in modules or not diffusion_config({key: stand_in}, file.metadata)
+
+    # `suspects` looks into the blocks.
+    lost = filter(completes, (key for key in dict.fromkeys(asked) if not re.search(r"\.\d+\.", key)))
     return [f"{excerpt(key, 200)} is missing, by which ComfyUI knows a model" for key in lost]
 
 
