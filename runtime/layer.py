@@ -54,6 +54,11 @@ class PagedLayer:
     def shape(self) -> tuple[int, ...]:
         return (self.patch and self.patch.shape) or self.weight.shape
 
+    @property
+    def merges_patch(self) -> bool:
+        """Whether the weight is decoded and patched on each call, so that `multiply` cannot serve."""
+        return self.patch is not None and self.patch.needs_dense
+
     def paged_tensors(self) -> dict[str, Tensor]:
         tensors = self.weight.tensors.items()
         return {
@@ -237,7 +242,7 @@ class PagedLayer:
         return with_kroneckers(run, staged.kroneckers) if staged and staged.kroneckers else run
 
     def _bind_product(self, tensors: dict[str, Tensor], dtype: torch.dtype, arguments: Any) -> Bound:
-        if self.patch is not None and self.patch.needs_dense:
+        if self.merges_patch:
             raise Unsupported(f"a patch is merged into {self.name} on each call")
         x = arguments[0].values
         if self.staged and self.staged.kroneckers:

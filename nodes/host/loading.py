@@ -62,7 +62,7 @@ def load_clip(paths: Sequence[Path], clip_type: str, options: LoadOptions) -> An
     files = [with_host_names(file) for file in quant.open_encoders(paths)]
     for file in files:
         if quant.guess_kind(file.entries) in _NEVER_ENCODERS:
-            raise _wrong_kind(file, "text encoder")
+            raise refusals.wrong_kind(file, "text encoder")
         encoders.check_architecture(file)
     paging = _can_page(files[0].name, comfy.model_management.text_encoder_device(), options)
     clip = _build(
@@ -181,12 +181,8 @@ def _build(files: Sequence[quant.Checkpoint], wanted: str, build: Callable[[], A
                 raise
             raise refusals.unbuildable(files, wanted, error, offers) from error
     if built is None:
-        raise _wrong_kind(files[0], wanted)
+        raise refusals.wrong_kind(files[0], wanted)
     return built
-
-
-def _wrong_kind(file: quant.Checkpoint, wanted: str) -> quant.CheckpointError:
-    return refusals.wrong_kind(file, wanted)
 
 
 def _finish(

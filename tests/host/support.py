@@ -94,10 +94,14 @@ class Host:
         """A watermark, in GiB, that leaves about half of a file to stream."""
         return self.path(name).stat().st_size / 2 / GIB
 
-    def skip_unless_stock_reads(self, format):
+    def skip_before_0_33(self, reason):
         version = self.server.get("/system_stats")["system"]["comfyui_version"]
-        if "int8" in format and tuple(map(int, version.split(".")[:2])) < (0, 33):
-            pytest.skip(f"the stock loader of ComfyUI {version} does not read int8")
+        if tuple(map(int, version.split(".")[:2])) < (0, 33):
+            pytest.skip(f"in ComfyUI {version}, {reason}")
+
+    def skip_unless_stock_reads(self, format):
+        if "int8" in format:
+            self.skip_before_0_33("the stock loader does not read int8")
 
     def runnable_in_stock(self, name):
         """On a card with fp8, stock multiplies e5m2 by e5m2, which torch refuses. This copy opts out."""

@@ -52,9 +52,8 @@ def reasons(host, name, result):
 
 
 def assert_all_fused(host, name, result):
-    version = host.server.get("/system_stats")["system"]["comfyui_version"]
-    if name.startswith("ltx") and tuple(map(int, version.split(".")[:2])) < (0, 33):
-        pytest.skip(f"LTX's block in ComfyUI {version} takes another form of rope, so ours steps aside")
+    if name.startswith("ltx"):
+        host.skip_before_0_33("LTX's block takes another form of rope, so ours steps aside")
     assert set(reasons(host, name, result).values()) == {None}
 
 

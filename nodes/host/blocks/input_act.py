@@ -100,9 +100,9 @@ def _is_open(linear: Any, x: Tensor) -> bool:
         or not linear._is_ours()
     ):
         return False
-    patch, model = linear.layer.patch, linear.layer.model
+    model = linear.layer.model
     hooked = linear._forward_hooks or linear._forward_pre_hooks or is_replaced(linear, "forward")
-    return not (hooked or (patch and patch.needs_dense) or obstacle(model)) and x.device == model.device
+    return not (hooked or linear.layer.merges_patch or obstacle(model)) and x.device == model.device
 
 
 def _fused(

@@ -59,7 +59,7 @@ class Parts:
         self._paged: list[tuple[str, Any]] = [
             (path, part) for path, part, *_ in self._parts if isinstance(part, Paged)
         ]
-        self.classes = tuple(dict.fromkeys(map(type, block.modules())))
+        self.classes = tuple(dict.fromkeys((type(block), *(kind for _, _, kind, *_ in self._parts))))
 
     @staticmethod
     def _describe(module: nn.Module) -> tuple[type, dict[str, Any], frozenset[str]]:
@@ -90,11 +90,9 @@ class Parts:
 
     def merged(self) -> str | None:
         """A layer whose patch is merged into its weight on each call, and so would be for each piece."""
-        for path, part in self._paged:
-            layer = part.layer
-            if layer is None or (layer.patch is not None and layer.patch.needs_dense):
-                return path
-        return None
+        return next(
+            (path for path, part in self._paged if part.layer is None or part.layer.merges_patch), None
+        )
 
 
 def host_code(classes: Iterable[Any]) -> tuple[Any, ...] | str:
@@ -120,8 +118,9 @@ def host_code(classes: Iterable[Any]) -> tuple[Any, ...] | str:
         found[function.__code__] = None
         names = tuple(dict.fromkeys(names_in(function.__code__)))
         for namespace in _namespaces(function.__globals__, names):
+            own = namespace["__name__"].startswith(_MODELS)
             for used in names:
-                value, own = namespace.get(used), namespace["__name__"].startswith(_MODELS)
+                value = namespace.get(used)
                 if callable(value) and not isinstance(value, type):
                     if own:
                         waiting.append((kind, used, value))
