@@ -1,8 +1,10 @@
 """Each bad file is refused when it is opened, by name, with the layer if any and the likely fix."""
 
+import cProfile
 import json
 import os
 import pickle
+import pstats
 import random
 import struct
 import sys
@@ -320,3 +322,28 @@ def test_fuzzed_headers(packed, write, write_gguf, path, kind):
         path.write_bytes(raw[: rng.randrange(len(raw))] if rng.random() < 0.1 else raw)
         outcomes.append(opens_or_is_refused(path))
     assert any(outcomes) and not all(outcomes)
+
+
+def test_tensors_that_share_unaligned_bytes_cannot_ask_for_any_memory(tmp_path, refusal):
+    entry = {"dtype": "F32", "shape": [1 << 18], "data_offsets": [1, 1 + (1 << 20)]}
+    header = json.dumps(dict.fromkeys(range(2000), entry)).encode()
+    path = tmp_path / "tied.safetensors"
+    path.write_bytes(struct.pack("<Q", len(header)) + header + bytes(1 + (1 << 20)))
+    refusal(path, "limit of 4 times the file")
+
+
+def test_ten_times_the_layers_take_ten_times_the_calls(write):
+    def calls(count):
+        layer = {
+            "a.weight": torch.ones(2, 2).to(torch.float8_e4m3fn),
+            "a.scale_weight": torch.ones(1),
+            "scaled_fp8": torch.ones(1),
+        }
+        path = write(
+            {f"part{index}.{key}": tensor for index in range(count) for key, tensor in layer.items()}
+        )
+        profile = cProfile.Profile()
+        assert len(profile.runcall(quant.open_checkpoint, path).entries) == count
+        return pstats.Stats(profile).total_calls
+
+    assert calls(400) < 10.5 * calls(40)

@@ -240,3 +240,16 @@ def test_inspect_lists_suspect_scales(packed, write):
     }
     assert found.keys() == {"inverted", "negative", "hole"}
     assert "reciprocal" in found["inverted"] and "negative" in found["negative"] and "zero" in found["hole"]
+
+
+def test_names_in_reports_stay_text(trained, write, tmp_path):
+    path = write({"blocks.0.\x1b[2J\nfake.weight": trained(64, 64)})
+    report = quant.convert_file(path, tmp_path / "out.safetensors", "int8_convrot")
+    assert len(report.text().splitlines()) == 2 and all(map(str.isprintable, report.text().splitlines()))
+
+
+def test_a_result_is_not_named_gguf(trained, write, tmp_path):
+    path = write({"blocks.0.a.weight": trained(64, 64)})
+    with pytest.raises(quant.CheckpointError, match=r"ends in \.safetensors"):
+        quant.convert_file(path, tmp_path / "out.GGUF", "int8_convrot")
+    assert list(tmp_path.iterdir()) == [path]
