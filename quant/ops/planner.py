@@ -60,7 +60,7 @@ def plan_linear(
     for arithmetic in ways:
         plan = first_plan("linear", weight.format, replace(request, arithmetic=arithmetic), kernels, refusals)
         if plan is not None:
-            plan = _explained(plan, kernels, [arithmetic.reason, *refusals])
+            plan = _explained(replace(plan, quantizes_input=True), kernels, [arithmetic.reason, *refusals])
             break
     else:
         plan = _decoded_linear(_plan_decode(request, kernels, refusals or [why_decoded]))

@@ -65,6 +65,8 @@ class LinearPlan(Plan):
     #: The same layer for an input that is already prepared: in `form`, or as floats if that is None.
     bind_product: Callable[[Tensors, Tensor | None, LowRank | None], Product] | None = None
     form: Form | None = None
+    #: The input is rounded to 8 bits or fewer for the matmul. `plan_linear` sets this.
+    quantizes_input: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -43,6 +43,7 @@ def test_arithmetic_by_card(format, matmul, expected):
     layer, x = Layer(unscaled if format == "unscaled fp8" else random_weight(format, 32, 256)), normal(9, 256)
     plans = [plan_linear(layer.weight, BF16, "cpu", matmul, capability=card) for card in GENERATIONS]
     assert " ".join(plan.kernel.split()[-2] for plan in plans) == expected
+    assert [plan.quantizes_input for plan in plans] == [name != "float" for name in expected.split()]
     assert all(plan.reason and error(layer.bind(plan, "cpu")(x), layer.exact(x)) < 0.13 for plan in plans)
 
 
