@@ -8,6 +8,7 @@ from collections.abc import Hashable
 import torch
 
 from .. import aimdo
+from .out_of_memory import is_out_of_memory
 
 MIB = 1 << 20
 # Torch's cache may exceed the activations by this much before it is worth emptying.
@@ -35,8 +36,16 @@ class Surroundings:
         """Whether the step that just ran got activations from the application, unseen by torch's counters."""
         return False
 
+    def is_recording(self) -> bool:
+        """Whether the application serves allocations now from a record that cannot outlive a failed one."""
+        return False
+
+    def is_shortage(self, error: BaseException, device: torch.device) -> bool:
+        """Whether freeing pages could cure `error`."""
+        return is_out_of_memory(error)
+
     def before_retry(self) -> None:
-        """Called when a step broke off and is about to start again."""
+        """Called when a step broke off, while its tensors are still alive. It ends any recording."""
 
 
 def _keeps_cache(device: torch.device) -> bool:

@@ -213,7 +213,7 @@ class PagedLayer:
                 )
                 return run(argument)
             except RuntimeError as error:
-                if not is_out_of_memory(error) or not model.share.can_relieve():
+                if not model.may_retry_layer(error):
                     raise
             finally:
                 pager.release()
@@ -229,9 +229,9 @@ class PagedLayer:
                 tensors[name] = view.view(like.dtype).view(like.shape)
         if len(self._bound) >= _MOST_BINDINGS:
             self._bound.clear()
+        if self.patch is not None and self.staged is None:  # it was set in mid-step
+            self.model.stage()
         with self.model.surroundings.lasting_allocations():
-            if self.patch is not None and self.staged is None:  # it was set in mid-step
-                self.model.stage()
             run = self._bound[address, binder, dtype] = binder(self, tensors, dtype, argument)
         return run
 

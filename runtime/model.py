@@ -15,7 +15,6 @@ from .budget import Surroundings, empty_cache
 from .constants import Constants
 from .layer import PagedLayer
 from .limits import TIERS, Limits
-from .out_of_memory import is_out_of_memory
 from .replay import Replayer
 from .settings import settings
 from .share import Share
@@ -68,6 +67,7 @@ class PagedModel:
         self._verify = settings().verify if verify is None else verify
         self._files = {layer.weight.source for layer in layers if layer.weight.source is not None}
         self._patches_staged = True
+        self._can_repeat = False
         for index, layer in enumerate(layers):
             layer.model, layer.index = self, index
         self._open(aimdo.resolve_device(device))
@@ -184,7 +184,22 @@ class PagedModel:
         if self.stepping:
             return function()
         with self.step(shape, estimate):
-            return self._retrying(function, self._abandon_attempt)
+            self._can_repeat = True
+            try:
+                return self._retrying(function, self._abandon_attempt)
+            finally:
+                self._can_repeat = False
+
+    def may_retry_layer(self, error: RuntimeError) -> bool:
+        """For a layer that has just failed: whether to free pages and call it again."""
+        if not self.surroundings.is_shortage(error, self.device):
+            return False
+        if self.surroundings.is_recording():
+            # Here, and not only in the step: on its way up, the error frees the callers' temporaries.
+            self.surroundings.before_retry()
+            if self._can_repeat:
+                return False
+        return self.share.can_relieve()
 
     @contextlib.contextmanager
     def step(self, shape: Hashable = None, estimate: int = 0, whole: bool = True) -> Iterator[None]:
@@ -207,8 +222,7 @@ class PagedModel:
         try:
             pager.begin(resident, cause, prefetch=whole and not self.replayer.graphs, timed=whole)
             self.stepping = True
-            with self.surroundings.lasting_allocations():
-                self._retrying(self.stage, lambda: None)
+            self._retrying(self.stage, lambda: None)
             share.start_measuring()
             yield
             self.check_files()  # a step that read from two versions of a file must not count
@@ -227,8 +241,9 @@ class PagedModel:
             try:
                 return attempt()
             except RuntimeError as error:
-                if not is_out_of_memory(error):
+                if not self.surroundings.is_shortage(error, self.device):
                     raise
+                self.surroundings.before_retry()
                 if not self.share.can_relieve():
                     raise self.share.explain() from error
             # Out here the traceback no longer holds the failed attempt's activations.
@@ -237,7 +252,6 @@ class PagedModel:
 
     def _abandon_attempt(self) -> None:
         log.warning("PagedQuant: %s ran out of memory; it frees pages and repeats the step.", self.name)
-        self.surroundings.before_retry()
         self.pager.repeat_step()
 
     def _unstaged_bytes(self) -> int:
@@ -248,14 +262,15 @@ class PagedModel:
 
     def stage(self) -> None:
         """In a step: puts the biases, small scales and adapters on the device, where they are not yet."""
-        if not self.constant_bytes:
-            self._constants.stage(self.device)
-            self.constant_bytes, self._patches_staged = self._constants.nbytes, False
-        if not self._patches_staged:
-            for layer in self.paged_layers:
-                layer.stage_patch()
-            self.adapter_bytes = sum(layer.staged.nbytes for layer in self.paged_layers if layer.staged)
-            self._patches_staged = True
+        with self.surroundings.lasting_allocations():
+            if not self.constant_bytes:
+                self._constants.stage(self.device)
+                self.constant_bytes, self._patches_staged = self._constants.nbytes, False
+            if not self._patches_staged:
+                for layer in self.paged_layers:
+                    layer.stage_patch()
+                self.adapter_bytes = sum(layer.staged.nbytes for layer in self.paged_layers if layer.staged)
+                self._patches_staged = True
 
     def _verify_pages(self) -> None:
         try:

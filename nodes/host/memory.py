@@ -13,6 +13,7 @@ from comfy.cli_args import args
 from ... import aimdo
 from ...runtime import Surroundings
 from ...runtime.limits import GIB
+from . import recorder
 
 # What the host asks for when it wants every model gone: /free, "unload models", --disable-smart-memory.
 _EVERYTHING = 1e29
@@ -32,11 +33,6 @@ class _SharedLockBudget(aimdo.LockBudget):
     def charge(self, size: int) -> None:
         super().charge(size)
         management.TOTAL_PINNED_MEMORY += size
-
-
-def _host_prefetch(name: str) -> Any:
-    """Only newer hosts record a step's allocations, and so have these. The probe vouches for them there."""
-    return getattr(sys.modules.get("comfy.model_prefetch"), name, None)
 
 
 class HostSurroundings(Surroundings):
@@ -66,14 +62,19 @@ class HostSurroundings(Surroundings):
             management.soft_empty_cache()
 
     def lasting_allocations(self) -> contextlib.AbstractContextManager[object]:
-        return (_host_prefetch("pause_malloc_graph") or contextlib.nullcontext)()
+        return recorder.unrecorded()
 
     def allocates_activations(self) -> bool:
-        return bool(_host_prefetch("MALLOC_GRAPH_USED"))
+        return recorder.was_used()
+
+    def is_recording(self) -> bool:
+        return recorder.is_open()
+
+    def is_shortage(self, error: BaseException, device: torch.device) -> bool:
+        return super().is_shortage(error, device) or recorder.ran_short(error, device)
 
     def before_retry(self) -> None:
-        if cleanup := _host_prefetch("cleanup_malloc_graph"):
-            cleanup()
+        recorder.abandon()
 
 
 class PagedEntry(management.LoadedModel):

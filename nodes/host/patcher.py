@@ -72,13 +72,15 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
         """The sampler batches by this, and batching changes the bits. So it is the same on every card.
 
         Only a card with less to give says so, since finishing matters more. Inside a step it is the model
-        that asks, to place a cache.
+        that asks, to place a cache, and the pages are pinned: they would give way only after a failure.
         """
+        free = int(super().get_free_memory(device))
+        if self.paged.stepping:
+            return free
         held = sum(
             model.pager.vbar.loaded_size() + model.pager.ring_bytes for model in registry.lowest_first(device)
         )
-        free = int(super().get_free_memory(device)) + held
-        return free if self.paged.stepping else min(free, _BATCH_BUDGET)
+        return min(free + held, _BATCH_BUDGET)
 
     def _load_list(self, *args: Any, **kwargs: Any) -> list[Any]:
         return [item for item in super()._load_list(*args, **kwargs) if not isinstance(item[-2], Paged)]

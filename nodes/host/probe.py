@@ -43,9 +43,10 @@ INTERNALS: dict[str, tuple[str, ...]] = {
 }
 #: Needed only on a host that records a step's allocations.
 RECORDER_INTERNALS: dict[str, tuple[str, ...]] = {
-    "comfy.model_prefetch:pause_malloc_graph": (),
+    "comfy.model_prefetch:MALLOC_GRAPHS": (),
     "comfy.model_prefetch:cleanup_malloc_graph": (),
     "comfy.model_prefetch:MALLOC_GRAPH_USED": (),
+    "comfy_aimdo.malloc_graph:MallocGraph.use_stream": (),
 }
 
 

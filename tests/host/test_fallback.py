@@ -35,15 +35,16 @@ def forgetting(kind, name, holder):
     return patch.object(kind, "__init__", init)
 
 
-def recorder_with(*names):
-    module = types.ModuleType("comfy.model_prefetch")
+def recorder_with(*names, method="use_stream"):
+    module, library = types.ModuleType("comfy.model_prefetch"), types.ModuleType("comfy_aimdo.malloc_graph")
     vars(module).update(dict.fromkeys(names, False))
-    return patch.dict(sys.modules, {module.__name__: module})
+    library.MallocGraph = type("MallocGraph", (), {method: None})
+    return patch.dict(sys.modules, {module.__name__: module, library.__name__: library})
 
 
 def changes():
     load_list = ModelPatcher._load_list
-    recorder = {"pause_malloc_graph", "cleanup_malloc_graph", "MALLOC_GRAPH_USED"}
+    recorder = {"MALLOC_GRAPHS", "cleanup_malloc_graph", "MALLOC_GRAPH_USED"}
     others = {name: value for name, value in vars(comfy.ops).items() if name != "CastWeightBiasOp"}
     return {
         "CastWeightBiasOp": patch.dict(vars(comfy.ops), others, clear=True),
@@ -53,6 +54,7 @@ def changes():
             ModelPatcher, "current_weight_patches_uuid", lambda patcher: patcher.model
         ),
         **{name: recorder_with(*recorder - {name}) for name in recorder},
+        "use_stream": recorder_with(*recorder, method="on_stream"),
         "whole recorder": recorder_with(*recorder),
         "nothing": patch.dict({}),
     }
@@ -110,7 +112,7 @@ def test_each_renamed_internal_is_named(drifted):
     assert found.pop("nothing") is None
     assert found.pop("whole recorder") is None
     assert found.pop("queue") == "PromptServer.prompt_queue.not_empty._waiters"
-    assert len(found) == 7
+    assert len(found) == 8
     for name, finding in found.items():
         assert name in str(finding)
 

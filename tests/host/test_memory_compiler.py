@@ -1,0 +1,69 @@
+"""Steps under comfy-aimdo's real allocation graph. Put a release that has one first on PYTHONPATH."""
+
+import importlib.util
+import shutil
+from pathlib import Path
+
+import pytest
+
+from paged_quant.benchmarks.harness import SAMPLING, Graph, write_adapter
+from paged_quant.tests.host.support import Host, assert_same_bits
+
+pytestmark = [pytest.mark.comfy, pytest.mark.gpu]
+
+SIZE = SAMPLING["h3_tiny"]
+
+
+@pytest.fixture(scope="module")
+def recording(testbed):
+    if not (importlib.util.find_spec("comfy_aimdo") and importlib.util.find_spec("comfy_aimdo.malloc_graph")):
+        pytest.skip("the installed comfy-aimdo has no malloc_graph")
+    if not testbed.models.has("h3_tiny"):
+        pytest.skip("this ComfyUI has no MiniMax H3")
+    server = testbed.server("recording", args=["--cuda-malloc"], env=testbed.small_pages)
+    shutil.copy(Path(__file__).with_name("recording_host.py"), server.base / "custom_nodes")
+    server.start()
+    try:
+        host = Host(testbed, server)
+        host.models.model("h3_tiny", "int8_convrot")  # while the server starts
+        server.wait_ready()
+        yield host
+    finally:
+        server.stop()
+
+
+def recorded(host, event, kind, watermark):
+    """What the graph saw of a sampling, which must give the bits of one without a graph, in fused blocks."""
+    name, adapter = host.models.model("h3_tiny", "int8_convrot"), write_adapter(host.models, "h3_tiny", kind)
+    if not host.server.running:
+        host.server.start()
+        host.server.wait_ready()
+    graph = Graph()
+    model = graph.watermark(graph.lora(graph.model(name), adapter), watermark)
+    latent = graph.sample(graph.add("Recorded", model=graph.rerun(model), event=event), SIZE)
+    graph.record(graph.stats(latent))
+    graph.add("Record", after=latent)
+    try:
+        expected = host.latent(name, loras=[adapter], size=SIZE)
+        result = host.server.run(graph)
+    finally:
+        print(host.server.log()[-3000:])
+    assert_same_bits(result.tensor, expected)
+    assert {group["reason"] for group in host.entry(name, result)["blocks"]} == {None}
+    (seen,) = result.ui("seen")
+    assert seen["peak"] > 0, "the graph served nothing"
+    return seen
+
+
+@pytest.mark.parametrize(("kind", "watermark"), [("lora", -1), ("lora", 0)])
+@pytest.mark.parametrize("event", ["nothing", "pause"])
+def test_a_block_leaves_nothing_in_the_graph(recording, event, kind, watermark):
+    seen = recorded(recording, event, kind, watermark)
+    assert (seen["outlived_a_block"], seen["aborts"], seen["attempts"]) == (0, 0, SIZE.steps)
+
+
+@pytest.mark.parametrize("watermark", [-1, 0])
+@pytest.mark.parametrize("place", ["layer", "attention"])
+def test_a_step_survives_running_out_of_memory(recording, place, watermark):
+    seen = recorded(recording, place, "lora", watermark)
+    assert (seen["failures"], seen["aborts"], seen["attempts"]) == (1, 1, SIZE.steps + 1)
