@@ -1,8 +1,10 @@
-"""Changes to a layer that leave its pages alone: side branches, or a merge into a decoded copy."""
+"""Changes to a layer: side branches and scales, another weight in its place, or a merge on each call."""
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -10,7 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..quant import LowRank
+from ..quant import LowRank, PackedWeight
 
 _RANK_MULTIPLE = 16  # what the tensor cores take in one step
 
@@ -27,7 +29,7 @@ class _Branch:
 
 
 class LowRankBranch(_Branch):
-    """A LoRA: `left @ right`, its up and down projections."""
+    """A LoRA: `left @ right`, its up and down projections. A convolution's are flattened to matrices."""
 
 
 class KroneckerBranch(_Branch):
@@ -49,7 +51,7 @@ class Merge(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class LayerPatch:
-    """The change to the weight is either `branches` or, taking their place, `merge`."""
+    """The weight becomes `row_scales * weight * column_scales + branches`, or what `merge` makes of it."""
 
     branches: tuple[LowRankBranch | KroneckerBranch, ...] = ()
     merge: Merge | None = None
@@ -58,6 +60,26 @@ class LayerPatch:
     bias_varies: bool = False
     #: The merged weight's shape, if the merge pads it.
     shape: tuple[int, ...] | None = None
+    #: In the place of the layer's own. Those of its large tensors that are new are paged like a file's.
+    weight: PackedWeight | None = None
+    #: f32 vectors, for a linear layer.
+    row_scales: Tensor | None = None
+    column_scales: Tensor | None = None
+    #: The same change for any other weight, if `weight` or the scales were computed from the layer's own.
+    origin: Merge | None = None
+
+    @property
+    def changes_weight(self) -> bool:
+        return bool(self.branches or self.merge or self.weight) or self.has_scales
+
+    @property
+    def has_scales(self) -> bool:
+        return self.row_scales is not None or self.column_scales is not None
+
+    @functools.cached_property
+    def is_low_rank(self) -> bool:
+        """Whether all that it adds to a matmul is one low-rank term, which every kernel takes."""
+        return not self.needs_dense and not self.has_scales and len(self.loras) == len(self.branches)
 
     @property
     def loras(self) -> list[LowRankBranch]:
@@ -73,40 +95,62 @@ class LayerPatch:
         return sum(branch.left.numel() + branch.right.numel() for branch in self.branches) * dtype.itemsize
 
     def apply(self, weight: Tensor) -> Tensor:
-        """The patched f32 weight. May change its argument."""
+        """The patched f32 weight, from the values of `self.weight` if it is set. May change its argument."""
         if self.merge is not None:
             return self.merge(weight)
+        if self.row_scales is not None:
+            weight.mul_(self.row_scales.to(weight).unsqueeze(1))
+        if self.column_scales is not None:
+            weight.mul_(self.column_scales.to(weight))
         for branch in self.branches:
-            product = torch.mm if isinstance(branch, LowRankBranch) else torch.kron
-            delta = product(branch.left.to(weight).contiguous(), branch.right.to(weight).contiguous())
-            weight[branch.rows, branch.columns].add_(delta, alpha=branch.scale)
+            left, right = (
+                factor.to(weight).flatten(1).contiguous() for factor in (branch.left, branch.right)
+            )
+            part = weight.view(len(weight), -1)[branch.rows, branch.columns]
+            if isinstance(branch, LowRankBranch):
+                part.addmm_(left, right, alpha=branch.scale)
+            else:
+                part.add_(torch.kron(left, right), alpha=branch.scale)
         return weight
 
 
 class StagedPatch:
-    """A patch's tensors on the device, ready for every step."""
+    """A patch's tensors on the device, ready for every step. `small` are its weight's unpaged ones."""
 
     def __init__(
-        self, patch: LayerPatch, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype
+        self,
+        patch: LayerPatch,
+        shape: tuple[int, ...],
+        device: torch.device,
+        dtype: torch.dtype,
+        small: dict[str, Tensor],
     ) -> None:
         self._patch = patch
         self.apply: Callable[[Tensor], Tensor] = patch.apply
+        self.small = {name: tensor.to(device) for name, tensor in small.items()}
         self.low_rank: LowRank | None = None
         self.kroneckers: list[KroneckerBranch] = []
-        self.nbytes = 0
-        if patch.needs_dense:
-            if patch.merge is not None:
-                self.apply, self.nbytes = patch.merge.to(device), patch.merge.nbytes
-            return
-        if patch.loras:
+        self.row_scales, self.column_scales = (
+            None if scales is None else scales.to(device)
+            for scales in (patch.row_scales, patch.column_scales)
+        )
+        held = [*self.small.values(), self.row_scales, self.column_scales]
+        if patch.merge is not None:
+            self.apply = patch.merge.to(device)
+        if patch.loras and not patch.needs_dense:
             self.low_rank = _stack(patch.loras, shape, device, dtype)
-            self.nbytes += sum(factor.nbytes for factor in self.low_rank)
-        for branch in patch.branches:
+            held += self.low_rank
+        for branch in () if patch.needs_dense else patch.branches:
             if isinstance(branch, KroneckerBranch):
-                left = (branch.left.to(device).float() * branch.scale).to(dtype)
-                right = branch.right.to(device, dtype)
-                self.kroneckers.append(KroneckerBranch(left, right, 1.0, branch.rows, branch.columns))
-                self.nbytes += left.nbytes + right.nbytes
+                right = branch.right.to(device).float()
+                gain = _gains(right).max() if dtype is torch.float16 else 1.0
+                left, right = (branch.left.to(device).float() * branch.scale * gain).to(dtype), right / gain
+                self.kroneckers.append(
+                    KroneckerBranch(left, right.to(dtype), 1.0, branch.rows, branch.columns)
+                )
+                held += left, self.kroneckers[-1].right
+        self.nbytes = sum(tensor.nbytes for tensor in held if tensor is not None)
+        self.nbytes += 0 if patch.merge is None else patch.merge.nbytes
 
     def rescale(self, patch: LayerPatch) -> bool:
         """Becomes `patch` in place, if only the LoRAs' strengths differ. Bound kernels then stay valid."""
@@ -117,19 +161,17 @@ class StagedPatch:
         with torch.inference_mode():
             for lora, old, ranks in zip(loras, self._patch.loras, _ranks(loras), strict=True):
                 if lora.scale != old.scale:
-                    _write_down(self.low_rank.down, ranks, lora)
+                    _write(self.low_rank, ranks, lora, only_strength=True)
         self._patch, self.apply = patch, patch.apply
         return True
 
 
 def _same_but_for_strengths(first: LayerPatch, second: LayerPatch) -> bool:
-    def only_loras(patch: LayerPatch) -> bool:
-        return not patch.needs_dense and patch.bias is None and len(patch.loras) == len(patch.branches)
-
     def identity(patch: LayerPatch) -> list[tuple[int, int, slice, slice]]:
         return [(id(lora.left), id(lora.right), lora.rows, lora.columns) for lora in patch.branches]
 
-    return only_loras(first) and only_loras(second) and identity(first) == identity(second)
+    only_loras = all(patch.is_low_rank and patch.bias is None for patch in (first, second))
+    return only_loras and first.weight is second.weight and identity(first) == identity(second)
 
 
 def _ranks(loras: list[LowRankBranch]) -> list[slice]:
@@ -138,9 +180,24 @@ def _ranks(loras: list[LowRankBranch]) -> list[slice]:
     return [slice(start, stop) for start, stop in itertools.pairwise(starts)]
 
 
-def _write_down(down: Tensor, ranks: slice, lora: LowRankBranch) -> None:
-    """The strength goes here: it is usually the smaller half, and all that a new strength has to copy."""
-    down[ranks, lora.columns] = lora.right.to(down.device).float() * lora.scale
+def _gains(projection: Tensor) -> Tensor:
+    """For each row, a power of two that is at least the factor by which it can magnify an input."""
+    return torch.exp2(torch.frexp(projection.abs().sum(dim=1)).exponent.float())
+
+
+def _write(low_rank: LowRank, ranks: slice, lora: LowRankBranch, only_strength: bool = False) -> None:
+    down, up = low_rank
+    right = lora.right.to(down.device).flatten(1).float()
+    if down.dtype is torch.float16:
+        # Trainers share a LoRA's size between its halves in any way. So shared, no hidden value can overflow.
+        gains = _gains(right)
+        down[ranks, lora.columns] = right / gains.unsqueeze(1)
+        up[lora.rows, ranks] = lora.left.to(up.device).flatten(1).float() * (gains * lora.scale)
+        return
+    # The strength goes here: it is usually the smaller half, and all that a new strength has to copy.
+    down[ranks, lora.columns] = right * lora.scale
+    if not only_strength:
+        up[lora.rows, ranks] = lora.left.to(up.device).flatten(1)
 
 
 def _stack(
@@ -149,23 +206,8 @@ def _stack(
     """One branch for all, so that the activations are read and written once."""
     places = _ranks(loras)
     rank = places[-1].stop + -places[-1].stop % _RANK_MULTIPLE
-    down = torch.zeros(rank, shape[1], device=device, dtype=dtype)
-    up = torch.zeros(shape[0], rank, device=device, dtype=dtype)
+    sizes = (rank, math.prod(shape[1:])), (shape[0], rank)
+    low_rank = LowRank(*(torch.zeros(size, device=device, dtype=dtype) for size in sizes))
     for lora, ranks in zip(loras, places, strict=True):
-        _write_down(down, ranks, lora)
-        up[lora.rows, ranks] = lora.left.to(device)
-    return LowRank(down, up)
-
-
-def with_kroneckers(
-    base: Callable[[Tensor], Tensor], branches: list[KroneckerBranch]
-) -> Callable[[Tensor], Tensor]:
-    def run(x: Tensor) -> Tensor:
-        y = base(x)
-        for branch in branches:
-            groups = x[..., branch.columns].unflatten(-1, (branch.left.shape[1], branch.right.shape[1]))
-            mixed = branch.left.to(x.dtype) @ torch.nn.functional.linear(groups, branch.right.to(x.dtype))
-            y[..., branch.rows].add_(mixed.flatten(-2))
-        return y
-
-    return run
+        _write(low_rank, ranks, lora)
+    return low_rank

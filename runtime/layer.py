@@ -13,7 +13,9 @@ from torch.nn import functional
 from .. import aimdo, quant
 from ..quant.fusion import Form, Prepared, Residual
 from ..quant.ops import Unsupported, products
-from .adapters import LayerPatch, StagedPatch, with_kroneckers
+from ..quant.ops.compose import add_low_rank
+from .adapters import LayerPatch, StagedPatch
+from .branches import Operation, convolve, with_kroneckers, with_scales
 from .lazy import LazyWeight, decode_from_ram
 from .out_of_memory import is_out_of_memory
 
@@ -47,6 +49,9 @@ class PagedLayer:
         self.staged: StagedPatch | None = None
         #: The small tensors and the bias on the device, while the model is staged.
         self.constants: dict[str, Tensor] = {}
+        #: Whether the pages are for another weight than the one in use, until the next step.
+        self.is_displaced = False
+        self._in_pages: list[Tensor] = []
         self._plans: dict[tuple[bool, torch.dtype], Any] = {}
         self._bound: dict[tuple[int, Binder, torch.dtype], Bound] = {}
 
@@ -55,48 +60,55 @@ class PagedLayer:
         return (self.patch and self.patch.shape) or self.weight.shape
 
     @property
+    def weight_in_use(self) -> quant.PackedWeight:
+        return (self.patch and self.patch.weight) or self.weight
+
+    @property
     def merges_patch(self) -> bool:
         """Whether the weight is decoded and patched on each call, so that `multiply` cannot serve."""
-        return self.patch is not None and self.patch.needs_dense
+        return (self.patch is not None and self.patch.needs_dense) or (
+            self.is_displaced and self.model.stepping
+        )
 
     def paged_tensors(self) -> dict[str, Tensor]:
-        tensors = self.weight.tensors.items()
-        return {
-            name: tensor for name, tensor in tensors if name == "weight" or tensor.nbytes > _LARGEST_CONSTANT
-        }
+        return _split(self.weight_in_use)[0]
 
     def small_tensors(self) -> dict[str, Tensor]:
-        paged = self.paged_tensors()
-        small = {name: tensor for name, tensor in self.weight.tensors.items() if name not in paged}
+        """Those of the layer's own weight. A patch's weight brings its own."""
+        small = _split(self.weight)[1]
         return small if self.bias is None else {**small, "bias": self.bias}
 
     def block(self) -> aimdo.Block:
-        extents, file = [], self.weight.source
-        for tensor in self.paged_tensors().values():
-            offset = file.offset_of(tensor) if file else None
-            in_file = () if offset is None else (file, offset)
+        """What a new pager is to hold for this layer."""
+        extents, weight = [], self.weight_in_use
+        self._in_pages, self.is_displaced = list(self.paged_tensors().values()), False
+        for tensor in self._in_pages:
+            offset = weight.source.offset_of(tensor) if weight.source else None
+            in_file = () if offset is None else (weight.source, offset)
             extents.append(aimdo.Extent(tensor.data_ptr(), tensor.nbytes, tensor, *in_file))
         # The few rows that a step reads of an absent table are fetched alone.
-        by_rows = self.role == "table" and self.weight.layout.row_granule(self.weight) == 1
+        by_rows = self.role == "table" and weight.layout.row_granule(weight) == 1
         return aimdo.Block(self.name, extents, streamable=not by_rows)
 
     def plan(self, dtype: torch.dtype, matmul: bool | None = None) -> Any:
         """The kernel for the layer's matmul or for decoding it; by default, the one that its role uses."""
         matmul = self.role == "linear" if matmul is None else matmul
         if (matmul, dtype) not in self._plans:
-            model = self.model
+            model, weight = self.model, self.weight_in_use
             self._plans[matmul, dtype] = (
-                quant.plan_linear(self.weight, dtype, model.device, model.matmul, model.kernels)
+                quant.plan_linear(weight, dtype, model.device, model.matmul, model.kernels)
                 if matmul
-                else quant.plan_decode(self.weight, dtype, model.device, model.kernels)
+                else quant.plan_decode(weight, dtype, model.device, model.kernels)
             )
         return self._plans[matmul, dtype]
 
     def set_patch(self, patch: LayerPatch | None) -> None:
         if patch is self.patch:
             return
-        staged, bound = self.staged, self._bound
+        staged, bound, weight = self.staged, self._bound, self.weight_in_use
         self.patch, self.staged, self._bound = patch, None, {}
+        if self.weight_in_use is not weight:
+            self._plans, self.is_displaced = {}, self.index >= 0 and not self._is_in_pages(self.weight_in_use)
         self.model.note_patch_change()
         try:
             if staged and patch and staged.rescale(patch):
@@ -111,11 +123,14 @@ class PagedLayer:
         """What `stage_patch` would add to the device."""
         if self.patch is None or self.staged is not None:
             return 0
-        return self.patch.device_bytes(self.model.dtype)
+        return self.patch.device_bytes(self.model.dtype) + sum(
+            t.nbytes for t in self._small_of_patch().values()
+        )
 
     def stage_patch(self) -> None:
         if self.patch is not None and self.staged is None:
-            self.staged = StagedPatch(self.patch, self.weight.shape, self.model.device, self.model.dtype)
+            device, dtype = self.model.device, self.model.dtype
+            self.staged = StagedPatch(self.patch, self.weight.shape, device, dtype, self._small_of_patch())
 
     def unstage(self, forget_plans: bool = False) -> None:
         self.staged, self.constants = None, {}
@@ -124,16 +139,13 @@ class PagedLayer:
             self._plans = {}
 
     def linear(self, x: Tensor) -> Tensor:
-        patch = self.patch
-        # The kernels have no backward pass, and know only the model's device.
-        if (patch is not None and patch.needs_dense) or x.requires_grad or x.device != self.model.device:
+        if self._needs_a_copy(x):
             return self.apply(functional.linear, x)
         return self._use(PagedLayer._bind_linear, x.dtype, x)
 
     def form(self, dtype: torch.dtype) -> Form | None:
         """How `multiply` takes its input. None is as floats."""
-        patch = self.patch
-        if patch is not None and len(patch.loras) < len(patch.branches):
+        if self.patch is not None and not self.patch.is_low_rank:
             return None
         form: Form | None = self.plan(dtype, matmul=True).form
         return form
@@ -149,14 +161,22 @@ class PagedLayer:
         if not self.model.pager.in_loop(self.index):
             self.model.expect_loops()
 
-    def apply(self, operation: Callable[[Tensor, Tensor, Tensor | None], Tensor], x: Tensor) -> Tensor:
+    def apply(self, operation: Operation, x: Tensor) -> Tensor:
         """`operation(x, weight, bias)` on the decoded and patched weight."""
         return operation(x, self.decoded(x.device, x.dtype), self.decoded_bias(x.device, x.dtype))
 
+    def convolve(self, operation: Operation, x: Tensor) -> Tensor:
+        """`apply` for a convolution. It must not keep the weight, since floats are used where they lie."""
+        if self._needs_a_copy(x) or (self.patch is not None and not self.patch.is_low_rank):
+            return self.apply(operation, x)
+        return self._use(PagedLayer._bind_convolution, x.dtype, (operation, x))
+
     def rows(self, index: Tensor, dtype: torch.dtype) -> Tensor:
         """An embedding's lookup."""
-        if self.patch is not None or index.device != self.model.device:
+        if self.patch is not None or self.is_displaced or index.device != self.model.device:
             return functional.embedding(index, self.decoded(index.device, dtype))
+        if self.index < 0:
+            return self._bind_rows({}, dtype, index)(index)
         return self._use(PagedLayer._bind_rows, dtype, index)
 
     def decoded(self, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -183,12 +203,30 @@ class PagedLayer:
         """Follows the layer's patch as it changes."""
         return LazyWeight(self.shape, dtype, device, self.decoded)
 
+    def _needs_a_copy(self, x: Tensor) -> bool:
+        # The kernels have no backward pass, and know only the model's device.
+        return self.merges_patch or x.requires_grad or x.device != self.model.device or self.index < 0
+
+    def _is_in_pages(self, weight: quant.PackedWeight) -> bool:
+        return list(map(id, _split(weight)[0].values())) == list(map(id, self._in_pages))
+
+    def _small_of_patch(self) -> dict[str, Tensor]:
+        return {} if self.weight_in_use is self.weight else _split(self.weight_in_use)[1]
+
+    def _from_ram(self, weight: quant.PackedWeight, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """These bytes cross the link too, so the statistics count them."""
+        if self.model.stepping and aimdo.resolve_device(device) == self.model.device:
+            self.model.pager.meter.count(weight.nbytes, into_page=False, locked=False)
+        return decode_from_ram(weight, device, dtype)
+
     def _decoded(self, patch: LayerPatch | None, device: torch.device, dtype: torch.dtype) -> Tensor:
+        stored = (patch and patch.weight) or self.weight
         work_dtype = dtype if patch is None else torch.float32
-        if self.index >= 0 and self.model.active and aimdo.resolve_device(device) == self.model.device:
+        is_paged = self.index >= 0 and stored is self.weight_in_use and not self.is_displaced
+        if is_paged and self.model.active and aimdo.resolve_device(device) == self.model.device:
             weight = self._use(PagedLayer._bind_decode, work_dtype, None)
         else:
-            weight = decode_from_ram(self.weight, device, work_dtype)
+            weight = self._from_ram(stored, device, work_dtype)
         if patch is None:
             return weight
         return ((patch is self.patch and self.staged) or patch).apply(weight).to(dtype)
@@ -220,38 +258,51 @@ class PagedLayer:
             model.share.relieve()
 
     def _bind(self, address: int, binder: Binder, dtype: torch.dtype, argument: Any) -> Bound:
+        if self.patch is not None and self.staged is None:  # it was set in mid-step
+            self.model.stage()
         tensors = {}
         if address:
-            tensors = {name: tensor for name, tensor in self.constants.items() if name != "bias"}
+            small = (
+                self.staged.small if self.staged and self.weight_in_use is not self.weight else self.constants
+            )
+            tensors = {name: tensor for name, tensor in small.items() if name != "bias"}
             parts = self.model.pager.blocks[self.index].parts
             for (offset, extent), (name, like) in zip(parts, self.paged_tensors().items(), strict=True):
                 view = aimdo.get_tensor_from_raw_ptr(address + offset, extent.size, self.model.device)
                 tensors[name] = view.view(like.dtype).view(like.shape)
         if len(self._bound) >= _MOST_BINDINGS:
             self._bound.clear()
-        if self.patch is not None and self.staged is None:  # it was set in mid-step
-            self.model.stage()
         with self.model.surroundings.lasting_allocations():
             run = self._bound[address, binder, dtype] = binder(self, tensors, dtype, argument)
         return run
 
     def _bind_linear(self, tensors: dict[str, Tensor], dtype: torch.dtype, x: Tensor) -> Bound:
         self._note_work(x)
-        run: Bound = self.plan(dtype, matmul=True).bind(tensors, *self._bias_and_low_rank(dtype))
-        staged = self.staged
+        bind, staged = self.plan(dtype, matmul=True).bind, self.staged
+        bias, low_rank = self._bias_and_low_rank(dtype)
+        if staged and self.patch and self.patch.has_scales:
+            scaled = with_scales(bind(tensors, None, None), staged.row_scales, staged.column_scales, bias)
+            run = add_low_rank(scaled, low_rank)
+        else:
+            run = bind(tensors, bias, low_rank)
         return with_kroneckers(run, staged.kroneckers) if staged and staged.kroneckers else run
 
     def _bind_product(self, tensors: dict[str, Tensor], dtype: torch.dtype, arguments: Any) -> Bound:
         if self.merges_patch:
             raise Unsupported(f"a patch is merged into {self.name} on each call")
         x = arguments[0].values
-        if self.staged and self.staged.kroneckers:
+        if self.patch is not None and not self.patch.is_low_rank:
             product = products.around(self._bind_linear(tensors, dtype, x))
         else:
             self._note_work(x)
             plan = self.plan(dtype, matmul=True)
             product = products.bind_product(plan, tensors, *self._bias_and_low_rank(dtype))
         return lambda arguments: product(*arguments)
+
+    def _bind_convolution(self, tensors: dict[str, Tensor], dtype: torch.dtype, _: Any) -> Bound:
+        decode = self.plan(dtype, matmul=False).bind(tensors)
+        bias, low_rank = self._bias_and_low_rank(dtype)
+        return lambda arguments: convolve(arguments[0], arguments[1], decode(), bias, low_rank)
 
     def _note_work(self, x: Tensor) -> None:
         rows = max(math.prod(x.shape[:-1]), _MEMORY_BOUND_ROWS)
@@ -264,7 +315,7 @@ class PagedLayer:
 
     def _bind_decode(self, tensors: dict[str, Tensor], dtype: torch.dtype, _: None) -> Bound:
         if not tensors:
-            return lambda _: decode_from_ram(self.weight, self.model.device, dtype)
+            return lambda _: self._from_ram(self.weight_in_use, self.model.device, dtype)
         decode, address = self.plan(dtype, matmul=False).bind(tensors), tensors["weight"].data_ptr()
 
         def run(_: None) -> Tensor:
@@ -281,6 +332,14 @@ class PagedLayer:
             rows = table.take_rows(index.to(table.tensors["weight"].device))
             if rows is None:
                 return functional.embedding(index, self._bind_decode(tensors, dtype, None)(None))
-            return decode_from_ram(rows, index.device, dtype).view(*index.shape, -1)
+            decode = decode_from_ram if tensors else self._from_ram
+            return decode(rows, index.device, dtype).view(*index.shape, -1)
 
         return run
+
+
+def _split(weight: quant.PackedWeight) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The tensors that are paged, and those that stay on the device."""
+    tensors = weight.tensors.items()
+    paged = {name: part for name, part in tensors if name == "weight" or part.nbytes > _LARGEST_CONSTANT}
+    return paged, {name: part for name, part in tensors if name not in paged}

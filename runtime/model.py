@@ -68,6 +68,7 @@ class PagedModel:
         self._files = {layer.weight.source for layer in layers if layer.weight.source is not None}
         self._patches_staged = True
         self._can_repeat = False
+        self._sources_are_current = True
         for index, layer in enumerate(layers):
             layer.model, layer.index = self, index
         self._open(aimdo.resolve_device(device))
@@ -97,12 +98,42 @@ class PagedModel:
     def move_to(self, device: torch.device) -> None:
         device = aimdo.resolve_device(device)
         if device != self.device:
-            self.unstage()
-            self.pager.close()
-            for layer in self.paged_layers:
-                layer.unstage(forget_plans=True)
-            self._open(device)
-            self.set_limits(self.limits)
+            self._reopen(device)
+
+    def follow_sources(self) -> None:
+        """Between steps: pages the weights that patches have put in place of the file's, or taken away."""
+        if any(layer.is_displaced for layer in self.paged_layers):
+            self._reopen(self.device)
+            self.prioritize()
+        self._sources_are_current = True
+
+    def _reopen(self, device: torch.device) -> None:
+        old = self.pager
+        self.unstage()
+        old.close()
+        for layer in self.paged_layers:
+            layer.unstage(forget_plans=True)
+        self._open(device)
+        self.set_limits(self.limits)
+        # Whoever watches the statistics sees one model, whose counters only grow.
+        self.pager.layout_version = old.layout_version + 1
+        for counter in ("bytes_loaded", "bytes_streamed", "stall_seconds"):
+            setattr(self.pager.meter, counter, getattr(old.meter, counter))
+
+    def with_room(self, work: Callable[[], Result]) -> Result:
+        """For work on the device that is no step. If memory runs out, this model's goes first."""
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                if not self.surroundings.is_shortage(error, self.device):
+                    raise
+            empty_cache(self.device)
+            free = aimdo.device_memory(self.device)[0]
+            self.release("room to merge a patch")
+            self.share.clear_a_little()
+            if aimdo.device_memory(self.device)[0] <= free:
+                return work()
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -141,7 +172,7 @@ class PagedModel:
         self.pager.expect_loops(self.likely_loops)
 
     def note_patch_change(self) -> None:
-        self._patches_staged = False
+        self._patches_staged = self._sources_are_current = False
         self.replayer.reset()
 
     def check_files(self) -> None:
@@ -212,6 +243,8 @@ class PagedModel:
             yield
             return
         self.check_files()
+        if not self._sources_are_current:
+            self.follow_sources()
         pager, share, completed = self.pager, self.share, False
         self.active = True
         share.begin_step()

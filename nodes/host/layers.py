@@ -232,7 +232,7 @@ class _Convolution(Paged):
         host: Any = super()
         if not self._is_ours():
             return host.forward_comfy_cast_weights(x, *args, **kwargs)
-        return self._layer().apply(lambda x, w, b: host._conv_forward(x, w, b, *args, **kwargs), x)
+        return self._layer().convolve(lambda x, w, b: host._conv_forward(x, w, b, *args, **kwargs), x)
 
 
 class _ResidentNorm(nn.Module):

@@ -78,7 +78,7 @@ class Slot:
 
     def _patched(self, base: Tensor, device: torch.device) -> Tensor:
         layer, patch, is_bias = self._layer, self._layer.patch, self._name == "bias"
-        if patch is None or not (patch.bias if is_bias else patch.branches or patch.merge):
+        if patch is None or not (patch.bias if is_bias else patch.changes_weight):
             return base
         if self.is_the_files:
             view = layer.views(device, base.dtype, patch)[self._name]
@@ -86,7 +86,7 @@ class Slot:
 
             def load(device: torch.device, dtype: torch.dtype) -> Tensor:
                 staged = (patch is layer.patch and layer.staged) or patch
-                apply = patch.bias if is_bias and patch.bias else staged.apply
+                apply = patch.bias if is_bias and patch.bias else patch.origin or staged.apply
                 return apply(base.detach().to(device, torch.float32, copy=True)).to(dtype)
 
             shape = patch.shape or base.shape

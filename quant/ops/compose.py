@@ -29,6 +29,24 @@ def add_low_rank(base: Linear, low_rank: LowRank | None) -> Linear:
     return linear
 
 
+def folded(weight: Tensor, low_rank: LowRank) -> Tensor:
+    """A float weight plus the term, as a new tensor."""
+    return torch.addmm(weight.flatten(1), low_rank.up, low_rank.down).view(weight.shape)
+
+
+def fold_in_fp16(
+    decode: Callable[[], Tensor], low_rank: LowRank | None
+) -> tuple[Callable[[], Tensor], LowRank | None]:
+    """A float matmul's weight, and the term that is left to add to its result.
+
+    In fp16 the weight's own result may overflow where the patched weight's does not. That type is also fine
+    enough to hold the sum, which bf16 is not.
+    """
+    if low_rank is None or low_rank.up.dtype is not torch.float16:
+        return decode, low_rank
+    return lambda: folded(decode(), low_rank), None
+
+
 def fuse_low_rank(base: Callable[..., Tensor], low_rank: LowRank | None, card: Card) -> Linear:
     """For kernels that hold `up`, and take x @ down.T as a second argument."""
     if low_rank is None:

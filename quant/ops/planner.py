@@ -15,7 +15,7 @@ from ..layout import Tensors
 from ..packed import PackedWeight
 from . import block_scaled, kitchen, native, twins  # noqa: F401 (importing them registers them)
 from .arithmetic import choose_arithmetic
-from .compose import add_low_rank, fuse_low_rank
+from .compose import add_low_rank, fold_in_fp16, fuse_low_rank
 from .plans import DecodePlan, Linear, LinearPlan, LowRank, Plan, QuantizePlan, QuantizeRequest, Request
 from .products import float_product
 from .registry import first_plan
@@ -82,8 +82,8 @@ def _explained(plan: AnyPlan, kernels: str, notes: list[str]) -> AnyPlan:
 
 def _decoded_linear(decoder: DecodePlan) -> LinearPlan:
     def bind(tensors: Tensors, bias: Tensor | None, low_rank: LowRank | None) -> Linear:
-        decode, linear = decoder.bind(tensors), torch.nn.functional.linear
-        return add_low_rank(lambda x: linear(x, decode(), bias), low_rank)
+        (decode, rest), linear = fold_in_fp16(decoder.bind(tensors), low_rank), torch.nn.functional.linear
+        return add_low_rank(lambda x: linear(x, decode(), bias), rest)
 
     return LinearPlan(
         kernel=f"{decoder.kernel}, float matmul",

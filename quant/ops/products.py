@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..fusion import Prepared, Prologue, Residual
 from ..layout import Tensors
+from .compose import fold_in_fp16
 from .passes import add_residual
 from .plans import Linear, LinearPlan, LowRank, Product
 
@@ -42,6 +43,8 @@ def finish(y: Tensor, out: Tensor | None, residual: Residual | None) -> Tensor:
 
 
 def float_product(decode: Callable[[], Tensor], bias: Tensor | None, low_rank: LowRank | None) -> Product:
+    decode, low_rank = fold_in_fp16(decode, low_rank)
+
     def product(x: Prepared, out: Tensor | None, residual: Residual | None) -> Tensor:
         values, weight = x.values, decode().t()
         direct = out is not None and residual is None

@@ -36,9 +36,8 @@ def test_a_steady_step_copies_each_absent_layer_once(paged, tokens):
     absent = [
         row for row in model.layers() if row["offset"] + row["bytes"] > 4 * PAGE and row["name"] != "embed"
     ]
-    assert (
-        model.stats()["bytes_streamed"] - before["bytes_streamed"] == sum(row["bytes"] for row in absent) > 0
-    )
+    streamed, rows_of_the_table = sum(row["bytes"] for row in absent), tokens.numel() * 512 * 2
+    assert model.stats()["bytes_streamed"] - before["bytes_streamed"] - rows_of_the_table == streamed > 0
     assert model.stats()["bytes_loaded"] == before["bytes_loaded"]
 
 
