@@ -79,3 +79,11 @@ class Rope(NamedTuple):
     table: Tensor
     #: A pair is a value from each half, rather than two neighbours.
     split: bool = False
+
+
+class Heads(NamedTuple):
+    """Queries or keys [items, tokens, heads, head], with the norm and the rope that they still need."""
+
+    values: Tensor
+    norm: Norm | None = None
+    rope: Rope | None = None

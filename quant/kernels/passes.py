@@ -17,7 +17,7 @@ from .compiler import Source
 from .errors import Unsupported
 from .launcher import current_stream, load
 from .readers import RUN, STRIP, address_of, element_type
-from .rows import NOWHERE, RESIDUAL, ROWS, Frame
+from .rows import NOWHERE, RESIDUAL, ROWS, Frame, Located
 
 _PREPARE = struct.Struct(f"{ROWS * 5}3Q{RESIDUAL}3QIf")
 _ROPE = struct.Struct(f"{ROWS * 2}2Q{ROWS}2If4x")
@@ -89,25 +89,27 @@ class RopeKind(NamedTuple):
     split: bool = False
     table_per_head: bool = False
 
-    def source(self) -> Source:
+    def macros(self) -> dict[str, str | int]:
+        """Those of cuda/turn.cuh."""
         head, pairs = self.head, self.pairs
-        if STRIP % head or head % RUN or self.columns % head or self.norm_span not in (head, self.columns):
+        if STRIP % head or head % RUN or self.columns % head or self.norm_span not in (0, head, self.columns):
             raise Unsupported(f"there is no fused kernel for heads of {head}")
         if 2 * pairs > head or pairs % (RUN if self.split else RUN // 2):
             raise Unsupported(f"there is no fused kernel for a rope of {pairs} pairs")
-        return Source.of(
-            "rope",
-            _ROPE,
-            IN=element_type(self.dtype),
-            TABLE=element_type(self.table_dtype),
-            HEAD=head,
-            NORM_SPAN=self.norm_span,
-            WEIGHT_PLUS_ONE=self.plus_one,
-            PAIRS=pairs,
-            SPLIT=self.split,
-            TABLE_PER_HEAD=self.table_per_head,
+        return {
+            "IN": element_type(self.dtype),
+            "TABLE": element_type(self.table_dtype),
+            "HEAD": head,
+            "NORM_SPAN": self.norm_span,
+            "WEIGHT_PLUS_ONE": self.plus_one,
+            "PAIRS": pairs,
+            "SPLIT": self.split,
+            "TABLE_PER_HEAD": self.table_per_head,
             **_block_for(self.columns),
-        )
+        }
+
+    def source(self) -> Source:
+        return Source.of("rope", _ROPE, **self.macros())
 
 
 def _block_for(columns: int) -> dict[str, int]:
@@ -119,7 +121,7 @@ def _block_for(columns: int) -> dict[str, int]:
 
 
 @functools.cache
-def _kernel(kind: Any, fields: tuple[Any, ...], card: Card) -> tuple[Callable[..., None], int]:
+def kernel_of(kind: Any, fields: tuple[Any, ...], card: Card) -> tuple[Callable[..., None], int]:
     source = kind(*fields).source()
     return load(source, card).launch, source.number("THREADS")
 
@@ -157,8 +159,26 @@ def prepare(
     normalizing = 0 if norm is None else 1 + centered, weight is not None, plus_one, bias is not None
     rest = scale is not None, shift is not None, activation, span, saturate, residual is not None
     kind = x.dtype, form, columns, columns - own, *normalizing, *rest, floats is not None
-    launch, threads = _kernel(PrepareKind, kind, card)
+    launch, threads = kernel_of(PrepareKind, kind, card)
     launch(frame.items * frame.tokens, threads, 0, current_stream(frame.device_index), params)
+
+
+def describe_turn(
+    frame: Frame, columns: int, head: int, norm: Norm | None, rope: Rope | None
+) -> tuple[tuple[Any, ...], Located]:
+    """The fields of a `RopeKind`, and where the rope's table lies."""
+    kind: tuple[Any, ...] = frame.dtype, columns, head, 0, False
+    if norm is not None:
+        if norm.weight is None or norm.centered or norm.bias is not None:
+            raise Unsupported("there is no fused kernel for this norm of q and k")
+        kind = frame.dtype, columns, head, len(norm.weight), norm.plus_one
+    if rope is None:
+        return kind, NOWHERE
+    heads, pairs, dtype = *rope.table.shape[2:4], rope.table.dtype
+    if heads not in (1, columns // head):
+        raise Unsupported(f"the rope is for {heads} heads, not {columns // head}")
+    table = frame.locate(rope.table.flatten(2), dtype, frame.tokens, heads * pairs * 4, 16)
+    return (*kind, dtype, pairs, rope.split, heads > 1), table
 
 
 def norm_and_rope(
@@ -166,17 +186,8 @@ def norm_and_rope(
 ) -> None:
     """For one tensor, or for two whose shapes and kinds of norm are the same."""
     frame, columns, norm = Frame(tensors[0]), tensors[0].shape[2], norms[0]
-    if norm.weight is None or norm.centered or norm.bias is not None:
-        raise Unsupported("there is no fused kernel for this norm of q and k")
-    span, table = len(norm.weight), NOWHERE
-    kind: tuple[Any, ...] = frame.dtype, columns, head, span, norm.plus_one
-    if rope is not None:
-        heads, pairs, dtype = *rope.table.shape[2:4], rope.table.dtype
-        if heads not in (1, columns // head):
-            raise Unsupported(f"the rope is for {heads} heads, not {columns // head}")
-        matrices = rope.table.flatten(2)
-        table = frame.locate(matrices, dtype, frame.tokens, heads * pairs * 4, 16)
-        kind += dtype, pairs, rope.split, heads > 1
+    kind, table = describe_turn(frame, columns, head, norm, rope)
+    span = kind[3]
     params = _ROPE.pack(
         *frame.rows(tensors[0], columns),
         *frame.rows(tensors[-1], columns),
@@ -187,5 +198,5 @@ def norm_and_rope(
         frame.tokens,
         norm.eps,
     )
-    launch, threads = _kernel(RopeKind, kind, card)
+    launch, threads = kernel_of(RopeKind, kind, card)
     launch(frame.items * frame.tokens * len(tensors), threads, 0, current_stream(frame.device_index), params)

@@ -13,6 +13,7 @@ import torch
 from paged_quant.benchmarks.packed_weights import FORMATS, random_weight
 from paged_quant.quant.fusion import Form
 from paged_quant.quant.kernels import (
+    attention,
     cache,
     compiler,
     convert,
@@ -75,7 +76,11 @@ def sources_for(target):
     if target >= 80:
         yield gemm.AmpereGemm.source(fp8 if target in (89, 120) else int8)
         yield project.source(dtype, form and form.codes)
+        head = (64, 128)[target in (86, 90, 120)]
+        yield from attention.sources(head, dtype, attention.MMA)
+        yield attention.RowsKind((dtype, 384, head, head * (index % 2)), index % 2 == 0, 1).source()
     if target == 90:
+        yield attention.sources(128, dtype, attention.WGMMA)[-1]
         yield gemm_hopper.HopperGemm.source(int8, gemm_hopper.TILES[0])
         yield gemm_hopper.HopperGemm.source(fp8, gemm_hopper.TILES[-1], residual=True)
 

@@ -53,6 +53,14 @@ INLINE float larger_magnitude(float a, float b) {
 #endif
 }
 
+#if ARCH >= 80
+// The larger of two values, or a NaN if either is one.
+INLINE float larger(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+#endif
+
 INLINE float clamp_magnitude(float value, float limit) {
 #if ARCH >= 86
     asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));

@@ -3,6 +3,7 @@
 // A block computes 128 x TILE_N of y, and each warp 64 x 64 of that. Operands come through a ring of
 // STAGES slices, each 64 bytes of every row. A 16-bit mma takes its fragments in the same bytes as an
 // 8-bit one, so the low-rank term runs through the same loop.
+#include "ampere.cuh"
 #include "gemm.cuh"
 #include "mma.cuh"
 
@@ -15,7 +16,7 @@ struct Params {
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
-constexpr int TILE_M = 128, WARP_TILE = 64, SLICE_BYTES = 64, CHUNK_BYTES = 16;
+constexpr int TILE_M = 128, WARP_TILE = 64, SLICE_BYTES = 64;
 constexpr int STAGE_BYTES = (TILE_M + TILE_N) * SLICE_BYTES;
 constexpr int ROWS_PER_PASS = THREADS / (SLICE_BYTES / CHUNK_BYTES);
 static_assert(THREADS == TILE_M / WARP_TILE * (TILE_N / WARP_TILE) * WARP);
@@ -28,28 +29,6 @@ struct Fragments {
 };
 
 DEFINE_MMA(MainMma, "m16n8k32.row.col." SUM_TYPE "." X_TYPE "." W_TYPE "." SUM_TYPE)
-
-// Copies 16 bytes without passing through registers, or writes zeros.
-INLINE void copy_async(u32 destination, const u8* source, bool valid) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-                 "r"(valid ? CHUNK_BYTES : 0)
-                 : "memory");
-}
-
-INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int PENDING>
-INLINE void await_copies() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-    __syncthreads();
-}
-
-INLINE void load_matrices(u32 address, u32& a, u32& b, u32& c, u32& d) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                 : "r"(address)
-                 : "memory");
-}
 
 // Chunks are swizzled so that the 8 rows of one ldmatrix fall in 8 different groups of banks.
 INLINE u32 chunk_offset(u32 row, u32 chunk) {

@@ -54,17 +54,6 @@ DEFINE_WGMMA(main_wgmma, "k32.f32." X_TYPE "." W_TYPE, ", 1, 1")
 #endif
 DEFINE_WGMMA(low_rank_wgmma, "k16.f32." LOW_RANK_TYPE "." LOW_RANK_TYPE, ", 1, 1, 0, 0")
 
-INLINE Barrier barrier(const u64& word) { return {shared_address(&word)}; }
-
-// A place in the ring. The parity tells one lap from the next.
-struct Cursor {
-    u32 stage = 0, parity = 0;
-
-    INLINE void advance() {
-        if (++stage == STAGES) stage = 0, parity ^= 1;
-    }
-};
-
 // Calls `work(first row, first column)` for each of this block's tiles. The blocks of a cluster take the
 // same number of turns, even if one of them lies below the last row.
 template <class Work>
@@ -80,7 +69,7 @@ INLINE void for_each_tile(const Problem& problem, Work work) {
 INLINE void fetch_operands(const Params& p, Shared& shared) {
     constexpr int SHARE = TILE_N / CLUSTER;
     const int share_row = blockIdx.x % CLUSTER * SHARE;
-    Cursor cursor;
+    Cursor<STAGES> cursor;
     for_each_tile(p.problem, [&](int row, int column) {
         const auto fetch = [&](const TensorMap* x, const TensorMap* w, int row_bytes) {
 #pragma unroll 1
@@ -127,7 +116,7 @@ struct MathWarp {
     const Params& p;
     Shared& shared;
     const u32 warp, lane;
-    Cursor cursor;
+    Cursor<STAGES> cursor;
     u32 columns_parity = 0, out_slot = 0;
 
     // Waits for the next slice, runs its first STEPS wgmmas, and hands it back. Meanwhile another warpgroup

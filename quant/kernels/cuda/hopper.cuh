@@ -51,6 +51,18 @@ struct Barrier {
     }
 };
 
+INLINE Barrier barrier(const u64& word) { return {shared_address(&word)}; }
+
+// A place in a ring of buffers. The parity tells one lap from the next.
+template <int PLACES>
+struct Cursor {
+    u32 stage = 0, parity = 0;
+
+    INLINE void advance() {
+        if (++stage == PLACES) stage = 0, parity ^= 1;
+    }
+};
+
 INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // Makes this thread's writes to shared memory visible to the copy engine.
@@ -58,6 +70,14 @@ INLINE void publish_to_copies() { asm volatile("fence.proxy.async.shared::cta;" 
 
 INLINE void sync_cluster() {
     asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// A dense run of bytes, which needs no map.
+INLINE void load_bulk(u32 destination, const void* source, u32 bytes, Barrier done) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination),
+        "l"(source), "r"(bytes), "r"(done.address)
+        : "memory");
 }
 
 INLINE void load_box(u32 destination, const TensorMap* map, int byte, int row, Barrier done) {
@@ -98,16 +118,26 @@ INLINE void store_matrices(u32 address, u32 a, u32 b, u32 c, u32 d) {
                  : "memory");
 }
 
-// Describes boxes to wgmma: the address in units of 16 bytes, 1024 bytes between groups of 8 rows, and
-// the 128-byte swizzle.
+// Describes swizzled rows of 128 or 64 bytes to wgmma: the address and the distance between groups of 8 rows,
+// both in units of 16 bytes, and the kind of swizzle.
+template <u64 ROW_BYTES = BOX_BYTES>
 INLINE u64 matrix_descriptor(u32 address) {
-    return (address & 0x3FFFF) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
+    return (address & 0x3FFFF) >> 4 | 1ull << 16 | ROW_BYTES / 2 << 32 | BOX_BYTES / ROW_BYTES << 62;
 }
 
 INLINE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
+INLINE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until at most PENDING of the committed groups are still running.
+template <int PENDING>
+INLINE void await_wgmmas() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
 INLINE void finish_wgmmas() {
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    commit_wgmmas();
+    await_wgmmas<0>();
 }
 
 // The compiler does not know that wgmma writes its registers late. This keeps their uses on their own
