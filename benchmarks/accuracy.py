@@ -1,9 +1,10 @@
-"""The error of each format and `matmul` mode on the real weights of flan-t5-base's encoder.
+"""The error of each format and route, beside stock's, on the real weights of flan-t5-base's encoder.
 
     python -m benchmarks.accuracy
 
 Needs the pack installed with its `demo` extra. It runs on the CPU, where the kernels' twins do the
 arithmetic that each card generation would. The rows for formats that are only read need their makers.
+It fails if a route that `auto` picks errs more than 1.25 times as much as stock's.
 """
 
 from __future__ import annotations
@@ -11,18 +12,19 @@ from __future__ import annotations
 import argparse
 import statistics
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoTokenizer, T5EncoderModel
 
 from paged_quant import quant
+from paged_quant.benchmarks.makers import Quantizer, quantizers
+from paged_quant.benchmarks.stock_routes import GENERATIONS, stock_input_type, stock_linear
+from paged_quant.quant.ops.ratings import ALLOWED_RATIO
 from paged_quant.quant.rounding import cast_to_fp8
-
-Quantizer = Callable[[Tensor], quant.PackedWeight]
 
 PROMPTS = (
     "A red fox curled up in fresh snow at the edge of a birch forest, photographed at dawn with a long lens.",
@@ -31,51 +33,18 @@ PROMPTS = (
     "Studio portrait of an old watchmaker holding a loupe, soft window light, shallow depth of field.",
 )
 
-# Each column's `matmul` mode and compute capability.
-AMPERE, ADA = (8, 6), (8, 9)
-MODES = {
-    "`exact`": ("exact", ADA),
-    "`auto`, Ampere": ("auto", AMPERE),
-    "`auto`, Ada": ("auto", ADA),
-    "`fast`, Ampere": ("fast", AMPERE),
-    "`fast`, Ada": ("fast", ADA),
-}
 
+class Errors(NamedTuple):
+    #: Of each layer, given its exact input.
+    layers: list[float]
+    encoder: float
 
-def by_kitchen(
-    format: str, layout_name: str, arguments: Mapping[str, Any], tensor: Tensor
-) -> quant.PackedWeight:
-    import comfy_kitchen.tensor
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.layers)
 
-    layout = getattr(comfy_kitchen.tensor, layout_name)
-    parts = layout.state_dict_tensors(*layout.quantize(tensor, **arguments))
-    return quant.get_layout_class(format).read(
-        {"weight" + suffix: part for suffix, part in parts.items()}, {}
-    )
-
-
-def by_gguf(kind: str, tensor: Tensor) -> quant.PackedWeight:
-    import gguf
-
-    blocks = gguf.quants.quantize(tensor.numpy(), gguf.GGMLQuantizationType[kind])
-    return quant.get_layout_class(f"gguf_{kind}").read({"weight": torch.from_numpy(blocks)}, {})
-
-
-def quantizers() -> Iterator[tuple[str, Quantizer]]:
-    """Ours where we write the format, and else its maker's. The `gguf` package cannot make K or IQ types."""
-    yield "bfloat16", lambda tensor: quant.PackedWeight.plain(tensor.bfloat16())
-    for format in ("int8_convrot", "int8_tensorwise", "float8_e4m3fn", "mxfp8", "float8_e5m2", "nvfp4"):
-        yield format, partial(quant.quantize, format=format)
-    yield "asym_w4a8_int8", partial(quant.quantize, format="asym_w4a8_int8")
-    for format, layout_name, arguments in (
-        ("w6a8_int8", "AsymW4A8Int8Layout", {"bits": 6}),
-        ("w5a8_int8", "AsymW4A8Int8Layout", {"bits": 5}),
-        ("w3a8_int8", "AsymW4A8Int8Layout", {"bits": 3}),
-        ("convrot_w4a4", "TensorCoreConvRotW4A4Layout", {}),
-    ):
-        yield format, partial(by_kitchen, format, layout_name, arguments)
-    for kind in ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0"):
-        yield f"GGUF {kind}", partial(by_gguf, kind)
+    def __str__(self) -> str:
+        return f"{100 * self.mean:.2f} / {100 * self.encoder:.1f}"
 
 
 def error(found: Tensor, exact: Tensor) -> float:
@@ -92,10 +61,10 @@ class Encoder:
         self.seen: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         self.exact = self._run(lambda layer, inputs, output: self.seen.update({layer: (inputs[0], output)}))
 
-    def errors(self, linears: Mapping[Any, Callable[[Tensor], Tensor]]) -> tuple[float, float]:
-        """The mean error of a layer that is given its exact input, and the error of the whole encoder."""
-        by_layer = statistics.fmean(error(linears[layer](x), y) for layer, (x, y) in self.seen.items())
-        return by_layer, error(self._run(lambda layer, inputs, _: linears[layer](inputs[0])), self.exact)
+    def errors(self, linears: Mapping[Any, Callable[[Tensor], Tensor]]) -> Errors:
+        by_layer = [error(linears[layer](x), y) for layer, (x, y) in self.seen.items()]
+        whole = self._run(lambda layer, inputs, _: linears[layer](inputs[0]))
+        return Errors(by_layer, error(whole, self.exact))
 
     def _run(self, hook: Callable[[nn.Module, tuple[Tensor, ...], Tensor], Tensor | None]) -> Tensor:
         handles = [layer.register_forward_hook(hook) for layer in self.layers]
@@ -105,31 +74,58 @@ class Encoder:
         return output
 
 
-def measure(encoder: Encoder, quantize: Quantizer) -> list[str]:
-    """One row of the table, after the format's name."""
-    weights = {layer: quantize(layer.weight.data) for layer in encoder.layers}
-    bits = (
-        8 * sum(weight.nbytes for weight in weights.values()) / sum(layer.weight.numel() for layer in weights)
-    )
-    stored = statistics.fmean(
-        error(weight.dequantize(torch.float32), layer.weight) for layer, weight in weights.items()
-    )
-    cells = [f"{bits:.1f}", f"{100 * stored:.2f}"]
-    by_kernel: dict[str, tuple[float, float]] = {}
-    for matmul, capability in MODES.values():
+class Quantized:
+    """The encoder in one format. Cards that compute alike share a measurement."""
+
+    def __init__(self, encoder: Encoder, quantize: Quantizer) -> None:
+        self.encoder = encoder
+        self.weights = {layer: quantize(layer.weight.data) for layer in encoder.layers}
+        self._measured: dict[object, Errors] = {}
+
+    def ours(self, matmul: str, capability: tuple[int, int]) -> Errors:
+        how: dict[str, Any] = {"capability": capability, "round_floats": True}
         plans = {
-            layer: quant.plan_linear(weight, torch.float32, "cpu", matmul, "torch", capability=capability)
-            for layer, weight in weights.items()
+            layer: quant.plan_linear(weight, torch.float32, "cpu", matmul, **how)
+            for layer, weight in self.weights.items()
         }
-        kernel = plans[encoder.layers[0]].kernel
-        if kernel not in by_kernel:
-            linears = {layer: plan.bind(weights[layer].tensors, None, None) for layer, plan in plans.items()}
-            by_kernel[kernel] = encoder.errors(linears)
-        cells.append(cell(by_kernel[kernel]))
-    return cells
+        linears = {layer: plan.bind(self.weights[layer].tensors, None, None) for layer, plan in plans.items()}
+        first = plans[self.encoder.layers[0]]
+        return self._measure(first.kernel if first.quantizes_input else None, linears)
+
+    def stocks(self, capability: tuple[int, int]) -> Errors:
+        rounding = stock_input_type(self.weights[self.encoder.layers[0]], capability)
+        linears = {layer: partial(stock_linear, weight, rounding) for layer, weight in self.weights.items()}
+        return self._measure(rounding, linears)
+
+    def _measure(self, route: object, linears: Mapping[Any, Callable[[Tensor], Tensor]]) -> Errors:
+        if route not in self._measured:
+            self._measured[route] = self.encoder.errors(linears)
+        return self._measured[route]
+
+    def format_cells(self) -> list[str]:
+        weights = self.weights.items()
+        bits = (
+            8
+            * sum(weight.nbytes for _, weight in weights)
+            / sum(layer.weight.numel() for layer, _ in weights)
+        )
+        stored = statistics.fmean(
+            error(weight.dequantize(torch.float32), layer.weight) for layer, weight in weights
+        )
+        modes = [("exact", "Ada"), ("fast", "Ampere"), ("fast", "Hopper"), ("fast", "RTX 50")]
+        errors = [str(self.ours(matmul, GENERATIONS[card])) for matmul, card in modes]
+        return [f"{bits:.1f}", f"{100 * stored:.2f}", *errors]
+
+    def against_stock(self) -> tuple[list[str], float]:
+        """The cells of the second table, and the largest ratio of the means."""
+        pairs = [(self.ours("auto", card), self.stocks(card)) for card in GENERATIONS.values()]
+        cells = [f"{100 * a.mean:.2f} / {100 * b.mean:.2f} = {a.mean / b.mean:.2f}" for a, b in pairs]
+        layer = max(x / y for a, b in pairs for x, y in zip(a.layers, b.layers, strict=True))
+        encoder = max(a.encoder / b.encoder for a, b in pairs)
+        return [*cells, f"{layer:.2f}", f"{encoder:.2f}"], max(a.mean / b.mean for a, b in pairs)
 
 
-def unscaled_input_errors(encoder: Encoder) -> tuple[float, float]:
+def unscaled_input_errors(encoder: Encoder) -> Errors:
     """e4m3 as cuBLAS takes it from a file with no `input_scale`: inputs are cast at scale 1, so they clip."""
 
     def linear(weight: Tensor, x: Tensor) -> Tensor:
@@ -142,31 +138,49 @@ def unscaled_input_errors(encoder: Encoder) -> tuple[float, float]:
     return encoder.errors({layer: partial(linear, weight) for layer, weight in decoded.items()})
 
 
-def cell(errors: tuple[float, float]) -> str:
-    return f"{100 * errors[0]:.2f} / {100 * errors[1]:.1f}"
+def row(cells: Iterable[str]) -> str:
+    return "| " + " | ".join(cells) + " |"
 
 
-def main() -> None:
+def heading(*columns: str) -> str:
+    return row(columns) + "\n|" + "---|" * len(columns)
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("formats", nargs="*", metavar="FORMAT", help="only these rows")
     parser.add_argument("--model", default="google/flan-t5-base", help="a T5 model's name or folder")
-    encoder = Encoder(parser.parse_args().model)
+    parser.add_argument("--ggml", default="libggml-base.so", help="llama.cpp's library, for K and IQ types")
+    args = parser.parse_args()
+    makers = quantizers(args.ggml)
+    if unknown := set(args.formats) - set(makers):
+        parser.error(f"{', '.join(sorted(unknown))} is not among: {', '.join(makers)}")
+    encoder = Encoder(args.model)
     print(f"{len(encoder.layers)} layers, {encoder.tokens.numel()} tokens. Percent error: layer / encoder.\n")
-    columns = ["Format", "Bits", "Weights", *MODES]
-    print("| " + " | ".join(columns) + " |\n|" + "---|" * len(columns))
-    for name, quantize in quantizers():
+    print(heading("Format", "Bits", "Weights", "`exact`", "`fast`, RTX 20 to 40", "Hopper", "RTX 50"))
+    second_table, failures = [heading("Format", *GENERATIONS, "Worst layer", "Encoder")], []
+    for name in args.formats or makers:
         try:
-            quantize(torch.ones(16, 256))
-        except (ImportError, AttributeError, quant.LayoutError) as problem:
-            print(
-                f"{name} is left out: its maker's package is absent or too old ({problem})", file=sys.stderr
-            )
+            makers[name](torch.ones(128, 256))
+        except (ImportError, AttributeError, OSError, quant.LayoutError) as problem:
+            print(f"{name} is left out: its maker is absent or too old ({problem})", file=sys.stderr)
             continue
-        print("| " + " | ".join([name, *measure(encoder, quantize)]) + " |", flush=True)
-    print(f"\nfloat8_e4m3fn with inputs at scale 1: {cell(unscaled_input_errors(encoder))}")
+        model = Quantized(encoder, makers[name])
+        print(row([name, *model.format_cells()]), flush=True)
+        cells, ratio = model.against_stock()
+        second_table.append(row([name, *cells]))
+        failures += [name] * (ratio > ALLOWED_RATIO)
+    print("\nA layer's percent error: `auto` / stock.\n", *second_table, sep="\n")
+    print(f"\nfloat8_e4m3fn with inputs at scale 1: {unscaled_input_errors(encoder)}")
+    if failures:
+        print(
+            f"`auto` is beyond {ALLOWED_RATIO}x of stock's error for {', '.join(failures)}.", file=sys.stderr
+        )
+    return int(bool(failures))
 
 
 if __name__ == "__main__":
     with torch.no_grad():
-        main()
+        sys.exit(main())

@@ -181,17 +181,15 @@ def linear_rows(tiles: bool) -> list[tuple[str, str, Planner, tuple[int, ...]]]:
         ("nvfp4", "kitchen", chosen("kitchen"), plain),
         ("asym_w4a8_int8", "kitchen", chosen("kitchen"), plain),
         ("convrot_w4a4", "kitchen", chosen("kitchen"), plain),
-        ("nvfp4", "native", chosen("native"), plain),
+        ("nvfp4", "native, exact", chosen("native", "exact"), plain),
         (int8, "native as sm_75", chosen("native", capability=(7, 5)), plain),
         (int8, "native as sm_86", chosen("native", capability=(8, 6)), ranks),
         (int8, "native", chosen("native"), ranks),
         (fp8, "native", chosen("native"), ranks),
         ("asym_w4a8_int8", "native", chosen("native"), plain),
         ("convrot_w4a4", "native", chosen("native"), plain),
-        *(
-            (format, "native, fast", chosen("native", "fast"), plain)
-            for format in ("nvfp4", "mxfp8", "gguf_q4_k")
-        ),
+        *((format, "native", chosen("native"), plain) for format in ("nvfp4", "mxfp8", "gguf_q4_k")),
+        (fp8, "native as sm_89", chosen("native", capability=(8, 9)), plain),
     ]
     if tiles:
         for size in ((128, 3), (128, 4), (256, 4)):

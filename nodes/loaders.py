@@ -33,9 +33,9 @@ def _option_inputs() -> list[Any]:
             options=list(quant.MATMUL_MODES),
             default="auto",
             optional=True,
-            tooltip="auto computes as the file intends. exact decodes the weights and leaves activations "
-            "alone. fast also sends nvfp4, mxfp8 and GGUF weights through the 8-bit tensor cores, which "
-            "costs some accuracy.",
+            tooltip="auto takes this card's fastest matmul within 1.25x of the stock loader's error. fast "
+            "also takes float, Q8_0 and Q6_K models through int8, which costs some accuracy. exact decodes "
+            "the weights and leaves activations alone, as auto does in a text encoder.",
         ),
         io.Combo.Input(
             "kernels",
@@ -124,7 +124,7 @@ class LoadQuantizedModel(io.ComfyNode):
                     optional=True,
                     advanced=True,
                     tooltip="As in Load Diffusion Model: keeps a float file's weights in fp8, and with "
-                    "_fast multiplies in fp8 too. quantize and matmul outrank it.",
+                    "_fast multiplies in 8 bits too. quantize and matmul outrank it.",
                 ),
             ],
             outputs=cls.outputs(),

@@ -25,7 +25,7 @@ from .ops import (
 )
 from .packed import PackedWeight
 from .quantizer import WRITABLE_FORMATS, quantize, requantize
-from .selection import should_quantize
+from .selection import roundable_floats, should_quantize
 
 __all__ = [
     "KERNEL_CHOICES",
@@ -59,6 +59,7 @@ __all__ = [
     "register_layout_op",
     "report_text",
     "requantize",
+    "roundable_floats",
     "save_quantized",
     "should_quantize",
 ]

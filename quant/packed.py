@@ -56,6 +56,11 @@ class PackedWeight:
         return self.layout is PlainLayout
 
     @property
+    def is_float(self) -> bool:
+        """Plain, in 16 bits or more."""
+        return self.is_plain and self.tensors["weight"].itemsize > 1
+
+    @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 

@@ -39,6 +39,8 @@ class PagedLayer:
     model: PagedModel
     #: Negative for a layer that is not among its model's paged ones, and is always read from RAM.
     index = -1
+    #: Whether `matmul=fast` may take a float weight through int8.
+    round_floats = False
 
     def __init__(self, name: str, weight: quant.PackedWeight, bias: Tensor | None, role: Role) -> None:
         self.name = name
@@ -96,7 +98,9 @@ class PagedLayer:
         if (matmul, dtype) not in self._plans:
             model, weight = self.model, self.weight_in_use
             self._plans[matmul, dtype] = (
-                quant.plan_linear(weight, dtype, model.device, model.matmul, model.kernels)
+                quant.plan_linear(
+                    weight, dtype, model.device, model.matmul, model.kernels, round_floats=self.round_floats
+                )
                 if matmul
                 else quant.plan_decode(weight, dtype, model.device, model.kernels)
             )

@@ -16,7 +16,7 @@ from .layer import PagedLayer, Role
 from .lazy import decode_from_ram
 from .limits import Limits
 from .model import PagedModel
-from .quantizing import quantize_layers
+from .quantizing import mark_roundable_floats, quantize_layers
 from .writes import Window
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -113,6 +113,7 @@ def page_module(
         if child not in layers:
             layers[child] = _layer(path, child, weight, bias)
     quantize_layers(list(layers.values()), quantize, device, options.get("kernels", "auto"))
+    mark_roundable_floats(list(layers.values()))
 
     dtype = cast(Tensor, places[0][1].weight).dtype
     model = PagedModel(name or type(module).__name__, list(layers.values()), device, dtype, **options)

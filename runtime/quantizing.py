@@ -1,4 +1,4 @@
-"""Converts float layers as a model loads."""
+"""Converts float layers as a model loads, or marks those that `matmul=fast` may round on each call."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def quantize_layers(
     convert = quant.plan_quantize(format, device, kernels)
     for done, layer in enumerate(layers, 1):
         weight, tensor = layer.weight, layer.weight.tensors["weight"]
-        is_float = weight.is_plain and len(weight.tensors) == 1 and tensor.element_size() > 1
+        is_float = weight.is_float and len(weight.tensors) == 1
         if (
             layer.role == "linear"
             and is_float
@@ -39,3 +39,10 @@ def quantize_layers(
                 weight.source.release(tensor)
         if progress is not None:
             progress(done)
+
+
+def mark_roundable_floats(layers: Sequence[PagedLayer]) -> None:
+    """Before the layers join a model, and after any quantizing. Only `matmul=fast` heeds the mark."""
+    names = quant.roundable_floats({layer.name: layer.weight for layer in layers if layer.role == "linear"})
+    for layer in layers:
+        layer.round_floats = layer.name in names

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ... import quant
 from ...runtime import LazyWeight, PagedLayer, PagedModel
-from ...runtime.quantizing import quantize_layers
+from ...runtime.quantizing import mark_roundable_floats, quantize_layers
 from . import refusals
 from .completeness import Audit
 from .layers import Paged
@@ -39,6 +39,8 @@ def page(patcher: Any, files: Sequence[quant.Checkpoint], options: LoadOptions) 
     for path, module in loaded.items():
         layers += _adopt(path, module, files, name)
     quantize_layers(layers, options.quantize, device, options.kernels, progress(len(layers)))
+    if not patcher.is_clip:
+        mark_roundable_floats(layers)
 
     # Like stock, a text encoder computes in f32 and leaves its activations alone.
     dtype = torch.float32 if patcher.is_clip else model.get_dtype_inference()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from ..errors import excerpt
 from ..layout import dtype_label
 from ..ops import plan_decode, plan_linear
 from ..packed import PackedWeight
+from ..selection import roundable_floats
 from .convert import format_bytes
 from .encoders import open_encoders
 from .kinds import guess_kind
@@ -33,13 +34,22 @@ def inspect_checkpoint(
     device = torch.device(device)
     formats: dict[str, dict[str, Any]] = {}
     suspects = []
+    kind, weights = guess_kind(checkpoint.entries), dict(_weights(checkpoint.entries))
+    # As the loaders treat them, text encoders are exact by default and keep their floats.
+    is_encoder = kind == "text encoder"
+    mode = "exact" if is_encoder and matmul == "auto" else matmul
+    linears = {
+        key.removesuffix(".weight"): weight for key, weight in weights.items() if len(weight.shape) == 2
+    }
+    rounded = set() if is_encoder else roundable_floats(linears)
     for key, entry in checkpoint.entries.items():
         label = entry.label if isinstance(entry, PackedWeight) else dtype_label(entry)
         row = formats.setdefault(label, {"format": label, "tensors": 0, "bytes": 0, "kernels": []})
         row["tensors"] += 1
         row["bytes"] += entry.nbytes
-        if choice := _kernel(key, entry, device, matmul, kernels):
-            _tally(row["kernels"], choice)
+        if key in weights:
+            round_floats = key.removesuffix(".weight") in rounded
+            _tally(row["kernels"], _kernel(weights[key], device, mode, kernels, round_floats))
         if isinstance(entry, PackedWeight):
             suspects += [
                 {"layer": key.removesuffix(".weight"), "problem": text} for text in _suspicions(entry)
@@ -49,7 +59,7 @@ def inspect_checkpoint(
         "files": [file.path.name for file in checkpoint.files],
         "bytes": sum(file.size for file in checkpoint.files),
         "dialect": checkpoint.dialect,
-        "kind": guess_kind(checkpoint.entries),
+        "kind": kind,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "matmul": matmul,
         "formats": sorted(formats.values(), key=lambda row: -row["bytes"]),
@@ -77,24 +87,24 @@ def report_text(report: dict[str, Any]) -> str:
     return "\n".join(lines + [f"Note: {note}" for note in report["notes"]])
 
 
+def _weights(entries: Mapping[str, Tensor | PackedWeight]) -> Iterator[tuple[str, PackedWeight]]:
+    """The entries that get a kernel."""
+    for key, entry in entries.items():
+        if isinstance(entry, PackedWeight):
+            yield key, entry
+        elif entry.ndim == 2 and entry.numel() and entry.is_floating_point() and key.endswith(".weight"):
+            yield key, PackedWeight.plain(entry)
+
+
 def _kernel(
-    key: str, entry: Tensor | PackedWeight, device: torch.device, matmul: str, kernels: str
-) -> dict[str, str] | None:
-    if isinstance(entry, Tensor):
-        if (
-            entry.ndim != 2
-            or not entry.numel()
-            or not entry.is_floating_point()
-            or not key.endswith(".weight")
-        ):
-            return None
-        entry = PackedWeight.plain(entry)
+    entry: PackedWeight, device: torch.device, matmul: str, kernels: str, round_floats: bool
+) -> dict[str, str]:
     # ComfyUI computes in fp16 on cards older than Ampere, which have no bf16.
     old_card = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
     dtype = torch.float16 if old_card else torch.bfloat16
     linear = len(entry.shape) == 2
     plan = (
-        plan_linear(entry, dtype, device, matmul, kernels)
+        plan_linear(entry, dtype, device, matmul, kernels, round_floats=round_floats)
         if linear
         else plan_decode(entry, dtype, device, kernels)
     )

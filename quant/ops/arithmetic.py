@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
-import torch
-
-from ..kernels.card import ADA, BLACKWELL, TURING
+from ..kernels.card import TURING
 from ..kernels.readers import rotation_of
+from ..layout import dtype_name
 from ..packed import PackedWeight
 from ..rotation import rotation_group
+from .ratings import ALLOWED_RATIO, FORMAT_ERRORS, INPUT_ERRORS, REWRITE_ERROR, rates_of
 
 MATMUL_MODES = ("auto", "exact", "fast")
 
@@ -20,23 +21,57 @@ class Arithmetic:
     #: format from another pack, whose own implementation knows.
     operands: str
     reason: str
-    #: The weight is quantized again on each call, since the card cannot multiply it as it is stored.
+    #: The weight is rewritten as rotated int8 on each call.
     recoded: bool = False
 
     def rotation(self, weight: PackedWeight) -> int | None:
         """The group by which the input is rotated."""
-        if self.recoded and self.operands == "int8":
+        if self.recoded:
             # One outlier would take most of a row's 8 bits, so both sides are rotated as ConvRot files are.
             return rotation_group(weight.shape[1])
         return rotation_of(weight)
 
 
-def choose_arithmetic(weight: PackedWeight, generation: int, matmul: str) -> tuple[list[Arithmetic], str]:
-    """The ways to quantize the input, best first, and why the weight is decoded if there is none."""
+@dataclass(frozen=True)
+class Route:
+    """One way to multiply a weight on a card, with its ratings."""
+
+    #: None where the weight is decoded and the input left alone.
+    arithmetic: Arithmetic | None
+    #: Its tensor cores' rate, as a multiple of that for 16-bit floats.
+    rate: int
+    #: In percent of a layer's output.
+    error: float
+
+
+def routes_of(weight: PackedWeight, generation: int) -> tuple[list[Route], Route]:
+    """Every route that the card has for this weight, fastest first, and the one that stock ComfyUI takes.
+
+    Of two with the same rate, the one that leaves the weight as it is stored comes first.
+    """
+    rates, format = rates_of(generation), _rated_as(weight)
+    own = FORMAT_ERRORS.get(format, 0.0)
+    stock = decoded = Route(None, 1, own)
+    routes = [decoded]
+    operands = weight.layout.operands or ("fp8" if weight.is_plain and format in FORMAT_ERRORS else None)
+    if operands in rates:
+        as_stored = Arithmetic(operands, "the card multiplies this format as it is stored")
+        routes.insert(0, Route(as_stored, rates[operands], math.hypot(own, INPUT_ERRORS[operands])))
+        if not weight.is_plain:  # Stock decodes an fp8 file that has no scales.
+            stock = routes[0]
+    if "int8" in rates and operands != "int8":
+        recoded = Arithmetic("int8", f"the fastest route within {ALLOWED_RATIO}x of stock's error", True)
+        routes.append(Route(recoded, rates["int8"], math.hypot(own, REWRITE_ERROR)))
+    return sorted(routes, key=lambda route: -route.rate), stock
+
+
+def choose_arithmetic(
+    weight: PackedWeight, generation: int, matmul: str, round_floats: bool = False
+) -> tuple[list[Arithmetic], str]:
+    """The ways to quantize the input, best first, and why the weight is decoded if none of them serves."""
     if matmul not in MATMUL_MODES:
         raise ValueError(f"matmul is {matmul!r}. Choose one of: {', '.join(MATMUL_MODES)}.")
-    stored = weight.tensors["weight"].dtype
-    if weight.is_plain and stored.itemsize > 1:
+    if weight.is_float and not (matmul == "fast" and round_floats):
         return [], "the weight is not quantized"
     if matmul == "exact":
         return [], "matmul is exact"
@@ -47,21 +82,24 @@ def choose_arithmetic(weight: PackedWeight, generation: int, matmul: str) -> tup
     if generation < TURING:
         return [], "the device has no 8-bit tensor cores"
 
-    as_stored = "the card multiplies this format as it is stored"
-    operands = weight.layout.operands
-    if operands == "int8":
-        return [Arithmetic("int8", "the file is meant for the int8 tensor cores")], ""
-    is_fp8 = operands == "fp8" or (
-        matmul == "fast" and weight.is_plain and stored in (torch.float8_e4m3fn, torch.float8_e5m2)
-    )
-    if is_fp8 and generation >= ADA:
-        return [Arithmetic("fp8", as_stored)], ""
+    routes, stock = routes_of(weight, generation)
+    ways, why_decoded = [], "no 8-bit matmul of ours is rated faster on this card"
+    for route in routes:
+        if route.arithmetic is None:
+            break
+        if route.error <= ALLOWED_RATIO * stock.error:
+            ways.append(route.arithmetic)
+        elif matmul == "fast":
+            ways.append(replace(route.arithmetic, reason="matmul is fast"))
+        else:
+            why_decoded = "8-bit inputs would add too much to this format's error (matmul=fast allows it)"
+    if ways:
+        why_decoded = "an 8-bit matmul of this format needs our own kernels"
+    if stock.arithmetic is None and not weight.is_plain:
+        ways.insert(0, Arithmetic("stored", "another pack multiplies this format as it is stored"))
+    return ways, why_decoded
 
-    ways = [Arithmetic("stored", as_stored)]
-    if operands in ("nvfp4", "mxfp8") and generation >= BLACKWELL:
-        ways = [Arithmetic(operands, as_stored)]
-    if matmul == "fast":
-        ways.append(Arithmetic("fp8" if generation >= ADA else "int8", "matmul is fast", recoded=True))
-    if weight.is_plain:
-        return ways, "the file has no scales for an 8-bit matmul (matmul=fast uses one anyway)"
-    return ways, "the card cannot multiply this format as it is stored (matmul=fast uses 8 bits)"
+
+def _rated_as(weight: PackedWeight) -> str:
+    """fp8 with no scale errs at least as much as fp8 with one."""
+    return dtype_name(weight.tensors["weight"]) if weight.is_plain else weight.format

@@ -27,7 +27,7 @@ def takes_fp8(request: Request) -> bool:
     """It needs the weight as it is stored, with one scale."""
     weight, arithmetic = request.weight, request.arithmetic
     scale = weight.tensors.get("weight_scale")
-    if arithmetic.operands != "fp8" or arithmetic.recoded or (scale is not None and scale.ndim):
+    if arithmetic.operands != "fp8" or (scale is not None and scale.ndim):
         return False
     return request.dtype.itemsize <= 4 and weight.shape[0] % 16 == weight.shape[1] % 16 == 0
 

@@ -39,7 +39,7 @@ WeightCodes = Callable[[int], Codes]
 def decode(request: Request) -> DecodePlan | None:
     weight, dtype, card = request.weight, request.dtype, request.card
     # torch casts between the wider floats at full speed.
-    if not card.is_cuda or (weight.is_plain and weight.tensors["weight"].itemsize > 1) or dtype.itemsize == 1:
+    if not card.is_cuda or weight.is_float or dtype.itemsize == 1:
         return None
     by_expert = readers.is_read_by_expert(weight)
 
@@ -94,7 +94,7 @@ def operands_of(request: Request) -> Operands:
     reader = readers.stored_codes(weight)
     if (reader.rows, reader.columns) != weight.shape:
         raise Unsupported("the weight's blocks run on from row to row")
-    as_stored = arithmetic.operands == "fp8" and not arithmetic.recoded
+    as_stored = arithmetic.operands == "fp8"
     codes = weight.tensors["weight"].dtype if as_stored else CODE_DTYPES[arithmetic.operands]
     scale_stride = 1 if arithmetic.recoded else reader.row_scale_stride
     return Operands(reader.rows, reader.columns, codes, request.dtype, scale_stride)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -14,7 +15,7 @@ from ..kernels.gemv import Gemv
 from ..layout import Tensors
 from ..packed import PackedWeight
 from . import block_scaled, kitchen, native, twins  # noqa: F401 (importing them registers them)
-from .arithmetic import choose_arithmetic
+from .arithmetic import Arithmetic, choose_arithmetic
 from .compose import add_low_rank, fold_in_fp16, fuse_low_rank
 from .plans import DecodePlan, Linear, LinearPlan, LowRank, Plan, QuantizePlan, QuantizeRequest, Request
 from .products import float_product
@@ -50,12 +51,24 @@ def plan_linear(
     kernels: str = "auto",
     *,
     capability: tuple[int, int] | None = None,
+    round_floats: bool = False,
 ) -> LinearPlan:
-    """Plans x @ weight.T + bias. With `capability`, the device computes as that older or other card would."""
+    """Plans x @ weight.T + bias. With `capability`, the device computes as that older or other card would.
+
+    `round_floats` lets `fast` take a float weight through int8. `roundable_floats` says which layers bear it.
+    """
     if len(weight.shape) != 2:
         raise ValueError(f"A linear layer's weight is a matrix, not {list(weight.shape)}.")
     request = Request(weight, dtype, describe(device, capability))
-    ways, why_decoded = choose_arithmetic(weight, request.card.generation, matmul)
+    ways, why_decoded = choose_arithmetic(weight, request.card.generation, matmul, round_floats)
+    return plan_first_of(ways, request, kernels, why_decoded)
+
+
+def plan_first_of(
+    ways: Sequence[Arithmetic], request: Request, kernels: str = "auto", why_decoded: str = ""
+) -> LinearPlan:
+    """The layer in the first of `ways` that something implements, and else with its weight decoded."""
+    weight = request.weight
     refusals: list[str] = []
     for arithmetic in ways:
         plan = first_plan("linear", weight.format, replace(request, arithmetic=arithmetic), kernels, refusals)
@@ -64,8 +77,8 @@ def plan_linear(
             break
     else:
         plan = _decoded_linear(_plan_decode(request, kernels, refusals or [why_decoded]))
-    if weight.is_plain and weight.tensors["weight"].dtype == dtype:
-        return plan
+        if weight.is_plain and weight.tensors["weight"].dtype == request.dtype:
+            return plan
     return _with_few_rows(plan, request, kernels)
 
 

@@ -69,6 +69,15 @@ def test_matmul_modes_trade_little_accuracy(host, format):
     assert_same_bits(host.latent(name, matmul="fast", watermark=0), fast)
 
 
+@pytest.mark.gpu
+def test_fast_takes_a_float_model_through_int8_as_a_conversion_would(host):
+    name = host.flux_file()
+    fast, converted = host.latent(name, matmul="fast"), host.latent(name, quantize="int8_convrot")
+    assert error(fast, host.latent(name, matmul="exact")) > 0
+    assert error_against_bf16(host, fast) <= 1.25 * error_against_bf16(host, converted)
+    assert_same_bits(host.latent(name, matmul="fast", watermark=0), fast)
+
+
 @pytest.mark.parametrize("kernels", ["kitchen", "native", "torch"])
 def test_every_choice_of_kernels_is_as_accurate(host, kernels):
     name = host.flux_file("fp8+int8_convrot+nvfp4+mxfp8")

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from paged_quant.benchmarks.harness import Graph
-from paged_quant.tests.host.support import assert_same_bits
+from paged_quant.tests.host.support import assert_same_bits, error
 
 pytestmark = pytest.mark.comfy
 gguf = pytest.importorskip("gguf")
@@ -51,12 +51,15 @@ def test_a_diffusion_model(host, kind):
     menu = host.server.get("/object_info/LoadQuantizedModel")["LoadQuantizedModel"]["input"]["required"]
     assert path.name in str(menu["unet_name"])
 
-    latent = host.latent(path.name)
-    host.assert_matches(latent, host.stock_latent(decoded))
-    assert_same_bits(host.latent(path.name, watermark=host.half_of(path.name)), latent)
+    latent, stocks = host.latent(path.name, matmul="exact"), host.stock_latent(decoded)
+    host.assert_matches(latent, stocks)
     loras = [host.adapter()]
-    with_lora = host.latent(path.name, loras=loras, watermark=0)
+    with_lora = host.latent(path.name, matmul="exact", loras=loras, watermark=0)
     host.assert_matches(with_lora, host.stock_latent(decoded, loras=loras), without=latent)
+
+    automatic, unquantized = host.latent(path.name), host.stock_latent(host.flux_file())
+    assert error(automatic, unquantized) <= 1.25 * error(stocks, unquantized)
+    assert_same_bits(host.latent(path.name, watermark=host.half_of(path.name)), automatic)
 
 
 @pytest.mark.usefixtures("emptied")

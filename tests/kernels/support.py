@@ -3,7 +3,10 @@
 import torch
 
 from paged_quant.benchmarks.packed_weights import on_device
-from paged_quant.quant.ops import LowRank
+from paged_quant.quant.kernels.card import describe
+from paged_quant.quant.ops import LowRank, Request
+from paged_quant.quant.ops.arithmetic import Arithmetic
+from paged_quant.quant.ops.planner import plan_first_of
 
 GPU = torch.device("cuda", 0)
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -31,6 +34,13 @@ def error(actual, expected):
 
 def normal(*shape, dtype=BF16, size=1.0, seed=0):
     return (torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * size).to(dtype)
+
+
+def plan_in_fp8(weight, dtype, device, capability, kernels="auto"):
+    """The weight as it is stored, on a card where `auto` may prefer int8."""
+    return plan_first_of(
+        [Arithmetic("fp8", "")], Request(weight, dtype, describe(device, capability)), kernels
+    )
 
 
 class Layer:

@@ -4,7 +4,6 @@ import sys
 from dataclasses import replace
 
 import pytest
-import torch
 
 from paged_quant.benchmarks.packed_weights import random_weight
 from paged_quant.quant import Layout, PackedWeight
@@ -19,32 +18,6 @@ from paged_quant.quant.ops import (
     registry,
 )
 from paged_quant.tests.kernels.support import BF16, GPU, Layer, error, normal
-
-GENERATIONS = [(7, 5), (8, 6), (8, 9), (9, 0), (12, 0)]
-
-
-@pytest.mark.parametrize(
-    ("format", "matmul", "expected"),
-    [
-        ("float8_e4m3fn", "auto", "float float fp8 fp8 fp8"),
-        ("float8_e4m3fn", "fast", "int8 int8 fp8 fp8 fp8"),
-        ("unscaled fp8", "auto", "float float float float float"),
-        ("unscaled fp8", "fast", "int8 int8 fp8 fp8 fp8"),
-        ("int8_convrot", "auto", "int8 int8 int8 int8 int8"),
-        ("w6a8_int8", "fast", "int8 int8 int8 int8 int8"),
-        ("nvfp4", "auto", "float float float float nvfp4"),
-        ("mxfp8", "fast", "int8 int8 fp8 fp8 mxfp8"),
-        ("gguf_q4_k", "auto", "float float float float float"),
-        ("gguf_q4_k", "fast", "int8 int8 fp8 fp8 fp8"),
-    ],
-)
-def test_arithmetic_by_card(format, matmul, expected):
-    unscaled = PackedWeight.plain(normal(32, 256).to(torch.float8_e4m3fn))
-    layer, x = Layer(unscaled if format == "unscaled fp8" else random_weight(format, 32, 256)), normal(9, 256)
-    plans = [plan_linear(layer.weight, BF16, "cpu", matmul, capability=card) for card in GENERATIONS]
-    assert " ".join(plan.kernel.split()[-2] for plan in plans) == expected
-    assert [plan.quantizes_input for plan in plans] == [name != "float" for name in expected.split()]
-    assert all(plan.reason and error(layer.bind(plan, "cpu")(x), layer.exact(x)) < 0.13 for plan in plans)
 
 
 def test_layers_that_keep_their_input_even_when_fast():

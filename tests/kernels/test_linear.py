@@ -10,7 +10,17 @@ from paged_quant.quant import PackedWeight
 from paged_quant.quant.kernels.card import describe
 from paged_quant.quant.kernels.project import bind_projection
 from paged_quant.quant.ops import plan_linear
-from paged_quant.tests.kernels.support import BF16, F16, F32, GPU, Layer, assert_same_bits, error, normal
+from paged_quant.tests.kernels.support import (
+    BF16,
+    F16,
+    F32,
+    GPU,
+    Layer,
+    assert_same_bits,
+    error,
+    normal,
+    plan_in_fp8,
+)
 
 # The relative error of a product whose input is rounded to each type, with room to spare.
 TOLERANCES = {"float": 0.006, "int8": 0.03, "fp8": 0.05, "nvfp4": 0.13}
@@ -69,15 +79,16 @@ def test_few_rows_with_a_low_rank_term(format, k, dtype, how):
 
 
 CASES = [
-    ("float8_e4m3fn", "auto", ("input_scale",)),
+    ("float8_e4m3fn", "fp8", ("input_scale",)),
+    ("float8_e4m3fn", "fp8", ("row_scales",)),
+    ("float8_e5m2", "fp8", ()),
     ("float8_e4m3fn", "auto", ("row_scales",)),
-    ("float8_e5m2", "auto", ()),
     ("int8_convrot", "auto", ("pre_quant_scale",)),
     ("int8_tensorwise", "auto", ("one_scale",)),
     ("convrot_w4a4", "auto", ()),
     ("asym_w4a8_int8", "auto", ("weight_codebook",)),
-    ("nvfp4", "auto", ()),
-    ("nvfp4", "fast", ("pre_quant_scale",)),
+    ("nvfp4", "exact", ()),
+    ("nvfp4", "auto", ("pre_quant_scale",)),
 ]
 
 
@@ -91,6 +102,8 @@ def kernels(request):
 def planned(format, matmul, extras, kernels, dtype=BF16, capability=None):
     options = {"linear_dtype": "int8"} if format == "convrot_w4a4" else {}
     layer = Layer(random_weight(format, 160, 512, extras=extras, **options), dtype, rank=32)
+    if matmul == "fp8":
+        return layer, plan_in_fp8(layer.weight, dtype, GPU, capability, kernels)
     return layer, plan_linear(layer.weight, dtype, GPU, matmul, kernels, capability=capability)
 
 
@@ -120,9 +133,11 @@ def test_any_layout_of_the_input(format, matmul, extras, kernels):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [F16, F32])
-@pytest.mark.parametrize("format", ["float8_e4m3fn", "int8_convrot"])
-def test_other_dtypes(format, dtype, kernels):
-    layer, plan = planned(format, "auto", (), kernels, dtype, capability=(8, 9))
+@pytest.mark.parametrize(
+    ("format", "matmul"), [("float8_e4m3fn", "fp8"), ("float8_e4m3fn", "auto"), ("int8_convrot", "auto")]
+)
+def test_other_dtypes(format, matmul, dtype, kernels):
+    layer, plan = planned(format, matmul, (), kernels, dtype, capability=(8, 9))
     x = normal(33, 512, dtype=dtype)
     y = layer.bind(plan, GPU)(x.to(GPU))
     assert y.dtype == dtype and not plan.kernel.endswith("float matmul"), plan.reason
@@ -133,7 +148,7 @@ def test_other_dtypes(format, dtype, kernels):
 def test_a_large_input_is_not_clipped_for_want_of_a_scale(format, device):
     layer, x = Layer(random_weight(format, 64, 256)), normal(20, 256, size=3000)
     for kernels in ("auto", "torch"):
-        plan = plan_linear(layer.weight, BF16, device, kernels=kernels, capability=(8, 9))
+        plan = plan_in_fp8(layer.weight, BF16, device, (8, 9), kernels)
         assert plan.kernel.endswith(("fp8 matmul", "fp8 mma matmul"))
         assert error(layer.bind(plan, device)(x.to(device)), layer.exact(x)) < TOLERANCES["fp8"]
 
@@ -153,7 +168,8 @@ def test_blackwell_matmul_works_or_says_why_not(format, kernels):
     x = normal(33, 512)
     assert error(layer.bind(plan, GPU)(x.to(GPU)), layer.exact(x)) < tolerance(plan)
     if torch.cuda.get_device_capability(GPU) < (10, 0):
-        assert plan.kernel.endswith("float matmul") and "trial" in plan.reason
+        next_choice = "int8 mma matmul" if kernels == "native" else "float matmul"
+        assert plan.kernel.endswith(next_choice) and "trial" in plan.reason
 
 
 @pytest.mark.gpu

@@ -14,7 +14,17 @@ from paged_quant.quant.ops import LowRank, Request, Unsupported, native, passes,
 from paged_quant.quant.ops.arithmetic import Arithmetic
 from paged_quant.quant.ops.products import bind_product
 from paged_quant.quant.rotation import rotate
-from paged_quant.tests.kernels.support import BF16, F16, F32, GPU, Layer, assert_same_bits, error, normal
+from paged_quant.tests.kernels.support import (
+    BF16,
+    F16,
+    F32,
+    GPU,
+    Layer,
+    assert_same_bits,
+    error,
+    normal,
+    plan_in_fp8,
+)
 
 E4M3 = torch.float8_e4m3fn
 ENTRIES = torch.tensor([2, 0, 0, 1, 2], dtype=torch.int32)
@@ -231,8 +241,9 @@ def test_the_fused_residual_gives_the_twins_bits(kernel):
     [
         ("int8_convrot", 32, BF16, (8, 6)),
         ("int8_convrot", 80, F16, None),
-        ("float8_e4m3fn", 16, BF16, (8, 9)),
-        ("gguf_q4_k", 32, BF16, None),
+        ("float8_e4m3fn", 16, BF16, (9, 0)),
+        ("gguf_q4_k", 32, BF16, (8, 6)),
+        ("gguf_q8_0", 32, BF16, None),
     ],
 )
 def test_a_lora_into_part_of_a_joint_tensor(format, rank, dtype, capability, device):
@@ -253,5 +264,7 @@ def test_an_fp8_row_does_not_depend_on_its_batch(capability, device):
         pytest.skip("the card has no fp8")
     layer, x = Layer(random_weight("float8_e4m3fn", 64, 256)), normal(2, 20, 256).to(device)
     x[1] *= 37
-    linear = layer.bind(plan_linear(layer.weight, BF16, device, capability=capability), device)
-    assert_same_bits(linear(x)[:1], linear(x[:1]))
+    chosen = plan_linear(layer.weight, BF16, device, capability=capability)
+    for plan in (chosen, plan_in_fp8(layer.weight, BF16, device, capability)):
+        linear = layer.bind(plan, device)
+        assert_same_bits(linear(x)[:1], linear(x[:1]))

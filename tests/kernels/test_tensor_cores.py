@@ -8,7 +8,16 @@ from paged_quant.quant.kernels.card import describe
 from paged_quant.quant.kernels.gemm_hopper import TILES, HopperGemm
 from paged_quant.quant.ops import Request, native, plan_linear
 from paged_quant.quant.ops.arithmetic import Arithmetic
-from paged_quant.tests.kernels.support import BF16, F16, GPU, Layer, assert_same_bits, error, normal
+from paged_quant.tests.kernels.support import (
+    BF16,
+    F16,
+    GPU,
+    Layer,
+    assert_same_bits,
+    error,
+    normal,
+    plan_in_fp8,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -56,11 +65,21 @@ def test_low_rank_term(rank, dtype, capability):
     assert error(*both(layer, x, capability)) < 0.004
 
 
-@pytest.mark.parametrize("format", ["float8_e5m2", "nvfp4", "gguf_q4_k"])
+@pytest.mark.parametrize("format", ["float8_e5m2", "nvfp4", "gguf_q4_k", "gguf_q8_0"])
 def test_fast(format, capability):
     layer = Layer(random_weight(format, 264, 1024, extras=("row_scales",)), rank=32)
-    # fp8 tensor cores sum with fewer bits than f32 has, so no twin can give their bits.
     assert error(*both(layer, normal(130, 1024), capability, "fast")) < 0.005
+
+
+@pytest.mark.parametrize("format", ["float8_e4m3fn", "float8_e5m2"])
+def test_fp8_as_stored(format, capability):
+    if capability < (8, 9):
+        pytest.skip("this generation has no fp8")
+    layer, x = Layer(random_weight(format, 264, 1024, extras=("row_scales",)), rank=32), normal(130, 1024)
+    plan, twin = (plan_in_fp8(layer.weight, BF16, device, capability, "native") for device in (GPU, "cpu"))
+    assert plan.kernel.endswith("fp8 " + MATMULS[capability])
+    # fp8 tensor cores sum with fewer bits than f32 has, so no twin can give their bits.
+    assert error(layer.bind(plan, GPU)(x.to(GPU)), layer.bind(twin, "cpu")(x)) < 0.005
 
 
 @pytest.mark.parametrize("format", ["float8_e4m3fn", "int8_convrot", "nvfp4"])
