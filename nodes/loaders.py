@@ -13,7 +13,7 @@ from .. import quant
 from ..runtime.quantizing import QUANTIZE_CHOICES
 from ..workflows import NO_FILE
 from .host import devices, folders, loading
-from .host.options import LoadOptions
+from .host.options import ATTENTION_MODES, LoadOptions
 from .titles import note_part
 
 _MORE_ENCODERS = ("clip_name2", "clip_name3", "clip_name4")
@@ -54,6 +54,18 @@ def _option_inputs() -> list[Any]:
             "SaveQuantizedModel writes it to a file once and for all.",
         ),
     ]
+
+
+def _attention_input() -> Any:
+    return io.Combo.Input(
+        "attention",
+        options=list(ATTENTION_MODES),
+        default="auto",
+        optional=True,
+        tooltip="auto takes int8 in long layers of a model whose matmuls run in 8 bits, if the layer passes "
+        "a check against exact attention. exact takes the fastest exact kernel, int8 takes int8 whatever its "
+        "error, and host leaves the choice to ComfyUI.",
+    )
 
 
 def _device_input() -> Any:
@@ -126,6 +138,7 @@ class LoadQuantizedModel(io.ComfyNode):
                     tooltip="As in Load Diffusion Model: keeps a float file's weights in fp8, and with "
                     "_fast multiplies in 8 bits too. quantize and matmul outrank it.",
                 ),
+                _attention_input(),
             ],
             outputs=cls.outputs(),
         )
@@ -269,6 +282,7 @@ class LoadQuantizedCheckpoint(io.ComfyNode):
                     tooltip="A safetensors file in models/checkpoints.",
                 ),
                 *_option_inputs(),
+                _attention_input(),
             ],
             outputs=cls.outputs(),
         )

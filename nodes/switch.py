@@ -11,9 +11,10 @@ from typing import Any
 
 from .. import quant
 from .host import folders
+from .host.options import ATTENTION_MODES
 
 #: Each is an input of our loaders, with its values, the default first.
-OPTIONS: dict[str, tuple[str, ...]] = {"matmul": quant.MATMUL_MODES}
+OPTIONS: dict[str, tuple[str, ...]] = {"matmul": quant.MATMUL_MODES, "attention": ATTENTION_MODES}
 
 _VARIABLE = "PAGED_QUANT_TAKE_OVER"
 

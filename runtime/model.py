@@ -63,6 +63,8 @@ class PagedModel:
         self.likely_loops: list[frozenset[int]] = []
         #: Which blocks are fused, and why not, as the statistics give it.
         self.block_report: list[dict[str, Any]] = []
+        #: The same for each layer's attention.
+        self.attention_report: list[dict[str, Any]] = []
         self._page_size = page_size or settings().page_size
         self._verify = settings().verify if verify is None else verify
         self._files = {layer.weight.source for layer in layers if layer.weight.source is not None}

@@ -43,6 +43,7 @@ def describe(model: PagedModel) -> dict[str, Any]:
             for eviction in vbar.recent_evictions()
         ],
         "blocks": model.block_report,
+        "attention": model.attention_report,
         "replay": model.replayer.describe(),
     }
 

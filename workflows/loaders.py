@@ -18,13 +18,13 @@ _SHARD = re.compile(r"\d{4}-of-\d{4}|\.index.*\.json$", re.IGNORECASE)
 
 #: Our loaders' widgets, in the order in which a saved workflow lists their values.
 PAGED_LOADERS = {
-    "LoadQuantizedModel": ("unet_name", *_OPTIONS, "weight_dtype"),
+    "LoadQuantizedModel": ("unet_name", *_OPTIONS, "weight_dtype", "attention"),
     "LoadQuantizedCLIP": ("clip_name", "type", *_OPTIONS, *_ENCODERS[1:], "device"),
-    "LoadQuantizedCheckpoint": ("ckpt_name", *_OPTIONS),
+    "LoadQuantizedCheckpoint": ("ckpt_name", *_OPTIONS, "attention"),
     "LoadQuantizedLTXEncoder": ("text_encoder", "ckpt_name", *_OPTIONS, "device"),
 }
 DEFAULTS: dict[str, Any] = {
-    **dict.fromkeys(("matmul", "kernels"), "auto"),
+    **dict.fromkeys(("matmul", "kernels", "attention"), "auto"),
     **dict.fromkeys(("weight_dtype", "device", "dequant_dtype", "patch_dtype"), "default"),
     **dict.fromkeys(_ENCODERS[1:], NO_FILE),
     "quantize": "none",

@@ -13,6 +13,7 @@ from ... import quant
 from ...runtime import LazyWeight, PagedLayer, PagedModel
 from ...runtime.quantizing import mark_roundable_floats, quantize_layers
 from . import refusals
+from .attention.policy import Attention
 from .completeness import Audit
 from .layers import Paged
 from .memory import HostSurroundings
@@ -50,6 +51,8 @@ def page(patcher: Any, files: Sequence[quant.Checkpoint], options: LoadOptions) 
     )
     for module in loaded.values():
         module.publish(paged)
+    if not patcher.is_clip:
+        model.paged_attention = Attention(model.diffusion_model, paged, options.attention, files)
     install(patcher, Paging(paged, loaded, files[0].metadata, unpaged_bytes))
     if patcher.is_clip:
         stand_ins.watch_tail(model)

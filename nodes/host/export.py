@@ -81,11 +81,16 @@ def patched_tensor(patcher: Any, key: str) -> Tensor:
     return LazyWeight(merge.shape(), dtype if dtype.itemsize > 1 else torch.bfloat16, _CPU, load)
 
 
+def _attention_choices(model: Any) -> dict[str, Tensor]:
+    """The file's, for which a model that an older host has built has no place."""
+    return dict(model.paged_attention.pins.tensors) if hasattr(model, "paged_attention") else {}
+
+
 def model_tensors(patcher: Any) -> dict[str, Tensor]:
     """A diffusion model's tensors, under the keys that the diffusion model loaders read."""
     model = patcher.model
     tensors = {key: patched_tensor(patcher, _DIFFUSION + key) for key in weight_keys(model.diffusion_model)}
-    saved = model.model_config.process_unet_state_dict_for_saving(tensors)
+    saved = model.model_config.process_unet_state_dict_for_saving(_attention_choices(model) | tensors)
     return {key.removeprefix("model." + _DIFFUSION): value for key, value in saved.items()}
 
 
@@ -102,7 +107,7 @@ def stock_state_dict(patcher: Any, root: torch.nn.Module, prefix: str) -> dict[s
     """What the stock savers write: a layer stays packed only where stock would read it right."""
     patcher.paged.check_files()
     patched = patcher.patches.keys() | patcher.weight_wrapper_patches.keys()
-    saved = {}
+    saved = _attention_choices(patcher.model) if prefix == _DIFFUSION else {}
     for key in weight_keys(root):
         module, leaf = _split(root, key)
         value = patched_tensor(patcher, prefix + key)

@@ -117,7 +117,9 @@ def _reload_checkpoint_clip(path: Path, options: LoadOptions, **_: Any) -> Any:
 def _can_page(name: str, device: torch.device, options: LoadOptions) -> bool:
     obstacle = probe.obstacle(device)
     if obstacle:
-        ignored = "" if options == LoadOptions() else " matmul, kernels and quantize have no effect."
+        ignored = (
+            "" if options == LoadOptions() else " matmul, kernels, quantize and attention have no effect."
+        )
         log.warning("PagedQuant leaves %s to ComfyUI's own memory management: %s.%s", name, obstacle, ignored)
     return not obstacle
 

@@ -8,9 +8,17 @@ from dataclasses import dataclass
 LIMITS = "paged_quant_limits"
 REPLAY = "paged_quant_replay"
 
+ATTENTION_MODES = ("auto", "exact", "int8", "host")
+
 
 @dataclass(frozen=True)
 class LoadOptions:
     matmul: str = "auto"
     kernels: str = "auto"
     quantize: str = "none"
+    attention: str = "auto"
+
+    def __post_init__(self) -> None:
+        """The host checks a widget's value, but not one that comes through a link."""
+        if self.attention not in ATTENTION_MODES:
+            raise ValueError(f"attention is {self.attention!r}. Choose one of: {', '.join(ATTENTION_MODES)}.")

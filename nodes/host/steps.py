@@ -14,6 +14,7 @@ from typing import Any
 
 import comfy.model_management
 import torch
+from comfy.patcher_extension import CallbacksMP
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -30,10 +31,15 @@ def wrap(patcher: Any) -> None:
     if not patcher.is_clip:
         fusion = Fusion(patcher.model, patcher.paged)
         wrap_method(patcher.model, "apply_model", functools.partial(_diffusion_step, fusion))
+        patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, "paged_quant", _begin_run)
         return
     for method in ("encode_token_weights", "generate"):
         if hasattr(type(patcher.model), method):
             wrap_method(patcher.model, method, _encoder_step)
+
+
+def _begin_run(patcher: Any) -> None:
+    patcher.model.paged_attention.begin_run()
 
 
 @functools.cache
@@ -96,19 +102,23 @@ def _diffusion_step(
     options = transformer_options or {}
     # A prompt's identifiers are new every time, and a replayed step runs no code that could read them.
     stable = {key: value for key, value in options.items() if key != "uuids"}
+    attention = model.paged_attention.step(x.shape, options)
 
-    def forward(inputs: list[Any], own_options: dict[str, Any], keywords: dict[str, Any]) -> Tensor:
-        with fusion.step(options):
-            return apply_model(
-                *inputs, options | own_options if paged.replayer.capturing else options, **keywords
-            )
+    def forward(
+        inputs: list[Any], own_options: dict[str, Any], keywords: dict[str, Any], _key: str
+    ) -> Tensor:
+        given = options | own_options if paged.replayer.capturing else options
+        with fusion.step(options), attention.attempt(given) as with_attention:
+            return apply_model(*inputs, with_attention, **keywords)
 
     def attempt() -> Tensor:
         # A UNet uses up the lists of its ControlNet, and a step that ran out of memory comes here again.
         own_control = control and {key: copy.copy(value) for key, value in control.items()}
         inputs = [x, t, _upload(c_concat, x.device), _upload(c_crossattn, x.device), own_control]
         keywords = {key: _upload(value, x.device) for key, value in conditioning.items()}
-        return paged.replayer.call(forward, inputs, stable, keywords)
+        return paged.replayer.call(forward, inputs, stable, keywords, attention.replay_key())
 
     shape = input_shape(x, c_concat, c_crossattn, control, conditioning)
-    return paged.run(attempt, shape, int(model.memory_required(x.shape)))
+    result = paged.run(attempt, shape, int(model.memory_required(x.shape)))
+    attention.finish()
+    return result

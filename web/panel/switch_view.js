@@ -11,6 +11,10 @@ export const OPTIONS = {
     values: ["auto", "exact", "fast"],
     tooltip: "As on Load Quantized Model, for the loaders that the switch takes over.",
   },
+  attention: {
+    values: ["auto", "exact", "int8", "host"],
+    tooltip: "As on Load Quantized Model, for the diffusion models that the switch takes over.",
+  },
 };
 
 /** The switch, its options, and the loaders that it had to leave alone. */

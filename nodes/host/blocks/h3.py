@@ -55,7 +55,7 @@ def _attend(attention: Any, qkv: list[Tensor], options: dict[str, Any]) -> Itera
     host, (_, heads, tokens, head) = sys.modules[_HOST], qkv[0].shape
     # Twice a row's result, so that the pieces are small beside the codes that they become.
     runs = runs_of_tokens(tokens, 2 * heads * head * qkv[0].itemsize)
-    if len(runs) < _FEWEST_PIECES or not attends_row_by_row(host, attention, options):
+    if len(runs) < _FEWEST_PIECES or not attends_row_by_row(host, attention, qkv, options):
         yield slice(None), attend(host, attention, qkv, heads, options, mask=None)
         return
     for rows in runs:

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from ....quant.fusion import Norm, Rope
 from ....quant.ops import Unsupported, passes
-
-_EXACT_ATTENTION = ("pytorch", "flash", "xformers", "split", "sub_quad")
+from ..attention.calls import is_exact
+from ..attention.override import HOOK, OWNER, attention_of
 
 
 def on(x: Tensor, parameter: Tensor) -> Tensor:
@@ -110,11 +110,15 @@ def preference_of(owner: nn.Module) -> dict[str, Any]:
     return {} if preferred is None else {"preferred_attention": preferred}
 
 
-def attends_row_by_row(host: ModuleType, owner: nn.Module, options: dict[str, Any]) -> bool:
+def attends_row_by_row(
+    host: ModuleType, owner: nn.Module, qkv: list[Tensor], options: dict[str, Any]
+) -> bool:
     """Whether queries may go in pieces. A sparse kernel needs their places; an 8-bit one redoes k and v."""
+    if ours := attention_of(options):
+        q, k = (each.transpose(1, 2).shape for each in qkv[:2])
+        return ours.takes_pieces(owner, q, k, qkv[0].dtype)
     chosen = getattr(owner._modules.get("comfy_attention"), "function", bool(preference_of(owner)))
-    exact = getattr(host.optimized_attention, "__name__", "").removeprefix("attention_") in _EXACT_ATTENTION
-    return exact and not chosen and "optimized_attention_override" not in options
+    return is_exact(host.optimized_attention) and not chosen and HOOK not in options
 
 
 def attend(
@@ -133,7 +137,7 @@ def attend(
     container = getattr(host, "AttentionTensorContainer", None)
     if qkv[0].ndim == 4:
         more["skip_reshape"] = True
-    more |= preference_of(owner)
+    more |= preference_of(owner) | ({OWNER: owner} if attention_of(options) else {})
     arguments = [container(tensor) for tensor in qkv] if container else qkv[:]
     qkv.clear()
     result: Tensor = operator.attrgetter(name)(host)(*arguments, heads, transformer_options=options, **more)

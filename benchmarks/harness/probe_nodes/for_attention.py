@@ -1,0 +1,144 @@
+"""Nodes that disturb a Flux model's attention, or call the host's attention from inside its step."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import comfy.ldm.modules.attention as host
+import torch
+from torch import Tensor
+
+from .for_blocks import TEXT
+from .probe import ANY, MODEL, NONCE, Probe
+
+_errors: dict[str, list[float]] = {}
+
+
+def _step(options: dict[str, Any]) -> int:
+    return int((options["sample_sigmas"].cpu() > 1.001 * options["sigmas"].max().cpu()).sum())
+
+
+class ProbeAttentionTrouble(Probe):
+    """`troubles` is JSON: a list of {what, block, steps, conds}, for single blocks. Left out, the last two
+    mean all. `what` is "sharp" (a softmax that int8 cannot follow), "skip" (as a cache does) or "oom" (once).
+    """
+
+    INPUTS = {"model": MODEL, "troubles": TEXT, "nonce": NONCE}
+    RETURN_TYPES = ("MODEL",)
+
+    def run(self, model: Any, troubles: str, nonce: str) -> tuple[Any]:
+        clone, waiting = model.clone(), json.loads(troubles)
+
+        def due(what: str, block: int, options: dict[str, Any]) -> list[dict[str, Any]]:
+            here = (each for each in waiting if (each["what"], each["block"]) == (what, block))
+            return [each for each in here if "steps" not in each or _step(options) in each["steps"]]
+
+        def patch(q: Tensor, k: Tensor, v: Tensor, extra_options: dict[str, Any], **_: Any) -> dict[str, Any]:
+            block = extra_options["block_index"] if extra_options["block_type"] == "single" else -1
+            for trouble in due("oom", block, extra_options):
+                waiting.remove(trouble)
+                raise torch.cuda.OutOfMemoryError("CUDA out of memory, as a test asked")
+            for trouble in due("sharp", block, extra_options):
+                conds, q = extra_options["cond_or_uncond"], q.clone()
+                for cond, own in zip(conds, q.chunk(len(conds)), strict=True):
+                    own *= 300 if cond in trouble.get("conds", conds) else 1
+            return {"q": q}
+
+        def skipping(block: int) -> Callable[..., Any]:
+            return lambda given, extra: (
+                given if due("skip", block, given["transformer_options"]) else extra["original_block"](given)
+            )
+
+        clone.set_model_patch(patch, "attn1_patch")
+        for block in {each["block"] for each in waiting if each["what"] == "skip"}:
+            clone.set_model_patch_replace(skipping(block), "dit", "single_block", block)
+        return (clone,)
+
+
+def _forms(like: Tensor, tokens: int) -> Iterator[tuple[str, list[Tensor], dict[str, Any]]]:
+    generator, keys = torch.Generator().manual_seed(0), tokens + 9
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(like)
+
+    flat = [normal(2, length, 4 * 64) for length in (tokens, keys, keys)]
+    split = [each.unflatten(2, (4, 64)).transpose(1, 2) for each in flat]
+    by_heads = {"skip_reshape": True}
+    allowed = normal(2, 1, 1, keys) > 0
+    yield "flat", flat, {}
+    yield "by heads", split, by_heads
+    yield "result by heads", split, by_heads | {"skip_output_reshape": True}
+    yield "strided", [each.mT.contiguous().mT for each in split], by_heads
+    yield "bool mask", flat, {"mask": allowed}
+    yield "repeated mask", flat, {"mask": allowed[:, 0].expand(-1, tokens, -1)}
+    yield "float mask", flat, {"mask": normal(2, 1, keys).masked_fill(allowed[:, 0], -math.inf)}
+    yield "shared mask", flat, {"mask": normal(1, keys)}
+    if hasattr(host, "AttentionTensorContainer"):  # older hosts' functions ignore the last two
+        yield "containers", split, by_heads
+        yield "scale", flat, {"scale": 0.05}
+        yield "grouped", [flat[0], *(each[..., :128] for each in flat[1:])], {"enable_gqa": True}
+    yield "exact: dense mask", flat, {"mask": normal(2, 1, tokens, keys)}
+    yield "exact: full precision", flat, {"low_precision_attention": False}
+    yield "exact: unknown keyword", flat, {"window": 3}
+    yield "exact: few keys", [flat[0], *(each[:, :9] for each in flat[1:])], {}
+    yield "exact: narrow heads", [each[..., : 4 * 40] for each in flat], {}
+    yield "exact: gradients", flat, {}
+    if like.is_cuda:
+        yield "exact: upcast", flat, {"attn_precision": torch.float32}
+
+
+class ProbeAttentionForms(Probe):
+    """In each step, calls the host's attention in many forms, with the step's options and without."""
+
+    INPUTS = {"model": MODEL, "tokens": ("INT", {}), "nonce": NONCE}
+    RETURN_TYPES = ("MODEL",)
+
+    def run(self, model: Any, tokens: int, nonce: str) -> tuple[Any]:
+        def compare(name: str, qkv: list[Tensor], keywords: dict[str, Any], options: dict[str, Any]) -> float:
+            expected = host.attention_pytorch(*qkv, 4, **keywords)
+            given = [host.AttentionTensorContainer(each) for each in qkv] if name == "containers" else qkv
+            result = host.attention_pytorch(*given, heads=4, transformer_options=options, **keywords)
+            assert (result.shape, result.requires_grad) == (expected.shape, expected.requires_grad), name
+            assert given is qkv or all(each.tensor is None for each in given), "a container is still full"
+            return float((result - expected).detach().float().norm() / expected.detach().float().norm())
+
+        def patch(q: Tensor, k: Tensor, v: Tensor, extra_options: dict[str, Any], **_: Any) -> dict[str, Any]:
+            is_first = (extra_options["block_type"], extra_options["block_index"]) == ("single", 0)
+            for name, qkv, keywords in _forms(q, tokens) if is_first else ():
+                trains = "gradients" in name
+                with torch.inference_mode(not trains), torch.set_grad_enabled(trains):
+                    own = [each.clone().requires_grad_() for each in qkv] if trains else qkv
+                    _errors.setdefault(name, []).append(compare(name, own, keywords, extra_options))
+            return {}
+
+        _errors.clear()
+        clone = model.clone()
+        clone.set_model_patch(patch, "attn1_patch")
+        return (clone,)
+
+
+class ProbeAttentionErrors(Probe):
+    """What ProbeAttentionForms found, and whether `model` has come to hold an override."""
+
+    INPUTS = {"after": ANY, "model": MODEL}
+    OUTPUT_NODE = True
+
+    def run(self, after: Any, model: Any) -> dict[str, Any]:
+        holds = "optimized_attention_override" in model.model_options["transformer_options"]
+        return {"ui": {"errors": [dict(_errors)], "holds_an_override": [holds]}}
+
+
+class ProbeFileChoice(Probe):
+    """Gives a block the module in which a newer host keeps a file's or a LoRA's choice of attention."""
+
+    INPUTS = {"model": MODEL, "path": TEXT, "chosen": ("BOOLEAN", {})}
+    RETURN_TYPES = ("MODEL",)
+
+    def run(self, model: Any, path: str, chosen: bool) -> tuple[Any]:
+        choice: Any = torch.nn.Module()
+        choice.function = host.attention_pytorch if chosen else None
+        model.get_model_object(f"diffusion_model.{path}").comfy_attention = choice
+        return (model,)

@@ -1,0 +1,241 @@
+"""Serves the calls of attention in one try at a step, through the host's `optimized_attention_override`."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import comfy.ldm.modules.attention as host
+import torch
+from torch import Tensor, nn
+
+from ....quant.attention import Int8Attention
+from ....quant.ops import Unsupported
+from ....runtime.attention_check import measure
+from ....runtime.modules import outside_graphs
+from ....runtime.out_of_memory import is_out_of_memory
+from . import kernels, report
+from .calls import Call, Form, form_of, full_mask, is_exact, name_of
+from .report import Note
+from .verdicts import Attempt, Slot, Verdict
+
+HOOK = "optimized_attention_override"
+#: A fused block calls none of its parts, so it names the layer in this keyword.
+OWNER = "paged_quant_owner"
+
+_MODULE_CALL = nn.Module._call_impl.__code__
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the loader's inputs and the file come to, for one step."""
+
+    device: torch.device
+    kernels: str
+    #: Why the named layer may not run in int8, if it may not.
+    bar: Callable[[str], str | None]
+    #: int8 was asked for. Its error is still measured, but only a result that is not finite fails.
+    forced: bool = False
+    #: The loader's input outranks the function that the host or another pack has chosen.
+    explicit: bool = False
+    only_exact: bool = False
+
+
+def attention_of(options: Mapping[str, Any]) -> Override | None:
+    """Ours, if it is what the host would call. Another node may have put its own in that place since."""
+    override = options.get(HOOK)
+    return override if isinstance(override, Override) and override.is_open else None
+
+
+class Override:
+    def __init__(self, rules: Rules, names: Mapping[nn.Module, str], attempt: Attempt) -> None:
+        self._rules, self._names, self.attempt = rules, names, attempt
+        #: A pack may keep the options, and call attention with them after the step.
+        self.is_open = True
+        self.notes: report.Notes = {}
+        # The layers whose queries come in pieces, with the kind of the whole call and why it is exact.
+        self._in_pieces: dict[str, tuple[Hashable, str]] = {}
+
+    def __deepcopy__(self, _memo: Any) -> Override:
+        return self
+
+    @outside_graphs
+    def __call__(self, function: Callable[..., Tensor], /, *args: Any, **keywords: Any) -> Tensor:
+        owner = keywords.pop(OWNER, None)
+        if not self.is_open:
+            return function(*args, **keywords)
+        name = self._layer(owner)
+        if self._rules.only_exact and not is_exact(function):
+            function = host.attention_pytorch
+        try:
+            if not self._rules.explicit and getattr(function, "__globals__", None) is not vars(host):
+                raise Unsupported("another pack has replaced the model's attention")
+            call = Call(function, args, keywords)
+        except Unsupported as refusal:
+            report.add(self.notes, (name, str(refusal)), Note(_hosts(function), str(refusal)))
+        else:
+            return self._serve(name, call)
+        return function(*args, **keywords)
+
+    def container_function(self, *args: Any, **keywords: Any) -> Tensor:
+        """The host does not say here which of its functions was called."""
+        return self(host.optimized_attention, *args, **keywords)
+
+    def settled(
+        self,
+        owner: nn.Module,
+        q: Sequence[int],
+        k: Sequence[int],
+        dtype: torch.dtype,
+        mask: Any = None,
+        **keywords: Any,
+    ) -> Int8Attention | None:
+        """Our plan, if this call is settled on it for all its items. The caller must then make the call.
+
+        `q` and `k` are shapes, [items, tokens, heads, head], and the keywords are those for the host.
+        None changes nothing: the call then goes through the host's function.
+        """
+        name = self._layer(owner)
+        try:
+            form = form_of(q, k, dtype, full_mask(mask), keywords)
+            kernel = self._int8(name, form)
+        except Unsupported:
+            return None
+        verdicts = map(self.attempt.verdict, self.attempt.slots((name, form), q[0]))
+        if kernel.plan is None or not all(verdict and not verdict.problem for verdict in verdicts):
+            return None
+        self.attempt.advance((name, form), q[0])
+        return kernel.plan
+
+    def takes_pieces(self, owner: nn.Module, q: Sequence[int], k: Sequence[int], dtype: torch.dtype) -> bool:
+        """Whether this call is settled on an exact kernel. The caller must then make it, in any pieces."""
+        name = self._layer(owner)
+        self._in_pieces.pop(name, None)
+        if not self._rules.only_exact and not is_exact(host.optimized_attention):
+            return False
+        try:
+            form = form_of(q, k, dtype, None, {})
+            self._int8(name, form)
+        except Unsupported as refusal:
+            self._in_pieces[name] = str(refusal), str(refusal)
+            return True
+        verdicts = map(self.attempt.verdict, self.attempt.slots((name, form), q[0]))
+        problems = [verdict.problem for verdict in verdicts if verdict and verdict.problem]
+        if len(problems) < q[0]:
+            return False
+        self.attempt.advance((name, form), q[0])
+        self._in_pieces[name] = form, problems[0]
+        return True
+
+    def _layer(self, owner: nn.Module | None) -> str:
+        """The innermost of the model's modules that is being called. Hooks would unfuse the blocks."""
+        frame: FrameType | None = sys._getframe()
+        while frame and (owner is None or owner not in self._names):
+            owner = frame.f_locals["self"] if frame.f_code is _MODULE_CALL else None
+            frame = frame.f_back
+        return "" if owner is None else self._names.get(owner, "")
+
+    def _int8(self, name: str, form: Form) -> kernels.Int8:
+        if reason := self._rules.bar(name):
+            raise Unsupported(reason)
+        return kernels.choose_int8(form, self._rules.device, self._rules.kernels)
+
+    def _serve(self, name: str, call: Call) -> Tensor:
+        kind: Hashable
+        if name in self._in_pieces:
+            kind, reason = self._in_pieces[name]
+        else:
+            try:
+                if call.device != self._rules.device:
+                    raise Unsupported("it runs on another device than the model")
+                kernel = self._int8(name, call.form)
+            except Unsupported as refusal:
+                kind = reason = str(refusal)
+            else:
+                return self._by_verdicts(name, call, kernel)
+        result, used = _exact(call)
+        report.add(self.notes, (name, kind), Note(used, reason))
+        return result
+
+    def _by_verdicts(self, name: str, call: Call, kernel: kernels.Int8) -> Tensor:
+        site, everything = (name, call.form), slice(0, call.items)
+        slots = self.attempt.slots(site, call.items)
+        self.attempt.advance(site, call.items)
+        known = [self.attempt.verdict(slot) for slot in slots]
+        if all(verdict and not verdict.problem for verdict in known):
+            return call.shaped(kernel.run(call.take_operands))
+
+        verdicts, parts = [], []
+        for is_exact_already, items in _runs([bool(verdict and verdict.problem) for verdict in known]):
+            if is_exact_already:
+                verdicts += [verdict for verdict in known[items] if verdict]
+            else:
+                judged, results = self._check(call, kernel, items, slots[items], known[items])
+                verdicts += judged
+                parts += results
+                del results
+        used = kernel.name
+        if not parts:
+            result, used = _exact(call)
+        elif parts[0][0] == everything:
+            result = call.shaped(parts[0][1])
+        else:
+            for fails, items in _runs([bool(verdict.problem) for verdict in verdicts]):
+                if fails:
+                    part, used = _exact(call, items)
+                    parts.append((items, part))
+            result = call.shaped(torch.cat([part for _, part in sorted(parts, key=lambda p: p[0].start)]))
+        if parts:
+            call.take_operands()  # the model may hold the containers for a while yet
+        for problem, error, _ in verdicts:
+            report.add(self.notes, site, Note(used if problem else kernel.name, problem, error))
+        return result
+
+    def _check(
+        self, call: Call, kernel: kernels.Int8, items: slice, slots: list[Slot], known: list[Verdict | None]
+    ) -> tuple[list[Verdict], list[tuple[slice, Tensor]]]:
+        """Runs these items in int8. Gives their verdicts, and the results of the runs of them that pass."""
+        operands = call.operands().of_items(items)
+        try:
+            result = kernel.run(lambda: operands)
+        except (Unsupported, RuntimeError, TypeError, ValueError) as error:
+            if is_out_of_memory(error) or all(known):
+                raise
+            problem = f"{kernel.name} could not run it ({str(error).partition(chr(10))[0]})"
+            return [self.attempt.record(slot, problem, None) for slot in slots], []
+        verdicts = [verdict for verdict in known if verdict]
+        if not all(known):
+            verdicts = []
+            for slot, verdict, measured in zip(slots, known, measure(operands, result), strict=True):
+                why = None if measured.is_finite else "its result in int8 was not finite"
+                if not why and not self._rules.forced and not measured.is_small:
+                    why = "its error in int8 was too large"
+                verdicts.append(verdict or self.attempt.record(slot, why, measured))
+        passing = (run for fails, run in _runs([bool(verdict.problem) for verdict in verdicts]) if not fails)
+        return verdicts, [
+            (slice(items.start + run.start, items.start + run.stop), result[run]) for run in passing
+        ]
+
+
+def _runs(flags: list[bool]) -> list[tuple[bool, slice]]:
+    groups = [(flag, list(run)) for flag, run in itertools.groupby(range(len(flags)), flags.__getitem__)]
+    return [(flag, slice(run[0], run[-1] + 1)) for flag, run in groups]
+
+
+def _exact(call: Call, items: slice | None = None) -> tuple[Tensor, str]:
+    """The result and the kernel's name. That of a whole call is in the shape that the model asked for."""
+    if kernels.cudnn_gains(call.form, call.device):
+        result = kernels.cudnn(call.operands().of_items(items or slice(None)))
+        if result is not None:
+            if not items:
+                call.take_operands()
+            return result if items else call.shaped(result), "cuDNN"
+    return call.items_on_host(items) if items else call.on_host(), _hosts(call.function)
+
+
+def _hosts(function: Callable[..., Any]) -> str:
+    return f"ComfyUI's {name_of(function)}"

@@ -1,0 +1,61 @@
+"""A file's own choice of attention: `<layer>.comfy_attention.config`, a tensor of JSON.
+
+Newer hosts keep it in a module and obey it. Older ones have no place for it, so it is kept and obeyed here.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .... import quant
+
+log = logging.getLogger("paged_quant")
+
+SUFFIX = ".comfy_attention.config"
+_PREFIXES = ("", "model.diffusion_model.", "model.", "net.")
+_INT8 = "comfy_kitchen_int8"
+
+
+class Pins:
+    def __init__(self, modules: Mapping[str, nn.Module], files: Iterable[quant.Checkpoint]) -> None:
+        """`modules` are those of the diffusion model, by name."""
+        self._parts = [module._modules for module in modules.values() if module._modules]
+        #: By the model's keys, for saving.
+        self.tensors: dict[str, Tensor] = {}
+        self._int8: list[str] = []
+        for file in files:
+            for key, value in file.entries.items():
+                if not key.endswith(SUFFIX) or not isinstance(value, Tensor):
+                    continue
+                paths = (key.removesuffix(SUFFIX).removeprefix(prefix) for prefix in _PREFIXES)
+                if path := next((path for path in paths if path in modules), None):
+                    self.tensors[path + SUFFIX] = value.clone()
+                    if _INT8 in _methods(value, file.name, path):
+                        self._int8.append(path + ".")
+
+    def host_obeys(self) -> bool:
+        """Asked at each step, since a LoRA can bring a choice too."""
+        return any(getattr(parts.get("comfy_attention"), "function", None) for parts in self._parts)
+
+    def asks_for_int8(self, layer: str) -> bool:
+        return (layer + ".").startswith(tuple(self._int8))
+
+
+def _methods(config: Tensor, file: str, layer: str) -> list[Any]:
+    """In the file's order of preference."""
+    try:
+        choices = json.loads(config.flatten().view(torch.uint8).numpy().tobytes())
+        return [choice.get("attention") for choice in (choices if isinstance(choices, list) else [choices])]
+    except (AttributeError, RecursionError, ValueError):
+        log.warning(
+            "PagedQuant: %s: the comfy_attention.config of %s is not a JSON object, so its attention stays "
+            "exact. Set the loader's attention to choose another.",
+            *(file, layer),
+        )
+        return []

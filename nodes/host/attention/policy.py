@@ -1,0 +1,153 @@
+"""Decides, for each step of one model, whether our override is put in its options and what it may do."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import comfy.cli_args
+import comfy.ldm.modules.attention as host
+import comfy.model_management
+import torch
+from comfy_execution.utils import get_executing_context
+from torch import nn
+
+from .... import quant
+from ....runtime import PagedModel
+from . import kernels, report, verdicts
+from .override import HOOK, Override, Rules
+from .pins import Pins
+
+log = logging.getLogger("paged_quant")
+
+
+class Attention:
+    def __init__(
+        self, model: nn.Module, paged: PagedModel, mode: str, files: Iterable[quant.Checkpoint]
+    ) -> None:
+        """`model` is the diffusion model proper."""
+        self._paged, self._mode = paged, mode
+        modules = dict(model.named_modules())
+        self._names = weakref.WeakKeyDictionary({module: name for name, module in modules.items()})
+        self.pins = Pins(modules, files)
+        self._node: Any = None
+        self._logged: str | None = None
+        #: Grows whenever a step has checked or failed. A graph is then captured from no such step.
+        self._unrepeatable_steps = 0
+        self.begin_run()
+
+    def begin_run(self) -> None:
+        self._run, self._notes = verdicts.Run(), report.Notes()
+        self._quantizes = _quantizes_inputs(self._paged)
+
+    def step(self, shape: Sequence[int], options: dict[str, Any]) -> Step:
+        """Once for each call of the model, however often it has to be tried."""
+        # A pack may call the model without a sampler, which would have begun a run.
+        if self._node != (node := get_executing_context()):
+            self._node = node
+            self.begin_run()
+        rules = self._rules(options)
+        if isinstance(rules, str):
+            self._publish(report.whole_model(rules))
+            return Step(self, None, [], 0)
+        return Step(self, rules, self._run.begin_step(shape, options), shape[0])
+
+    def _rules(self, options: dict[str, Any]) -> Rules | str:
+        """Or why attention is left to the host."""
+        device, choice = self._paged.device, self._paged.kernels
+        if self._mode == "host":
+            return "attention is host"
+        if torch.is_grad_enabled() or getattr(comfy.model_management, "in_training", False):
+            return "the model is being trained"
+        if HOOK in options and not isinstance(options[HOOK], Override):
+            return "another node has chosen the attention"
+        if self._mode == "exact":
+            return Rules(device, choice, lambda _: "attention is exact", explicit=True, only_exact=True)
+        if self._mode == "int8":
+            return Rules(device, choice, lambda _: None, forced=True, explicit=True)
+
+        if self._paged.matmul == "exact":
+            return "matmul is exact"
+        if reason := _users_choice():
+            return reason
+        if self.pins.host_obeys():
+            return "the file or a LoRA has chosen the attention"
+        bar = "kernels is torch" if choice == "torch" and device.type == "cuda" else None
+        if self.pins.tensors and not bar:
+            unasked = "the file chooses its layers' attention, and asks for no int8 here"
+            asks = self.pins.asks_for_int8
+            return Rules(device, "kitchen", lambda name: None if asks(name) else unasked, forced=True)
+        if not self._quantizes:
+            bar = "the model's matmuls do not quantize their inputs"
+        return bar if bar and not kernels.has_cudnn(device) else Rules(device, choice, lambda _: bar)
+
+    def _finish(self, override: Override) -> None:
+        override.attempt.commit()
+        if sum(report.add(self._notes, key, note) for key, note in override.notes.items()):
+            self._publish(report.rows(self._notes))
+
+    def _publish(self, rows: list[dict[str, Any]]) -> None:
+        self._paged.attention_report = rows
+        if (sentence := report.sentence(rows)) != self._logged:
+            self._logged = sentence
+            log.info("PagedQuant: the attention of %s is %s.", self._paged.name, sentence)
+
+
+class Step:
+    def __init__(
+        self, attention: Attention, rules: Rules | None, batch: list[verdicts.Conditioning], items: int
+    ) -> None:
+        self._attention, self._rules, self._batch, self._items = attention, rules, batch, items
+        self._finished: Override | None = None
+
+    def replay_key(self) -> str:
+        """Differs wherever the kernels could, and never comes twice for a step that checks."""
+        if self._rules is None or not self._attention._paged.replayer.enabled:
+            return ""
+        text, settled = verdicts.summary(self._batch)
+        return text if settled else f"{text} {self._attention._unrepeatable_steps}"
+
+    @contextlib.contextmanager
+    def attempt(self, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """Gives the options for one try. The caller's are left as they are."""
+        if self._rules is None:
+            # A patch of another model of ours may call this one with its own options.
+            is_anothers = isinstance(options.get(HOOK), Override)
+            yield {key: value for key, value in options.items() if key != HOOK} if is_anothers else options
+            return
+        attention = self._attention
+        override = Override(self._rules, attention._names, verdicts.Attempt(self._batch, self._items))
+        is_repeatable = False
+        try:
+            yield options | {HOOK: override}
+            self._finished, is_repeatable = override, not override.attempt.has_checked
+        finally:
+            override.is_open = False
+            attention._unrepeatable_steps += not is_repeatable
+
+    def finish(self) -> None:
+        if self._finished:  # a replayed step has run no Python
+            self._attention._finish(self._finished)
+
+
+def _quantizes_inputs(paged: PagedModel) -> bool:
+    """By most of the weights: files keep their first, last and modulation layers in floats."""
+    pairs = zip(paged.paged_layers, paged.plans, strict=True)
+    sizes = [
+        (math.prod(layer.shape), plan.quantizes_input) for layer, plan in pairs if layer.role == "linear"
+    ]
+    return 2 * sum(size for size, quantizes in sizes if quantizes) > sum(size for size, _ in sizes)
+
+
+def _users_choice() -> str | None:
+    for name, value in vars(comfy.cli_args.args).items():
+        if value is True and name.startswith("use_") and name.endswith("_attention"):
+            return f"ComfyUI was started with --{name.replace('_', '-')}"
+    own = (value for name, value in vars(host).items() if name.startswith("attention_"))
+    if not any(function is host.optimized_attention for function in own):
+        return "another pack has replaced ComfyUI's attention"
+    return None

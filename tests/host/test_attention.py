@@ -1,0 +1,391 @@
+"""The `attention` input: its choices, what outranks them, and that they depend on the prompt alone."""
+
+import json
+import uuid
+from dataclasses import replace
+
+import pytest
+import torch
+
+from paged_quant.benchmarks.harness import SAMPLING, TINY_MODELS, Graph, newest_entry
+from paged_quant.tests.host.support import PICTURE, assert_same_bits, error, marker
+from paged_quant.tests.host.test_blocks import eight_bits, file_of, probe, restored  # noqa: F401 (fixtures)
+
+pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("eight_bits", "short_is_enough")]
+
+FEWEST = 24
+# Enough rows that int8 takes the wrong key in some, where a softmax is sharp.
+WIDE = replace(PICTURE, width=256, height=192)
+PACKAGE = ".nodes.host.attention"
+TOO_LARGE = "its error in int8 was too large"
+LAYERS = 6  # in the small Flux models
+SINGLE = "single_blocks.{}"
+
+
+@pytest.fixture
+def short_is_enough(host):
+    probe(host, "ProbeSetNumber", name=f"{PACKAGE}.kernels:FEWEST_TOKENS", value=FEWEST)
+
+
+@pytest.fixture
+def checks(host):
+    """How many calls have been checked since it was last asked."""
+    counts = [probe(host, "ProbeCountCalls", function=f"{PACKAGE}.override:measure").ui("calls")[0]]
+
+    def since():
+        counts.append(probe(host, "ProbeCountCalls", function=f"{PACKAGE}.override:measure").ui("calls")[0])
+        return counts[-1] - counts[-2]
+
+    return since
+
+
+def rows(name, result):
+    ours = [entry for entry in result.ui("vbar_stats")[0]["models"] if entry["owner"] == "paged_quant"]
+    return newest_entry({"models": ours}, name)["attention"]
+
+
+def reasons(name, result):
+    """By the layers' names; None for those in int8."""
+    report = rows(name, result)
+    assert all(row["kernel"].startswith("int8") == (row["reason"] is None) for row in report)
+    return {row["names"]: row["reason"] for row in report}
+
+
+ALL_INT8 = {"double_blocks.0-1": None, "single_blocks.0-3": None}
+
+
+def exact_in(block):
+    """The report of a Flux model in which single block 1 or 2 has failed."""
+    others = {1: ("0", "2-3"), 2: ("0-1", "3")}[block]
+    return {"double_blocks.0-1": None, SINGLE.format(block): TOO_LARGE} | {
+        SINGLE.format(n): None for n in others
+    }
+
+
+def troubled(host, name, troubles, size=WIDE, **loader):
+    def build(graph):
+        inputs = {"troubles": json.dumps(troubles), "nonce": uuid.uuid4().hex}
+        return graph.add("ProbeAttentionTrouble", model=graph.model(name, **loader), **inputs)
+
+    return host.run(build, size)
+
+
+def with_sharp_block(host, block):
+    tensors = host.tensors(host.flux_file("fp8"))
+    key = f"single_blocks.{block}.norm.query_norm.scale"
+    return host.save(tensors | {key: 300 * tensors[key]})
+
+
+@pytest.mark.parametrize("architecture", TINY_MODELS)
+def test_every_family_takes_int8_fused_or_not(host, architecture):
+    name = file_of(host, architecture, "fp8")
+    size = replace(SAMPLING[architecture], width=192, height=160)
+    exact, fused = (host.result(name, size=size, attention=mode) for mode in ("host", "auto"))
+    assert reasons(name, exact) == {"all layers": "attention is host"}
+    in_int8 = {row["names"]: row for row in rows(name, fused) if not row["reason"]}
+    assert in_int8
+    assert all(0 < row["error"] <= row["head_error"] < 0.04 for row in in_int8.values())
+    assert all(len(row["layer_errors"]) == row["count"] for row in in_int8.values())
+    assert all("fewer than" in row["reason"] for row in rows(name, fused) if row["reason"])
+    assert 0 < error(fused.tensor, exact.tensor) < 0.05
+
+    probe(
+        host,
+        "ProbeEditHost",
+        function=".nodes.host.blocks.seat:obstacle",
+        old="return None",
+        new="return 'no'",
+    )
+    unfused = host.result(name, size=size)
+    assert not any(group["fused"] for group in host.entry(name, unfused)["blocks"])
+    assert reasons(name, unfused) == reasons(name, fused)
+    assert error(unfused.tensor, exact.tensor) < 0.05
+
+
+def test_a_unet_takes_int8_where_it_is_asked_for(host):
+    name = host.models.model("sdxl_narrow")
+    size = replace(PICTURE, steps=1, context_dim=2048, pooled_dim=1280)
+    result = host.result(name, size=size, attention="int8")
+    assert reasons(name, result)["input_blocks.4.1.transformer_blocks.0-1.attn1"] is None
+    assert "fewer than" in reasons(name, result)["input_blocks.4.1.transformer_blocks.0-1.attn2"]
+    assert 0 < error(result.tensor, host.latent(name, size=size, attention="host")) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("format", "loader", "why"),
+    [
+        ("bf16", {}, "do not quantize their inputs"),
+        ("fp8", {"matmul": "exact"}, "matmul is exact"),
+        ("fp8", {"attention": "exact"}, "attention is exact"),
+    ],
+)
+def test_what_stays_exact_has_the_hosts_bits(host, checks, format, loader, why):
+    name = host.flux_file(format)
+    result = host.result(name, **loader)
+    assert all(why in reason for reason in reasons(name, result).values())
+    assert_same_bits(result.tensor, host.latent(name, **loader | {"attention": "host"}))
+    assert checks() == 0
+
+
+def test_host_installs_no_override(host):
+    function = f"{PACKAGE}.override:Override.__init__"
+    probe(host, "ProbeCountCalls", function=function)
+    host.latent(host.flux_file("fp8"), attention="host")
+    assert probe(host, "ProbeCountCalls", function=function).ui("calls") == [0]
+    host.latent(host.flux_file("fp8"))
+    assert probe(host, "ProbeCountCalls", function=function).ui("calls") == [PICTURE.steps]
+
+
+def test_every_form_of_call_is_served_or_handed_on(host, checks):
+    graph = Graph()
+    model = graph.add("ProbeAttentionForms", model=graph.model(host.flux_file("fp8")), tokens=131, nonce="")
+    graph.add("ProbeAttentionErrors", after=graph.sample(model, PICTURE), model=model)
+    result = host.server.run(graph)
+    assert result.ui("holds_an_override") == [False]
+    (errors,) = result.ui("errors")
+    if host.on_gpu:  # comfy-kitchen's kernel takes it, where that is installed
+        assert max(errors.pop("exact: dense mask")) < 0.04
+    for form, (checked, settled) in errors.items():
+        assert checked == settled, form
+        assert checked == 0 if form.startswith("exact") else 1e-3 < checked < 0.04, form
+
+
+def test_a_layer_that_fails_stays_exact_unless_int8_is_asked_for(host):
+    name = with_sharp_block(host, 2)
+    seen = len(host.server.log())
+    auto, forced = (host.result(name, size=WIDE, attention=mode) for mode in ("auto", "int8"))
+    assert reasons(name, auto) == exact_in(2)
+    assert reasons(name, forced) == ALL_INT8
+    failed = next(row for row in rows(name, auto) if row["reason"])
+    assert failed["error"] > 0.04
+    assert rows(name, forced)[1]["layer_errors"]["single_blocks.2"] > 0.04
+    assert not torch.equal(auto.tensor, forced.tensor)
+    assert host.server.log()[seen:].count(f"in 1 layer ({TOO_LARGE})") == 1
+
+
+def test_where_every_layer_fails_the_bits_are_the_hosts(host):
+    name = host.flux_file("fp8")
+    probe(host, "ProbeSetNumber", name=".runtime.attention_check:HEAD_LIMIT", value=0)
+    result = host.result(name)
+    assert set(reasons(name, result).values()) == {TOO_LARGE}
+    assert_same_bits(result.tensor, host.latent(name, attention="host"))
+
+
+@pytest.mark.parametrize(("steps", "times"), [(1, 1), (5, 1), (6, 2), (9, 2)])
+def test_each_run_checks_at_its_start_and_a_long_one_at_its_middle(host, checks, steps, times):
+    name, size = host.flux_file("fp8"), replace(PICTURE, steps=steps)
+    first = host.latent(name, size=size)
+    assert checks() == times * LAYERS
+    assert_same_bits(host.latent(name, size=size), first)
+    assert checks() == times * LAYERS
+
+
+@pytest.mark.parametrize("sampler", ["euler", "heun"])
+def test_the_second_check_is_at_the_middle_of_the_schedule(host, sampler):
+    name = host.flux_file("fp8")
+    troubles = [
+        {"what": "sharp", "block": 1, "steps": [3]},
+        {"what": "sharp", "block": 2, "steps": [1, 2, 4]},
+    ]
+    graph = Graph()
+    model = graph.add(
+        "ProbeAttentionTrouble", model=graph.model(name), troubles=json.dumps(troubles), nonce=""
+    )
+    latent = graph.sample(model, replace(WIDE, steps=6))
+    graph.nodes[latent.node]["inputs"]["sampler_name"] = sampler
+    graph.stats(latent)
+    assert reasons(name, host.server.run(graph)) == exact_in(1)
+
+
+def test_a_verdict_outlives_neither_its_prompt_nor_a_failed_try(host):
+    name, sharp = host.flux_file("fp8"), {"what": "sharp", "block": 1}
+    clean, failing = troubled(host, name, []), troubled(host, name, [sharp])
+    assert (reasons(name, clean), reasons(name, failing)) == (ALL_INT8, exact_in(1))
+    for troubles, expected in (([], clean), ([sharp], failing)):
+        for step in (0, 1):
+            repeated = troubled(host, name, [*troubles, {"what": "oom", "block": 3, "steps": [step]}])
+            assert rows(name, repeated) == rows(name, expected)
+            assert_same_bits(repeated.tensor, expected.tensor)
+    assert host.server.log().count("repeats the step") >= 4
+
+
+def test_a_guider_that_the_host_has_cached_is_checked_again(host, checks):
+    for _ in range(2):
+        graph = Graph()
+        model = graph.model(host.flux_file("fp8"))
+        latent = graph.add(
+            "SamplerCustomAdvanced",
+            noise=graph.add("RandomNoise", noise_seed=1),
+            guider=graph.add("BasicGuider", model=model, conditioning=graph.conditioning(PICTURE)),
+            sampler=graph.add("KSamplerSelect", sampler_name="euler"),
+            sigmas=graph.add("BasicScheduler", model=model, scheduler="simple", steps=2, denoise=1.0),
+            latent_image=graph.rerun(graph.empty_latent(PICTURE)),
+        )
+        graph.record(latent)
+        host.server.run(graph)
+        assert checks() == LAYERS
+
+
+def test_items_are_judged_and_served_apart_however_they_are_batched(host, checks):
+    name, size = host.flux_file("fp8"), replace(WIDE, cfg=2.0, batch=2)
+    troubles, results = [{"what": "sharp", "block": 1, "conds": [1]}], []
+    for needs_mib, batches in ((100, 1), (1000, 2)):
+        probe(host, "ProbeFreeMemory", free_mib=4000, needs_mib=needs_mib)
+        counted = ".quant.attention.plan:Int8Attention.quantize"
+        before = probe(host, "ProbeCountCalls", function=counted).ui("calls")[0]
+        results.append(troubled(host, name, troubles, size))
+        assert checks() == batches * LAYERS
+        # In the second step, the failed layer still serves the other prompt in int8.
+        calls = probe(host, "ProbeCountCalls", function=counted).ui("calls")[0] - before
+        assert calls == 2 * batches * LAYERS - (batches - 1)
+    assert reasons(name, results[0]) == reasons(name, results[1]) == exact_in(1)
+    forced = troubled(host, name, troubles, size, attention="int8")
+    assert error(results[0].tensor, results[1].tensor) < error(forced.tensor, results[1].tensor)
+
+
+def test_a_skipped_block_lends_its_verdict_to_no_other(host, checks):
+    name, sharp = host.flux_file("fp8"), {"what": "sharp", "block": 2}
+    for block, step in ((1, 0), (1, 1), (2, 0)):
+        result = troubled(host, name, [sharp, {"what": "skip", "block": block, "steps": [step]}])
+        assert reasons(name, result) == exact_in(2)
+        assert checks() == LAYERS
+
+
+def test_replay_follows_the_verdicts(host):
+    name, size = host.flux_file("fp8"), replace(PICTURE, steps=10)
+    results = []
+    for limit in (1, 0, 1):
+        probe(host, "ProbeSetNumber", name=".runtime.attention_check:HEAD_LIMIT", value=limit)
+        result = host.run(lambda graph: graph.add("ReplaySteps", model=graph.model(name)), size)
+        results.append((limit, result))
+        assert set(reasons(name, result).values()) == {None if limit else TOO_LARGE}
+    if host.on_gpu:
+        replays = [host.entry(name, result)["replay"] for _, result in results]
+        assert replays[-1]["disabled"] is None
+        assert 0 < replays[0]["replays"] < replays[1]["replays"] < replays[2]["replays"]
+    for limit, result in results[1:]:
+        probe(host, "ProbeSetNumber", name=".runtime.attention_check:HEAD_LIMIT", value=limit)
+        assert_same_bits(result.tensor, host.latent(name, size=size))
+
+
+def test_a_long_clip_goes_by_heads_in_int8_and_by_queries_where_it_is_exact(host):
+    name, size = file_of(host, "h3_tiny", "fp8"), replace(SAMPLING["h3_tiny"], width=640, height=512)
+    whole = host.result(name, size=size)
+    probe(host, "ProbeSetNumber", name=f"{PACKAGE}.kernels:WHOLE_BYTES", value=1)
+    by_heads = host.result(name, size=size)
+    assert reasons(name, by_heads)["blocks.0-1.attn"] is None
+    assert error(by_heads.tensor, whole.tensor) < 1e-2
+
+    probe(host, "ProbeSetNumber", name=".runtime.fused:PIECE_BYTES", value=1)
+    assert reasons(name, host.result(name, size=size)) == reasons(name, whole)
+    probe(host, "ProbeSetNumber", name=".runtime.attention_check:HEAD_LIMIT", value=0)
+    counted = f"{PACKAGE}.override:_exact"
+    probe(host, "ProbeCountCalls", function=counted)
+    failed = host.result(name, size=size)
+    assert [row["reason"] for row in rows(name, failed) if row["names"].startswith("blocks")] == [TOO_LARGE]
+    # The refiner's call in each step. Each block's is whole when it is checked, and then in three pieces.
+    assert probe(host, "ProbeCountCalls", function=counted).ui("calls")[0] >= 2 * (1 + 3)
+    exact = host.result(name, size=size, attention="exact")
+    assert_same_bits(exact.tensor, host.latent(name, size=size, attention="host"))
+    assert error(failed.tensor, exact.tensor) < 1e-2
+
+
+def test_another_nodes_override_outranks_every_mode(host, checks):
+    name = host.flux_file("fp8")
+
+    def run(mode):
+        return host.run(
+            lambda graph: graph.add(
+                "ProbeAttentionPatch", model=graph.model(name, attention=mode), kind="override"
+            )
+        )
+
+    expected = run("host").tensor
+    for result in map(run, ("auto", "int8")):
+        assert reasons(name, result) == {"all layers": "another node has chosen the attention"}
+        assert_same_bits(result.tensor, expected)
+
+
+def test_a_flag_outranks_auto_but_not_a_choice_on_the_loader(host):
+    name = host.flux_file("fp8")
+    old, new = (
+        "vars(comfy.cli_args.args)",
+        "vars(comfy.cli_args.parser.parse_args(['--use-split-cross-attention']))",
+    )
+    probe(host, "ProbeEditHost", function=f"{PACKAGE}.policy:_users_choice", old=old, new=new)
+    why = "ComfyUI was started with --use-split-cross-attention"
+    assert reasons(name, host.result(name)) == {"all layers": why}
+    assert reasons(name, host.result(name, attention="int8")) == ALL_INT8
+
+
+def test_a_pack_that_replaces_the_hosts_function_outranks_auto(host):
+    name = host.flux_file("fp8")
+    probe(host, "ProbeWrapHost", function="comfy.ldm.modules.attention:optimized_attention")
+    assert reasons(name, host.result(name)) == {"all layers": "another pack has replaced ComfyUI's attention"}
+
+
+@pytest.mark.parametrize("chosen", [True, False])
+def test_a_choice_that_a_newer_host_obeys_outranks_auto(host, chosen):
+    name = host.copy_of(host.flux_file("fp8")).name
+    inputs = {"path": "single_blocks.1", "chosen": chosen}
+    result = host.run(lambda graph: graph.add("ProbeFileChoice", model=graph.model(name), **inputs))
+    why = {"all layers": "the file or a LoRA has chosen the attention"}
+    assert reasons(name, result) == (why if chosen else ALL_INT8)
+
+
+CHOICES = {
+    "single_blocks.1.comfy_attention.config": marker(attention="comfy_kitchen_int8"),
+    "single_blocks.2.comfy_attention.config": marker(attention="comfy_kitchen_sol", tau=1.0),
+    "single_blocks.3.comfy_attention.config": torch.tensor(list(b"{no json"), dtype=torch.uint8),
+}
+
+
+def test_the_files_choice_outranks_auto(host):
+    name = host.save(host.tensors(host.flux_file()) | CHOICES)
+    seen = len(host.server.log())
+    found = reasons(name, host.result(name))
+    assert found.pop("single_blocks.1") is None
+    assert found.keys() == {"double_blocks.0-1", "single_blocks.0", "single_blocks.2-3"}
+    assert all("the file chooses" in reason for reason in found.values())
+    assert "the comfy_attention.config of single_blocks.3 is not a JSON" in host.server.log()[seen:]
+    assert "has no place for" not in host.server.log()[seen:]
+    assert reasons(name, host.result(name, attention="int8")) == ALL_INT8
+
+
+@pytest.mark.parametrize(
+    ("node", "inputs"),
+    [("ModelSave", {}), ("SaveQuantizedModel", {"format": "float8_e4m3fn", "skip_layers": ""})],
+)
+def test_the_files_choice_survives_saving(host, node, inputs):
+    name = host.save(host.tensors(host.flux_file()) | CHOICES)
+    saved = host.saved_by(
+        lambda graph, prefix: graph.add(node, model=graph.model(name), filename_prefix=prefix, **inputs)
+    )
+    tensors = {
+        key.removeprefix("model.diffusion_model."): value for key, value in host.tensors(saved).items()
+    }
+    for key, config in CHOICES.items():
+        assert tensors[key].dtype is torch.uint8
+        assert torch.equal(tensors[key], config)
+    assert reasons(saved, host.result(saved))["single_blocks.1"] is None
+
+
+@pytest.mark.gpu
+def test_cudnn_serves_large_exact_calls_on_hopper(host):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper card")
+    name = host.flux_file()
+    probe(host, "ProbeSetNumber", name=f"{PACKAGE}.kernels:CUDNN_OPERATIONS", value=0)
+    result = host.result(name)
+    assert {row["kernel"] for row in rows(name, result)} == {"cuDNN"}
+    host.assert_matches(result.tensor, host.latent(name, attention="host"))
+
+
+@pytest.mark.gpu
+def test_kitchens_kernel_serves_where_it_is_preferred(host):
+    if not pytest.importorskip("comfy_kitchen").__dict__.get("int8_attention_is_available", bool)():
+        pytest.skip("this comfy-kitchen has no int8 attention")
+    name = host.flux_file()
+    result = host.result(name, attention="int8", kernels="kitchen")
+    assert {row["kernel"] for row in rows(name, result)} == {"int8 comfy-kitchen"}
+    assert 0 < error(result.tensor, host.latent(name, attention="host", kernels="kitchen")) < 0.05
