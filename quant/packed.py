@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -23,6 +24,8 @@ MARKER = "comfy_quant"
 DECODE_CHUNK = 1 << 22
 # A CPU is several times as fast on runs that fit its cache. A GPU would pay for the extra launches.
 _CPU_CHUNK = 1 << 18
+# Runs of rows end where the tiles of every matmul do, which also keeps their addresses aligned.
+_RUN_ROWS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,6 +131,15 @@ class PackedWeight:
             return movable.index_select(dim, rows).view(tensor.dtype)
 
         return self._cut((len(rows), *self.shape[1:]), gather)
+
+    def runs_of_rows(self, size: int) -> list[PackedWeight]:
+        """A matrix as views of about `size` bytes each. None at all if the layout cannot be cut by rows."""
+        granule, rows = self.layout.row_granule(self), self.shape[0]
+        if granule is None:
+            return []
+        multiple = math.lcm(granule, _RUN_ROWS)
+        step = max(size * rows // self.nbytes // multiple, 1) * multiple
+        return [self._row_range(start, min(start + step, rows), step) for start in range(0, rows, step)]
 
     def expert(self, index: int) -> PackedWeight:
         """One matrix of a bank, as views."""

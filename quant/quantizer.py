@@ -31,7 +31,7 @@ def quantize(
     return _pack(tensor, layout, options, scale, seed)
 
 
-def requantize(like: PackedWeight, tensor: Tensor) -> PackedWeight:
+def requantize(like: PackedWeight, tensor: Tensor, seed: int | None = None) -> PackedWeight:
     """`tensor` in the format and with the options of `like`, or plain if that format is only read."""
     if not _can_write(like.layout) or tuple(tensor.shape) != like.shape:
         return PackedWeight.plain(tensor)
@@ -42,7 +42,7 @@ def requantize(like: PackedWeight, tensor: Tensor) -> PackedWeight:
     }
     if "pre_quant_scale" in inputs:
         tensor = tensor.float() / inputs["pre_quant_scale"]  # `dequantize` had folded it in.
-    packed = _pack(tensor, like.layout, like.options, "recalculate", None)
+    packed = _pack(tensor, like.layout, like.options, "recalculate", seed)
     return replace(packed, tensors={**packed.tensors, **inputs}, options={**like.options, **packed.options})
 
 

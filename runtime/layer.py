@@ -53,6 +53,8 @@ class PagedLayer:
         self.constants: dict[str, Tensor] = {}
         #: Whether the pages are for another weight than the one in use, until the next step.
         self.is_displaced = False
+        #: Runs of its rows, which are paged in its place.
+        self.pieces: list[PagedLayer] = []
         self._in_pages: list[Tensor] = []
         self._plans: dict[tuple[bool, torch.dtype], Any] = {}
         self._bound: dict[tuple[int, Binder, torch.dtype], Bound] = {}
@@ -64,6 +66,12 @@ class PagedLayer:
     @property
     def weight_in_use(self) -> quant.PackedWeight:
         return (self.patch and self.patch.weight) or self.weight
+
+    @property
+    def merged_bytes(self) -> int:
+        """The RAM of a weight that was merged once."""
+        weight = self.weight_in_use
+        return 0 if weight.tensors["weight"] is self.weight.tensors["weight"] else weight.nbytes
 
     @property
     def merges_patch(self) -> bool:
@@ -91,6 +99,12 @@ class PagedLayer:
         # The few rows that a step reads of an absent table are fetched alone.
         by_rows = self.role == "table" and weight.layout.row_granule(weight) == 1
         return aimdo.Block(self.name, extents, streamable=not by_rows)
+
+    def cut_into_pieces(self, size: int) -> bool:
+        """For a layer with no bias, before it joins a model. False if its format cannot be cut by rows."""
+        runs = enumerate(self.weight.runs_of_rows(size))
+        self.pieces = [PagedLayer(f"{self.name}[{index}]", rows, None, "linear") for index, rows in runs]
+        return bool(self.pieces)
 
     def plan(self, dtype: torch.dtype, matmul: bool | None = None) -> Any:
         """The kernel for the layer's matmul or for decoding it; by default, the one that its role uses."""
@@ -143,9 +157,11 @@ class PagedLayer:
             self._plans = {}
 
     def linear(self, x: Tensor) -> Tensor:
-        if self._needs_a_copy(x):
-            return self.apply(functional.linear, x)
-        return self._use(PagedLayer._bind_linear, x.dtype, x)
+        if not self._needs_a_copy(x):
+            return self._use(PagedLayer._bind_linear, x.dtype, x)
+        if self.pieces and self.patch is None:
+            return torch.cat([piece.linear(x) for piece in self.pieces], dim=-1)
+        return self.apply(functional.linear, x)
 
     def form(self, dtype: torch.dtype) -> Form | None:
         """How `multiply` takes its input. None is as floats."""

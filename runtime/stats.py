@@ -33,6 +33,7 @@ def describe(model: PagedModel) -> dict[str, Any]:
         "priority": limits.priority,
         "loaded": model.active,
         "adapter_bytes": model.adapter_bytes,
+        "merged_bytes": sum(layer.merged_bytes for layer in list(model.paged_layers)),
         "locked_bytes": pager.locker.locked_bytes,
         "layout": pager.layout_version,
         "fallback_layers": len(fallbacks),
@@ -53,7 +54,7 @@ def describe_layers(model: PagedModel) -> list[dict[str, Any]]:
     return [
         {
             "name": layer.name,
-            "format": layer.weight.label,
+            "format": layer.weight_in_use.label,
             "kernel": plan.kernel,
             "reason": plan.reason,
             "offset": offset,

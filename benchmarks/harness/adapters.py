@@ -30,6 +30,11 @@ def _dora(draw: Draw, shape: tuple[int, ...], rank: int) -> Tensors:
     return {**_lora(draw, shape, rank), "dora_scale": 1 + draw("scale", shape[0], 1) / 10}
 
 
+def _dora_by_columns(draw: Draw, shape: tuple[int, ...], rank: int) -> Tensors:
+    length = math.sqrt(shape[0] / shape[1])
+    return {**_lora(draw, shape, rank), "dora_scale": length * (1 + draw("scale", 1, shape[1]) / 10)}
+
+
 def _lokr(draw: Draw, shape: tuple[int, ...], rank: int) -> Tensors:
     rows, columns = shape
     large = draw("w2", rows // 8, columns // 4) * (CHANGE / math.sqrt(columns))
@@ -62,7 +67,10 @@ _KINDS = {
     "lora": _lora,
     "qkv_slices": _lora,
     "conv": _lora,
+    "locon": _lora,
     "dora": _dora,
+    "dora_by_columns": _dora_by_columns,
+    "dora_slices": _dora,
     "lokr": _lokr,
     "loha": _loha,
     "oft": _oft,
@@ -74,9 +82,9 @@ _KINDS = {
 def _targets(parameters: list[Parameter], kind: str, prefix: str) -> Iterator[tuple[str, tuple[int, ...]]]:
     for parameter in parameters:
         layer = parameter.name.removesuffix(".weight")
-        if kind == "qkv_slices":
+        if kind.endswith("_slices"):
             yield from _flux_slices(layer, parameter.shape)
-        elif parameter.role == "conv" if kind == "conv" else parameter.in_block:
+        elif kind in ("conv", "locon") if parameter.role == "conv" else parameter.in_block and kind != "conv":
             yield prefix + layer, parameter.shape
 
 
@@ -101,6 +109,7 @@ def write_adapter(
     """Writes an adapter for every Linear in the blocks, unless it is there, and returns its name in the menu.
 
     The kinds "conv" and "qkv_slices" are LoRAs on the convolutions and on parts of Flux's fused layers.
+    "locon" is a LoRA on both the linear layers and the convolutions.
     A text encoder's `prefix` is like "text_encoders.t5base.transformer.".
     """
     path = models.root / "loras" / f"{architecture}-{kind}{rank}-{seed}.safetensors"

@@ -225,6 +225,7 @@ ARCHITECTURES: dict[str, Callable[[], torch.nn.Module]] = {
     "t5_base": partial(text_encoder, comfy.text_encoders.t5.T5, "text_encoders/t5_config_base.json"),
     "t5_xxl": partial(text_encoder, comfy.text_encoders.t5.T5, "text_encoders/t5_config_xxl.json"),
     "qwen3_06b": partial(text_encoder, comfy.text_encoders.llama.Qwen3_06B, None),
+    "qwen3_4b": partial(text_encoder, comfy.text_encoders.llama.Qwen3_4B, None),
     "vae_flux": partial(vae, 16),
     "vae_sd": partial(vae, 4),
 }

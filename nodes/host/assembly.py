@@ -16,6 +16,7 @@ from . import refusals
 from .attention.policy import Attention
 from .completeness import Audit
 from .layers import Paged
+from .logits import page_in_pieces
 from .memory import HostSurroundings
 from .options import LoadOptions
 from .patcher import Paging, install
@@ -42,6 +43,9 @@ def page(patcher: Any, files: Sequence[quant.Checkpoint], options: LoadOptions) 
     quantize_layers(layers, options.quantize, device, options.kernels, progress(len(layers)))
     if not patcher.is_clip:
         mark_roundable_floats(layers)
+
+    if patcher.is_clip:
+        layers = page_in_pieces(model, layers)
 
     # Like stock, a text encoder computes in f32 and leaves its activations alone.
     dtype = torch.float32 if patcher.is_clip else model.get_dtype_inference()

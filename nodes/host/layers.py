@@ -51,6 +51,7 @@ class Paged(nn.Module):
     weight: Tensor
     bias: Any
     role: Role = "other"
+    takes_branches = False
     adoption: Adoption | None = None
     layer: PagedLayer | None = None
     #: The weight, for as long as the pages may serve in its place.
@@ -227,6 +228,8 @@ def _listener(module: Paged) -> Callable[[], None]:
 
 
 class _Convolution(Paged):
+    takes_branches = True
+
     @outside_graphs
     def forward_comfy_cast_weights(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         host: Any = super()
@@ -312,6 +315,7 @@ class ExpertBank(Paged, comfy.ops.CastWeightBiasOp):
 class PagedOperations(manual_cast):
     class Linear(Paged, manual_cast.Linear):
         role = "linear"
+        takes_branches = True
         # Without these, newer hosts skip `forward` and pass `weight` to a kernel of their own.
         _full_precision_mm = True
         comfy_force_forward = True

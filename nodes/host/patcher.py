@@ -14,10 +14,11 @@ from torch import Tensor
 
 from ...runtime import Limits, PagedModel, registry
 from . import export, safe_point, steps
+from .binding import Binding
 from .layers import Paged
 from .memory import adopt_entry, has_company
 from .options import LIMITS, REPLAY
-from .patches import HostMerge, layer_patch, merge_of, unchanged
+from .patches import HostMerge, merge_of, unchanged
 
 log = logging.getLogger("paged_quant")
 
@@ -39,8 +40,11 @@ class Paging:
     unpaged_bytes: int
     #: The clone whose patches the layers hold, and those patches.
     bound: weakref.ref[Any] | None = None
-    merges: dict[str, tuple[HostMerge | None, HostMerge | None]] = field(default_factory=dict)
+    binding: Binding = field(init=False)
     host_was_patched: bool = False
+
+    def __post_init__(self) -> None:
+        self.binding = Binding(self.paged, self.modules)
 
     def owner(self, key: str) -> Paged | None:
         return self.modules.get(key.rpartition(".")[0])
@@ -150,7 +154,7 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
             if self.paged.stepping:  # a model patch asked from inside the step, which needs the rest
                 return self.model
             self.paging.bound = None
-            self._set_merges({})
+            self.paging.binding.unbind()
         return super().detach(unpatch_all, *args, **kwargs)
 
     def pre_run(self, *args: Any, **kwargs: Any) -> None:
@@ -242,21 +246,12 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
             return merge_of(key, patches, wrappers, base)
 
         names = {key.rpartition(".")[0] for key in (*self.patches, *hooked, *self.weight_wrapper_patches)}
-        self._set_merges(
-            {
-                name: (merge(f"{name}.weight", module.base_weight), merge(f"{name}.bias", module.base_bias))
-                for name in names
-                if (module := paging.modules.get(name)) is not None
-            }
-        )
-
-    def _set_merges(self, merges: dict[str, tuple[HostMerge | None, HostMerge | None]]) -> None:
-        paging = self.paging
-        for name in merges.keys() | paging.merges.keys():
-            old, new = paging.merges.get(name, (None, None)), merges.get(name, (None, None))
-            if not all(a is b or (a and b and a.is_same(b)) for a, b in zip(old, new, strict=True)):
-                paging.modules[name].set_patch(layer_patch(paging.modules[name], *new))
-                paging.merges[name] = new
+        merges = {
+            name: (merge(f"{name}.weight", module.base_weight), merge(f"{name}.bias", module.base_bias))
+            for name in sorted(names)
+            if (module := paging.modules.get(name)) is not None
+        }
+        paging.binding.bind(merges, {id(patch) for patches in hooked.values() for patch in patches})
 
 
 def install(patcher: Any, paging: Paging) -> None:

@@ -229,9 +229,10 @@ def test_easy_cache(host):
     assert error(ours.tensor, host.latent(name, size=size)) > host.rounding, "no step was skipped"
 
 
-def test_a_merged_patch_is_left_to_the_hosts_block(host):
+def test_a_patch_that_is_merged_on_each_call_is_left_to_the_hosts_block(host):
     name, loha = file_of(host, "flux_tiny"), write_adapter(host.models, "flux_tiny", "loha")
-    ours = beside_stock(host, name, SAMPLING["flux_tiny"], lambda graph, model: graph.lora(model, loha))
+    ours = host.result(name, loras=[loha], matmul="exact")
+    host.assert_matches(ours.tensor, host.stock_latent(name, loras=[loha]))
     assert all("is merged into" in reason for reason in reasons(host, name, ours).values())
 
 

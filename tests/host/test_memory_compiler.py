@@ -55,7 +55,7 @@ def recorded(host, event, kind, watermark):
     return seen
 
 
-@pytest.mark.parametrize(("kind", "watermark"), [("lora", -1), ("lora", 0)])
+@pytest.mark.parametrize(("kind", "watermark"), [("lora", -1), ("dora", 0), ("loha", 0)])
 @pytest.mark.parametrize("event", ["nothing", "pause"])
 def test_a_block_leaves_nothing_in_the_graph(recording, event, kind, watermark):
     seen = recorded(recording, event, kind, watermark)

@@ -1,0 +1,175 @@
+"""Chooses how each layer runs the host's patches, and keeps what had to be computed for that."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+import comfy.model_management
+
+from ...runtime import LayerPatch, PagedLayer, PagedModel, merged, size_text
+from . import dora
+from .layers import Paged
+from .patches import HostMerge, branch_of, lora_of
+
+log = logging.getLogger("paged_quant")
+
+#: What the host would do to a layer's weight, and to its bias.
+Merges = tuple[HostMerge | None, HostMerge | None]
+_NONE: Merges = (None, None)
+# Below this share of a model, merging on each call costs less than filling every page again.
+_WORTH_MERGING = 0.01
+
+
+class _Way(Enum):
+    """How a layer runs the head of its patches."""
+
+    SCALED = auto()
+    MERGED_ONCE = auto()
+    ON_EACH_CALL = auto()
+
+
+@dataclass(frozen=True)
+class _Computed:
+    head: HostMerge
+    way: _Way
+    patch: LayerPatch
+
+
+class Binding:
+    def __init__(self, paged: PagedModel, modules: dict[str, Paged]) -> None:
+        self._paged, self._modules = paged, modules
+        self._bound: dict[str, tuple[Merges, _Way]] = {}
+        #: It outlasts an unloading, which on a small card comes with every prompt.
+        self._computed: dict[str, _Computed] = {}
+        self._unpatched: dict[str, dora.Unpatched] = {}
+        self._told_of_ram = False
+
+    def unbind(self) -> None:
+        for name in list(self._bound):
+            self._clear(name)
+
+    def bind(self, merges: dict[str, Merges], hooks: Collection[int] = ()) -> None:
+        """`hooks` are the ids of the patches that may change from one step to the next."""
+        heads = {
+            name: head
+            for name, (weight, _) in merges.items()
+            if weight and (head := _head(self._modules[name], weight, hooks)).patches
+        }
+        ways = self._choose(heads)
+        wanted = {name: (pair, ways.get(name, _Way.ON_EACH_CALL)) for name, pair in merges.items()}
+        for name in [name for name in self._bound if name not in wanted]:
+            self._clear(name)
+        self._forget_all_but(heads, ways)
+        self._compute({name: head for name, head in heads.items() if name in ways}, ways)
+        for name, (pair, way) in wanted.items():
+            old, old_way = self._bound.get(name, (_NONE, way))
+            if way != old_way or not all(map(_is_same, old, pair)):
+                self._modules[name].set_patch(self._patch(name, *pair))
+                self._bound[name] = pair, way
+        if not self._paged.stepping:
+            self._paged.follow_sources()
+
+    def _clear(self, name: str) -> None:
+        if self._bound.pop(name, None):
+            self._modules[name].set_patch(None)
+
+    def _layer(self, name: str) -> PagedLayer:
+        layer = self._modules[name].layer
+        assert layer is not None
+        return layer
+
+    def _choose(self, heads: dict[str, HostMerge]) -> dict[str, _Way]:
+        """By the file, the patches and the machine's RAM alone. Those left out run on each call."""
+        layers = {name: self._layer(name) for name in heads if not self._modules[name].is_rewritten("weight")}
+        ways = {
+            name: _Way.SCALED
+            for name, layer in layers.items()
+            if layer.role == "linear" and dora.is_scalable(heads[name])
+        }
+        # Floats lose nothing by a merge, and have no scales that a DoRA's could join for free.
+        sizes = {
+            name: size
+            for name, layer in layers.items()
+            if (name not in ways or layer.weight.is_float)
+            and heads[name].shape() == layer.weight.shape
+            and (size := merged.merged_bytes(layer))
+        }
+        needed, paged = sum(sizes.values()), self._paged
+        if paged.matmul == "exact" or needed < _WORTH_MERGING * self._file_bytes():
+            return ways
+        if needed <= merged.room_for_merged():
+            return ways | dict.fromkeys(sizes, _Way.MERGED_ONCE)
+        if not self._told_of_ram:
+            self._told_of_ram = True
+            log.warning(
+                "PagedQuant: with its patches merged, %s would take %s of RAM, which is too much here. "
+                "They run on each call, which is slower. To avoid that, save it with SaveQuantizedModel.",
+                *(paged.name, size_text(needed)),
+            )
+        return ways
+
+    def _file_bytes(self) -> int:
+        return sum(layer.weight.nbytes for layer in self._paged.paged_layers)
+
+    def _forget_all_but(self, heads: dict[str, HostMerge], ways: dict[str, _Way]) -> None:
+        """Before anything new is computed, so that two merged models are never in RAM together."""
+        for name, known in list(self._computed.items()):
+            if ways.get(name) != known.way or not known.head.is_same(heads[name]):
+                del self._computed[name]
+                self._clear(name)
+
+    def _compute(self, heads: dict[str, HostMerge], ways: dict[str, _Way]) -> None:
+        paged, missing = self._paged, [name for name in heads if name not in self._computed]
+        if not paged.stepping and any(ways[name] is _Way.MERGED_ONCE for name in missing):
+            log.info("PagedQuant: merging patches into %s, in RAM.", paged.name)
+            for name in missing:
+                self._clear(name)
+            paged.follow_sources()
+            paged.pager.unlock_sources()
+        for name in missing:
+            comfy.model_management.throw_exception_if_processing_interrupted()
+            patch = paged.with_room(functools.partial(self._head_patch, name, heads[name], ways[name]))
+            self._computed[name] = _Computed(heads[name], ways[name], patch)
+
+    def _head_patch(self, name: str, head: HostMerge, way: _Way) -> LayerPatch:
+        layer = self._layer(name)
+        if way is _Way.MERGED_ONCE:
+            return LayerPatch(weight=merged.merge_once(layer, head))
+        new = dora.Unpatched(layer.weight.shape, functools.partial(merged.file_values, layer))
+        scaled = dora.scaled_patch(head.patches, self._unpatched.setdefault(name, new))
+        return merged.fold_scales(layer.weight, scaled)
+
+    def _patch(self, name: str, weight: HostMerge | None, bias: HostMerge | None) -> LayerPatch | None:
+        if weight is None and bias is None:
+            return None
+        module = self._modules[name]
+        result = LayerPatch(bias=bias, bias_varies=bias is not None and bool(bias.wrappers))
+        if weight is None:
+            return result
+        known, shape = self._computed.get(name), weight.base.shape
+        rest = replace(weight, patches=weight.patches[len(known.head.patches) :]) if known else weight
+        branches = [branch_of(patch, shape) for patch in rest.patches]
+        is_cheap = not rest.wrappers and all(branches) and (module.takes_branches or not branches)
+        if known and (is_cheap or known.way is _Way.MERGED_ONCE):
+            result = replace(known.patch, bias=bias, bias_varies=result.bias_varies, origin=weight)
+        else:
+            rest = weight
+        if is_cheap:
+            return replace(result, branches=(*result.branches, *filter(None, branches)))
+        return replace(result, merge=rest, shape=weight.shape())
+
+
+def _head(module: Paged, merge: HostMerge, hooks: Collection[int]) -> HostMerge:
+    """Without what can change while nothing is computed again: wrappers, hooks and the last plain LoRAs."""
+    patches = [patch for patch in merge.patches if id(patch) not in hooks]
+    while patches and module.takes_branches and lora_of(patches[-1], merge.base.shape):
+        patches.pop()
+    return replace(merge, patches=patches, wrappers=())
+
+
+def _is_same(first: HostMerge | None, second: HostMerge | None) -> bool:
+    return first is second or bool(first and second and first.is_same(second))

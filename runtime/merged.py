@@ -1,0 +1,104 @@
+"""Weights that take the place of a file's: with scales folded in, or with a patch merged once."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .. import quant
+from ..aimdo.ram import system_ram
+from .adapters import LayerPatch, Merge
+from .layer import PagedLayer
+from .lazy import decode_from_ram
+
+_ROW_SCALED = ("int8_tensorwise", "float8_e4m3fn", "float8_e5m2")
+_MERGED_FORMAT = "int8_convrot"
+# As much as ComfyUI pins for its own models on Windows.
+_SHARE_OF_RAM = 0.4
+# Rounding to the nearest code must keep this much of a change.
+_LEAST_KEPT = 0.95
+
+
+def file_values(layer: PagedLayer) -> Tensor:
+    """The unpatched weight as a new f32 tensor on the model's device. It takes no step, and moves no page."""
+    weight, model = layer.weight, layer.model
+    if weight.is_plain:
+        return decode_from_ram(weight, model.device, torch.float32)
+    return _values(layer, weight.with_tensors({k: t.to(model.device) for k, t in weight.tensors.items()}))
+
+
+def fold_scales(weight: quant.PackedWeight, patch: LayerPatch) -> LayerPatch:
+    """The same patch, with those of its scales that the format has a place for in the weight's own."""
+    own, rows, columns = dict(weight.tensors), patch.row_scales, patch.column_scales
+    if rows is not None and weight.format in _ROW_SCALED:
+        own["weight_scale"], rows = own["weight_scale"] * rows.unsqueeze(1), None
+    if columns is not None and not weight.is_plain:
+        own["pre_quant_scale"], columns = own.get("pre_quant_scale", 1) * columns, None
+    if rows is patch.row_scales and columns is patch.column_scales:
+        return patch
+    return replace(patch, weight=weight.with_tensors(own), row_scales=rows, column_scales=columns)
+
+
+def room_for_merged() -> int:
+    """It goes by all the RAM and not by what is free, so that no earlier prompt can change the arithmetic."""
+    return int(system_ram()[1] * _SHARE_OF_RAM)
+
+
+def merged_bytes(layer: PagedLayer) -> int | None:
+    """About the size of `merge_once`'s result. None for a layer that must be merged on each call."""
+    weight = layer.weight
+    # A GGUF layer's own loader never rounds it again, and floats would be four times the size.
+    if layer.index < 0 or layer.role == "table" or weight.format.startswith("gguf"):
+        return None
+    if dtype := _float_type(layer):
+        return math.prod(weight.shape) * dtype.itemsize
+    return weight.nbytes if _keeps_format(weight) else math.prod(weight.shape)
+
+
+def merge_once(layer: PagedLayer, merge: Merge) -> quant.PackedWeight:
+    """The layer's weight with the patch in it, in RAM."""
+    if dtype := _float_type(layer):
+        return quant.PackedWeight.plain(merge(file_values(layer)).to(dtype).cpu())
+    before = file_values(layer)
+    after = merge(before.clone())
+    packed = _pack(layer, after, seed=None)
+    # A change far below the step between two codes is rounded away, where the old and the new codes line up.
+    kept = _values(layer, packed).sub_(before).flatten()
+    change = torch.sub(after, before, out=before).flatten()
+    if kept.dot(change) < _LEAST_KEPT * change.dot(change):
+        packed = _pack(layer, after, seed=layer.index)
+    return packed.with_tensors({name: tensor.cpu() for name, tensor in packed.tensors.items()})
+
+
+def _values(layer: PagedLayer, placed: quant.PackedWeight) -> Tensor:
+    plan = quant.plan_decode(placed, torch.float32, layer.model.device, layer.model.kernels)
+    return plan.bind(placed.tensors)()
+
+
+def _float_type(layer: PagedLayer) -> torch.dtype | None:
+    """A layer that the file keeps wider than the model's type may be computed in its own."""
+    stored, dtype = layer.weight.tensors["weight"].dtype, layer.model.dtype
+    if layer.weight.is_float:
+        return stored if stored.itemsize > dtype.itemsize else dtype
+    return None if layer.role == "linear" else dtype
+
+
+def _keeps_format(weight: quant.PackedWeight) -> bool:
+    """8 bits would double what a 4-bit model streams."""
+    return weight.layout.bits < 8 and weight.format in quant.WRITABLE_FORMATS
+
+
+def _pack(layer: PagedLayer, values: Tensor, seed: int | None) -> quant.PackedWeight:
+    """With a seed it rounds at random, which errs more but loses nothing on average."""
+    weight, model = layer.weight, layer.model
+    if _keeps_format(weight):
+        return quant.requantize(weight, values, seed)
+    if seed is None:
+        packed = quant.plan_quantize(_MERGED_FORMAT, model.device, model.kernels)(values)
+    else:
+        packed = quant.quantize(values, _MERGED_FORMAT, seed=seed)
+    asked = {key: value for key, value in weight.options.items() if key == "full_precision_matrix_mult"}
+    return replace(packed, options={**packed.options, **asked})

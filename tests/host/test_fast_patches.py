@@ -1,0 +1,138 @@
+"""Under `matmul=auto` no patch unfuses a block, errs more than stock, or depends on what ran before."""
+
+from dataclasses import replace
+
+import pytest
+
+from paged_quant.benchmarks.harness import Graph
+from paged_quant.tests.host.support import PICTURE, assert_same_bits, error
+
+pytestmark = pytest.mark.comfy
+
+SIZE = replace(PICTURE, steps=1)
+STACKS = {
+    "dora": [("dora", 1.0)],
+    "dora_by_columns": [("dora_by_columns", 1.0)],
+    "doras_and_loras": [("lora", 0.5), ("dora_slices", 0.7), ("dora_by_columns", -0.4), ("qkv_slices", 1.0)],
+    "lokr": [("lokr", 1.0)],
+    "loha": [("loha", 1.0)],
+    "oft": [("oft", 1.0)],
+    "diff_under_lora": [("diff", 1.0), ("lora", 1.0)],
+    "merge": [("merge", 0.7)],
+}
+
+
+@pytest.fixture(scope="module")
+def decoded(shared_host):
+    """Stock's result on these is the exact one for the quantized file."""
+    from paged_quant import quant
+
+    def copy_of(format):
+        entries = quant.open_checkpoint(shared_host.path(shared_host.flux_file(format))).entries
+        floats = {key: quant.packed.as_floats(entry) for key, entry in entries.items()}
+        return shared_host.save({k: t.bfloat16() if shared_host.on_gpu else t for k, t in floats.items()})
+
+    return {format: copy_of(format) for format in ("bf16", "int8_convrot", "fp8")}
+
+
+def run(host, name, stack, paged=True, watermark=-1):
+    def build(graph):
+        model = graph.model(name, paged=paged)
+        if not paged and ("oft", 1.0) in stack:  # under dynamic VRAM, stock leaves an OFT out
+            model = graph.add("ProbeWithoutDynamicVRAM", model=model)
+        for seed, (kind, strength) in enumerate(stack):
+            if kind == "merge":
+                other = graph.model(host.flux_file(seed=1), paged=paged)
+                model = graph.add("ModelMergeSimple", model1=model, model2=other, ratio=strength)
+            else:
+                model = graph.lora(model, host.adapter(kind, seed), strength)
+        return graph.watermark(model, watermark) if paged else model
+
+    return host.run(build, SIZE)
+
+
+def reasons(host, name, result):
+    return {group["reason"] for group in entry(host, name, result)["blocks"]}
+
+
+def entry(host, name, result):
+    models = result.ui("vbar_stats")[0]["models"]
+    return max((m for m in models if (m["owner"], m["name"]) == ("paged_quant", name)), key=lambda m: m["id"])
+
+
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("format", ["bf16", "int8_convrot", "fp8"])
+def test_a_patch_stays_fused_and_errs_no_more_than_stocks(host, decoded, format, stack):
+    host.skip_unless_stock_reads(format)
+    name, patches = host.flux_file(format), STACKS[stack]
+    plain, ours = run(host, name, []).tensor, run(host, name, patches)
+    assert reasons(host, name, ours) == {None}
+    assert_same_bits(run(host, name, patches, watermark=0).tensor, ours.tensor)
+    assert_same_bits(run(host, name, []).tensor, plain)
+    assert_same_bits(run(host, host.copy_of(name).name, patches).tensor, ours.tensor)
+
+    exact = run(host, decoded[format], patches, paged=False).tensor
+    mine, stocks = error(ours.tensor, exact), error(run(host, name, patches, paged=False).tensor, exact)
+    print(f"{format} {stack}: ours {mine:.3%}, stock's {stocks:.3%}, unpatched {error(plain, exact):.3%}")
+    assert mine < max(stocks, host.rounding) < error(plain, exact)
+
+
+def test_a_dora_on_int8_moves_no_page_and_is_exact(host, decoded):
+    name, stack = host.copy_of(host.flux_file("int8_convrot")).name, STACKS["doras_and_loras"]
+    plain, patched = run(host, name, []), run(host, name, stack)
+    assert entry(host, name, patched)["bytes_loaded"] == entry(host, name, plain)["bytes_loaded"]
+    floor = error(plain.tensor, run(host, decoded["int8_convrot"], [], paged=False).tensor)
+    exact = run(host, decoded["int8_convrot"], stack, paged=False).tensor
+    assert error(patched.tensor, exact) < 1.5 * floor + host.rounding
+
+
+def merges_done(host):
+    return host.server.log().count("merging patches into")
+
+
+def test_a_merge_outlasts_an_unloading_and_a_loras_strength(host):
+    name, before = host.copy_of(host.flux_file("fp8")).name, merges_done(host)
+    first = run(host, name, [("loha", 1.0), ("lora", 1.0)])
+    weaker = run(host, name, [("loha", 1.0), ("lora", 0.5)])
+    assert entry(host, name, weaker)["bytes_loaded"] == entry(host, name, first)["bytes_loaded"]
+    assert entry(host, name, first)["merged_bytes"] > entry(host, name, first)["total_bytes"] / 2
+    host.server.post("/free", {"unload_models": True})
+    for _ in range(2):  # the worker may read that request only after a prompt
+        again = run(host, name, [("loha", 1.0), ("lora", 1.0)])
+        assert_same_bits(again.tensor, first.tensor)
+    assert entry(host, name, again)["bytes_loaded"] > entry(host, name, first)["bytes_loaded"]
+    assert merges_done(host) == before + 1
+    assert entry(host, name, run(host, name, []))["merged_bytes"] == 0
+
+
+@pytest.mark.parametrize("kind", ["dora", "loha", "diff"])
+def test_a_hook_that_comes_and_goes_merges_nothing_again(host, kind):
+    name, size = host.flux_file("fp8"), replace(PICTURE, cfg=2.0)
+
+    def latent(strength):
+        graph = Graph()
+        model, positive = graph.lora(graph.model(name), host.adapter("loha", 1)), graph.conditioning(size)
+        hooks = graph.add("CreateHookLoraModelOnly", lora_name=host.adapter(kind), strength_model=strength)
+        inputs = {"cond_NEW": positive, "strength": 1.0, "set_cond_area": "default", "hooks": hooks}
+        graph.record(graph.sample(model, size, graph.add("ConditioningSetProperties", **inputs)))
+        return host.server.run(graph).tensor
+
+    idle, before = latent(1e-9), merges_done(host)
+    assert error(latent(1.0), idle) > 0.05
+    assert merges_done(host) == before
+
+
+def test_without_the_ram_for_a_merge_it_runs_on_each_call_and_says_so(host, decoded):
+    name, stack = host.copy_of(host.flux_file("fp8")).name, STACKS["loha"]
+    graph = Graph()
+    graph.add("ProbeSetNumber", name=".runtime.merged:_SHARE_OF_RAM", value=0, nonce=name)
+    host.server.run(graph)
+    try:
+        result = run(host, name, stack)
+    finally:
+        graph = Graph()
+        graph.add("ProbeRestore", nonce=name)
+        host.server.run(graph)
+    assert entry(host, name, result)["merged_bytes"] == 0
+    assert any(name in line and "too much here" in line for line in host.server.log().splitlines())
+    host.assert_matches(result.tensor, run(host, decoded["fp8"], stack, paged=False).tensor)
