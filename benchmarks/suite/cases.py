@@ -41,6 +41,7 @@ class Case:
     replay: bool = False
     matmul: str = "auto"
     kernels: str = "auto"
+    attention: str = "host"  # stock's, so that a figure shows one thing. The pack's default is "auto".
     streamed: bool = False  # a watermark of 0
     # These go with the task "split" alone.
     sliced: bool = False
@@ -73,6 +74,7 @@ class Case:
             "replay": self.replay,
             f"matmul={self.matmul}": self.matmul != "auto",
             f"kernels={self.kernels}": self.kernels != "auto",
+            f"attention={self.attention}": self.attention != "host",
             "streamed": self.streamed,
             "slice": self.sliced,
             "mma": self.mma,
@@ -83,7 +85,8 @@ class Case:
     @property
     def loader(self) -> tuple[object, ...]:
         """Cases that agree in this can use one loaded model."""
-        return self.model, self.server, self.matmul, self.kernels, self.streamed, self.sliced, self.mma
+        options = self.matmul, self.kernels, self.attention
+        return self.model, self.server, *options, self.streamed, self.sliced, self.mma
 
     @property
     def card_size(self) -> float:
@@ -94,7 +97,9 @@ class Case:
         case = replace(self, side=side)
         if case.paged:
             return case
-        return replace(case, replay=False, matmul="auto", kernels="auto", streamed=False, mma=False)
+        return replace(
+            case, replay=False, matmul="auto", kernels="auto", attention="host", streamed=False, mma=False
+        )
 
 
 def in_running_order(cases: Iterable[Case]) -> list[Case]:
@@ -104,7 +109,7 @@ def in_running_order(cases: Iterable[Case]) -> list[Case]:
         group = get_args(Model).index(case.model), case.traced, get_args(Side).index(case.side)
         task = get_args(Task).index(case.task)
         work = case.card_size, task, case.replay, case.loras, case.half_size, get_args(Clip).index(case.clip)
-        options = case.matmul, case.kernels, case.streamed, case.sliced, case.mma
+        options = case.matmul, case.kernels, case.attention, case.streamed, case.sliced, case.mma
         return *group, *options, case.task == "prompt", *work
 
     return sorted(set(cases), key=rank)

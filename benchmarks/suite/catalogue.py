@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-from . import family_figures, paging_figures
+from . import default_figures, family_figures, paging_figures
 from .figures import Figure
 
-LIMITS = (*family_figures.LIMITS, *paging_figures.LIMITS, *paging_figures.KEPT)
-FIGURES: tuple[Figure, ...] = (*family_figures.SPEEDUPS, *paging_figures.SPEEDUPS, *LIMITS)
+LIMITS = (*default_figures.LIMITS, *family_figures.LIMITS, *paging_figures.LIMITS, *paging_figures.KEPT)
+FIGURES: tuple[Figure, ...] = (
+    *default_figures.SPEEDUPS,
+    *family_figures.SPEEDUPS,
+    *paging_figures.SPEEDUPS,
+    *LIMITS,
+)

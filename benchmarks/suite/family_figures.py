@@ -21,7 +21,7 @@ def _picture(model: Model, card: int, *, mma: bool = False) -> Case:
     return Case(model, card, "split", sliced=True, mma=mma)
 
 
-def _title(name: str, case: Case) -> str:
+def title_of(name: str, case: Case) -> str:
     place = "slice" if case.sliced else "all multiprocessors"
     return f"{name}, {case.card} GiB, {place}{', mma' if case.mma else ''}"
 
@@ -41,13 +41,13 @@ VIDEOS = WAN, LTX, H3
 
 H3_LONG = Case("h3", 8, "split", clip="long")
 H3_LONG_6, H3_LONGEST = replace(H3_LONG, card=6), replace(H3_LONG, clip="longest")
-_LONG = "H3 int8, 1344x768x124"
+LONG_CLIP = "H3 int8, 1344x768x124"
 Q4_0 = _picture("q4_0", 12)
 Z_IMAGE_BF16 = _picture("z_image_bf16", 12)
 
 
 def _speedup(group: str, family: Family) -> Speedup:
-    return Speedup(f"{group}-{family.key}", _title(family.title, family.case), family.case, family.target)
+    return Speedup(f"{group}-{family.key}", title_of(family.title, family.case), family.case, family.target)
 
 
 def _with_other_kernels(family: Family) -> Speedup:
@@ -55,22 +55,22 @@ def _with_other_kernels(family: Family) -> Speedup:
 
 
 def _against_int8_attention(family: Family) -> Speedup:
-    title = _title(family.title, family.case)
+    title = title_of(family.title, family.case)
     return Speedup(f"rival-attention-{family.key}", title, family.case, rival="int8_attention")
 
 
 SPEEDUPS = (
     *(_speedup("slice", family) for family in PICTURES),
     *(_speedup("video", family) for family in VIDEOS),
-    Speedup("long-h3", _title(_LONG, H3_LONG), H3_LONG),
+    Speedup("long-h3", title_of(LONG_CLIP, H3_LONG), H3_LONG),
     *(_with_other_kernels(family) for family in (*PICTURES, H3)),
-    Speedup("other-z-image-bf16", _title("Z-Image bf16", Z_IMAGE_BF16), Z_IMAGE_BF16),
+    Speedup("other-z-image-bf16", title_of("Z-Image bf16", Z_IMAGE_BF16), Z_IMAGE_BF16),
     _against_int8_attention(FLUX),
     _against_int8_attention(H3),
-    Speedup("rival-gguf", _title("Flux.1 Q4_0", Q4_0), Q4_0, rival="gguf"),
+    Speedup("rival-gguf", title_of("Flux.1 Q4_0", Q4_0), Q4_0, rival="gguf"),
     Speedup(
         "rival-gguf-fast",
-        _title("Flux.1 Q4_0 with `matmul=fast`", Q4_0),
+        title_of("Flux.1 Q4_0 with `matmul=fast`", Q4_0),
         replace(Q4_0, matmul="fast"),
         rival="gguf",
     ),
@@ -98,8 +98,8 @@ def _on_another_card(family: Family) -> Limit:
 LIMITS = (
     *(_rest(family) for family in (*PICTURES, *VIDEOS)),
     *(_activations(family.key, family.title, family.case, 0.99) for family in (WAN, LTX)),
-    _activations("h3", _LONG, H3_LONG, 0.7),
-    Limit("memory-h3-6", f"{_LONG} finishes on 6 GiB: peak VRAM", peak_vram, (H3_LONG_6,), 6, " GiB"),
+    _activations("h3", LONG_CLIP, H3_LONG, 0.7),
+    Limit("memory-h3-6", f"{LONG_CLIP} finishes on 6 GiB: peak VRAM", peak_vram, (H3_LONG_6,), 6, " GiB"),
     Limit(
         "memory-h3-243",
         "H3 int8, 1344x768x243 finishes on 8 GiB: peak VRAM",
@@ -110,5 +110,5 @@ LIMITS = (
     ),
     # Flux.1 and Wan have such figures among those of paging.
     *(_on_another_card(family) for family in (*PICTURES[1:], LTX)),
-    same_bits("sizes-h3", f"{_LONG} on 6 GiB", H3_LONG, H3_LONG_6),
+    same_bits("sizes-h3", f"{LONG_CLIP} on 6 GiB", H3_LONG, H3_LONG_6),
 )

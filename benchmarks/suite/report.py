@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from . import family_figures, paging_figures
+from . import default_figures, family_figures, paging_figures
 from .cases import Case
 from .catalogue import LIMITS
 from .figures import Limit, Results, Speedup
@@ -15,7 +15,16 @@ from .split import PARTS, part_of, split
 _TIME_COLUMNS = ("Time", "Slowest", "First step", "Waited for copies")
 _CASE_COLUMNS = ("Case", *_TIME_COLUMNS, "Streamed a step", "Activations", "Peak VRAM", "Peak private RAM")
 _VERDICT_COLUMNS = ("Ours", "Speed-up", "Target", "Met", "Output differs")
-_SPLIT_COLUMNS = ("Case", "Step", "Attention", "Matmul", "The rest", "Activations", "Fused blocks")
+_SPLIT_COLUMNS = (
+    "Case",
+    "Step",
+    "Attention",
+    "Matmul",
+    "The rest",
+    "Activations",
+    "Fused blocks",
+    "Int8 attention",
+)
 _LISTED_KERNELS = 30
 
 
@@ -23,7 +32,7 @@ def markdown(results: Results) -> str:
     """The figures whose cases were tried, then every case by itself."""
     families, paging = (
         [_speedup_row(results, figure) for figure in figures if _tried(results, figure.cases[:2])]
-        for figures in (family_figures.SPEEDUPS, paging_figures.SPEEDUPS)
+        for figures in ((*default_figures.SPEEDUPS, *family_figures.SPEEDUPS), paging_figures.SPEEDUPS)
     )
     splits = [_split_row(key, measurement) for key, measurement in _traced(results)]
     limits = [_limit_row(results, figure) for figure in LIMITS if _tried(results, figure.cases)]
@@ -128,7 +137,15 @@ def _split_row(key: str, measurement: Mapping[str, Any]) -> list[str]:
         *(f"{1000 * seconds:.0f} ms" for seconds in times),
         _size(measurement["activation_bytes"]),
         fused,
+        _int8_layers(measurement.get("attention") or []),
     ]
+
+
+def _int8_layers(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Shows at a glance whether `auto` took int8, and in which kernel."""
+    chosen = [row for row in rows if not row["reason"]]
+    kernels = ", ".join(sorted({row["kernel"] for row in chosen}))
+    return f"{sum(row['count'] for row in chosen)} layers, {kernels}" if chosen else ""
 
 
 def _difference(results: Results, ours: Case, stock: Case) -> str:

@@ -11,8 +11,8 @@ PARTS = ("attention", "matmul", "rest")
 # The first that matches counts: attention's kernels have the names of matmul libraries in theirs.
 _PATTERNS = {
     "link": r"^Memcpy (HtoD|DtoH)",
-    # FlashAttention, torch's own and cuDNN's; then comfy-kitchen's, with the quantizers that only it needs.
-    "attention": r"flash_|fmha|sdpa|_attn_kernel|\bquant_(q|k|v|qk)_|detect_k_anchor",
+    # FlashAttention, torch's own and cuDNN's; then comfy-kitchen's and ours, with their quantizers.
+    "attention": r"flash_|fmha|sdpa|_attn_kernel|\bquant_(q|k|v|qk)_|detect_k_anchor|^attention_",
     # cuBLAS, CUTLASS, comfy-kitchen's and ours; `project` is a LoRA's down-projection.
     "matmul": r"gemm|gemv|nvjet|xmma|cutlass|cublas|matmul|scaled_mm|^project$|^aten::(mm|addmm|_int_mm)$",
 }

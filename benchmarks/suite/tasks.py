@@ -133,7 +133,7 @@ class Trial:
 
     def _plans(self, entry: dict[str, Any]) -> Measurement:
         kernels = Counter(f"{layer['format']}: {layer['kernel']}" for layer in self._layers())
-        return {"kernels": kernels, "blocks": entry.get("blocks")}
+        return {"kernels": kernels, "blocks": entry.get("blocks"), "attention": entry.get("attention")}
 
     def _layers(self) -> list[dict[str, Any]]:
         entry = self._model_stats()

@@ -145,7 +145,10 @@ class Workloads:
         name = self.file(case.model).name
         if case.side == "gguf":
             return graph.add("UnetLoaderGGUF", unet_name=name)
-        model = graph.model(name, paged=case.paged, matmul=case.matmul, kernels=case.kernels)
+        options = {"matmul": case.matmul, "kernels": case.kernels}
+        if case.side != "baseline":  # it may be older than this input
+            options["attention"] = case.attention
+        model = graph.model(name, paged=case.paged, **options)
         if case.streamed:
             model = graph.watermark(model, 0)
         for index in range(case.loras):

@@ -71,6 +71,13 @@ def test_the_baseline_gets_our_options_and_stock_has_one_case_for_both_sets_of_k
     assert FLUX.case.on("stock").sliced
 
 
+def test_only_the_figures_at_defaults_leave_the_hosts_attention_and_they_share_stocks_cases():
+    for figure in FIGURES:
+        ours = {case.attention for case in figure.cases if case.paged}
+        assert ours == {"auto" if figure.key.startswith("default-") else "host"}, figure.key
+    assert replace(FLUX.case, attention="auto").on("stock") == FLUX.case.on("stock")
+
+
 def test_figures_have_distinct_keys():
     assert len({figure.key for figure in FIGURES}) == len(FIGURES)
 
@@ -94,6 +101,8 @@ def test_traced_cases_share_no_server_with_others_and_come_last_for_each_model()
         ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16", "attention"),
         ("void qk_int_sv_i8_attn_kernel<128u, 64u>", "attention"),
         ("void (anonymous namespace)::quant_qk_fused<__nv_bfloat16>", "attention"),
+        ("attention_sm90", "attention"),
+        ("attention_rows", "attention"),
         ("nvjet_tst_256x128_64x4_1x2_h_bz_coopA_bias_TNT", "matmul"),
         ("void cutlass::Kernel2<cutlass_80_tensorop_i16832gemm_s8_128x64_128x3_tn_align16>", "matmul"),
         ("gemm_sm80", "matmul"),
@@ -120,8 +129,13 @@ def traced(seconds=1.0, activation_bytes=2**30, **kernels):
 def test_a_step_is_split_without_the_copies_beside_it():
     measurement = traced(flash_fwd=0.3, gemm_sm80=0.4, gemv=0.1, convert=0.15, **{"Memcpy HtoD": 0.2})
     measurement["blocks"] = [{"count": 38, "fused": True}, {"count": 19, "fused": False}]
+    measurement["attention"] = [
+        {"count": 56, "kernel": "int8 mma", "reason": None},
+        {"count": 1, "kernel": "cuDNN", "reason": "it failed"},
+    ]
     tables = markdown(Results(MACHINE, {FLUX.case.key: measurement}))
-    assert f"| {FLUX.case.key} | 1000 ms | 300 ms | 500 ms | 150 ms | 1.00 GiB | 38 of 57 |" in tables
+    cells = "1000 ms | 300 ms | 500 ms | 150 ms | 1.00 GiB | 38 of 57 | 56 layers, int8 mma"
+    assert f"| {FLUX.case.key} | {cells} |" in tables
 
 
 def test_the_rest_is_held_against_a_third_of_the_baselines():
