@@ -57,7 +57,7 @@ def server(cpu_server):
     """A real ComfyUI on the CPU with nothing loaded, and the switch off."""
     cpu_server.free()
     yield cpu_server
-    cpu_server.post("/paged_quant/switch", {"take_over": False, "matmul": "auto"})
+    cpu_server.post("/paged_quant/switch", {"take_over": False, "matmul": "auto", "attention": "auto"})
 
 
 @pytest.fixture(scope="session")

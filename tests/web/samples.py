@@ -52,7 +52,22 @@ BLOCKS = [
         "reason": "another pack has replaced its forward",
     },
 ]
-SWITCH = {"take_over": False, "matmul": "auto", "loaders": None, "error": None, "declined": []}
+
+
+def attention_row(names, count, kernel, reason=None, **errors):
+    worst = max(errors.values(), default=None)
+    measured = {"error": worst, "head_error": worst and 2 * worst, "layer_errors": errors}
+    return {"names": names, "count": count, "kernel": kernel, "reason": reason, **measured}
+
+
+SWITCH = {
+    "take_over": False,
+    "matmul": "auto",
+    "attention": "auto",
+    "loaders": None,
+    "error": None,
+    "declined": [],
+}
 
 
 def layer(name, first_page, pages):

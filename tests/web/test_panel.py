@@ -9,7 +9,18 @@ from urllib.parse import urlparse
 import pytest
 
 from paged_quant.nodes.advice import advise, advise_run
-from paged_quant.tests.web.samples import BLOCKS, CARD, GIB, MIB, NOW, SWITCH, layer, model, step
+from paged_quant.tests.web.samples import (
+    BLOCKS,
+    CARD,
+    GIB,
+    MIB,
+    NOW,
+    SWITCH,
+    attention_row,
+    layer,
+    model,
+    step,
+)
 
 expect = pytest.importorskip("playwright.sync_api").expect
 Image = pytest.importorskip("PIL.Image")
@@ -221,6 +232,27 @@ def test_blocks_say_which_are_fused_and_why_not(bench):
             "Not fused: single_blocks.3 (another pack has replaced its forward)",
         ]
     )
+
+
+def test_attention_names_each_kernel_its_error_and_why_a_layer_is_exact(bench):
+    layers = [
+        attention_row("b.0-3.cross", 4, "ComfyUI's pytorch", "it is short"),
+        attention_row("b.0-1.self", 2, "int8 mma", first=0.012, second=0.016),
+        attention_row("b.2.self", 1, "cuDNN", "it failed", third=0.07),
+        attention_row("b.3.self", 1, "int8 mma", fourth=0.011),
+    ]
+    whole = [attention_row("all layers", None, "ComfyUI's choice", "matmul is exact")]
+    page = bench.open(model(attention=layers), model(id=2, attention=whole), model(id=3))
+    expect(page.locator(".pq-attention:visible :is(p, li)")).to_have_text(
+        [
+            "Attention: int8 in 3 layers",
+            "int8 mma: b.0-1.self, b.3.self (error up to 1.6%, worst head 3.2%)",
+            "ComfyUI's pytorch: b.0-3.cross (it is short)",
+            "cuDNN: b.2.self (it failed: error 7.0%, worst head 14.0%)",
+            "Attention: ComfyUI's choice (matmul is exact)",
+        ]
+    )
+    expect(page.get_by_text("b.0-1.self", exact=True)).to_have_attribute("title", "first: 1.2%\nsecond: 1.6%")
 
 
 def test_the_empty_panel_offers_the_switch_which_shows_the_servers_state(bench):

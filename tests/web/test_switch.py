@@ -54,7 +54,7 @@ def post_prompt(server, prompt, **extra_data):
 def test_off_by_default_and_then_stock_loaders_run_as_ours(server, models, sampling):
     name = models.model("flux_tiny", "fp8")
     stock = sampling("UNETLoader", unet_name=name, weight_dtype="default")
-    assert server.get(ROUTE) == {"take_over": False, "matmul": "auto"}
+    assert server.get(ROUTE) == {"take_over": False, "matmul": "auto", "attention": "auto"}
     server.run(stock)
     assert paged_names(server) == [] and server.stats()["switch"]["loaders"] is None
 

@@ -1,3 +1,4 @@
+import { Attention } from "./attention.js";
 import { Blocks } from "./blocks.js";
 import { problemOf } from "./client.js";
 import { filler, h, setText } from "./dom.js";
@@ -41,6 +42,7 @@ export class ModelView {
   #marks = h("ul", { class: "pq-marks" });
   #fillMarks = filler(this.#marks, (marks) => marks.map(markEntry));
   #blocks = new Blocks();
+  #attention = new Attention();
   #remark = h("p", { class: "pq-muted" });
   #history = new History();
   #notice = h("span", { class: "pq-notice pq-muted", role: "status" });
@@ -60,6 +62,7 @@ export class ModelView {
       this.#grid.element,
       this.#marks,
       this.#blocks.element,
+      this.#attention.element,
       this.#remark,
       this.#history.element,
       h("footer", {}, ...buttons, this.#notice),
@@ -74,6 +77,7 @@ export class ModelView {
     this.#grid.update(model);
     this.#fillMarks(marks(model));
     this.#blocks.update(model);
+    this.#attention.update(model);
     setText(this.#remark, remark(model, snapshot));
     this.#history.update(model, snapshot.time);
     this.#follow(model.command);

@@ -1,4 +1,5 @@
 import { Age } from "./age.js";
+import { Attention } from "./attention.js";
 import { Blocks } from "./blocks.js";
 import { Callout } from "./callout.js";
 import { h, setText, ViewList } from "./dom.js";
@@ -32,11 +33,19 @@ class CompactModel {
   #resident = h("span", { class: "pq-muted pq-number" });
   #grid;
   #blocks = new Blocks();
+  #attention = new Attention();
 
   constructor(client) {
     this.#grid = new PageGrid(client, GRID_AREA);
     const heading = h("div", { class: "pq-row" }, this.#name, this.#resident);
-    this.element = h("section", { class: "pq-compact" }, heading, this.#grid.element, this.#blocks.element);
+    this.element = h(
+      "section",
+      { class: "pq-compact" },
+      heading,
+      this.#grid.element,
+      this.#blocks.element,
+      this.#attention.element,
+    );
   }
 
   update(model) {
@@ -44,5 +53,6 @@ class CompactModel {
     setText(this.#resident, residentText(model));
     this.#grid.update(model);
     this.#blocks.update(model);
+    this.#attention.update(model);
   }
 }
