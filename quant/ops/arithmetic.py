@@ -91,6 +91,8 @@ def choose_arithmetic(
             ways.append(route.arithmetic)
         elif matmul == "fast":
             ways.append(replace(route.arithmetic, reason="matmul is fast"))
+        elif not stock.error:
+            why_decoded = "auto does not know this format's error, and so adds none"
         else:
             why_decoded = "8-bit inputs would add too much to this format's error (matmul=fast allows it)"
     if ways:

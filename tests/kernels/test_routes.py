@@ -106,7 +106,9 @@ def test_every_stand_in_is_for_a_format_whose_maker_is_another_package():
 
 def test_auto_adds_nothing_to_an_error_that_was_never_measured():
     for format in TWIN_FORMATS:
-        assert routes(random_weight(format, 16, 256), "auto") == named(DECODED), format
+        weight = random_weight(format, 16, 256)
+        assert routes(weight, "auto") == named(DECODED), format
+        assert "does not know" in plan_linear(weight, BF16, "cpu", capability=(8, 6)).reason
     assert set(FORMAT_ERRORS) <= set(quant.QUANT_ALGOS)
 
 
