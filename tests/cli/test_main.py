@@ -58,7 +58,7 @@ def test_ctrl_c_ends_without_a_traceback(monkeypatch, capsys):
 
 # Runs the command, and presses Ctrl-C at the moment that it first imports torch.
 CTRL_C_AT_TORCH = """
-import signal, sys
+import runpy, signal, sys
 
 def press(event, arguments):
     if event == "import" and arguments[0] == "torch":
@@ -66,8 +66,7 @@ def press(event, arguments):
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.addaudithook(press)
-from paged_quant.cli.main import main
-sys.exit(main())
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
 """
 
 
@@ -76,10 +75,26 @@ sys.exit(main())
     [(["doctor"], (130, "paged-quant: interrupted\n")), (["--help"], (0, "")), (["workflow", "-h"], (0, ""))],
 )
 def test_ctrl_c_at_start_up_is_as_quiet_and_light_commands_need_no_torch(arguments, outcome, tmp_path):
-    (tmp_path / "paged_quant").symlink_to(ROOT)
-    command = [sys.executable, "-c", CTRL_C_AT_TORCH, *arguments]
+    command = [sys.executable, "-c", CTRL_C_AT_TORCH, ROOT / "__main__.py", *arguments]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == outcome
+
+
+def piped(*arguments, cwd):
+    """As the portable build would run it: from the folder, with nothing installed, into a Windows pipe."""
+    env = None if os.name == "nt" else {**os.environ, "PYTHONIOENCODING": "cp1252:surrogateescape"}
+    return subprocess.run([sys.executable, "-s", ROOT, *arguments], cwd=cwd, env=env, capture_output=True)
+
+
+def test_the_folder_runs_as_the_command_and_a_chinese_name_survives_a_pipe(tmp_path):
+    safetensors.torch.save_file({"blocks.0.q.weight": torch.ones(64, 256)}, tmp_path / "model.safetensors")
+    (tmp_path / "model.safetensors").rename(tmp_path / "模型.safetensors")
+    converted = piped("convert", "模型.safetensors", "--device", "cpu", cwd=tmp_path)
+    assert converted.returncode == 0, converted.stderr
+    assert b"-int8_convrot.safetensors" in converted.stdout
+    assert (tmp_path / "模型-int8_convrot.safetensors").is_file()
+    missing = piped("inspect", "没有.safetensors", "--device", "cpu", cwd=tmp_path)
+    assert missing.returncode == 1 and len(missing.stderr.splitlines()) == 1
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGHUP")
