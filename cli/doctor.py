@@ -17,7 +17,9 @@ from ..aimdo import ram
 from ..quant.formats.blockwise import BlockwiseLayout
 from ..quant.formats.gguf import GgufLayout
 from ..quant.formats.grouped import GroupedInt8Layout
+from ..quant.kernels.card import describe
 from ..runtime import size_text
+from . import timings
 from .inspect import add_device_argument
 from .versions import installed_version, own_version
 
@@ -27,11 +29,13 @@ _PACKAGES = ("cuda-bindings", "nvidia-ml-py", "comfy-kitchen", "gguf", "safetens
 _LINK_BYTES = 64 << 20
 _LINK_REPEATS = 5
 _SAMPLE_SIDE = 256
+_TIMING_BYTES = 768 << 20
 _WIDTH = 110
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--matmul", choices=quant.MATMUL_MODES, default="auto", help="as on the loader nodes")
+    parser.add_argument("--quick", action="store_true", help="do not time the kernels")
     add_device_argument(parser, "which device to examine")
 
 
@@ -43,6 +47,7 @@ def run(args: argparse.Namespace) -> int:
         "Link": _link(args.device),
         "RAM": _ram(),
         f"Kernels, with matmul={args.matmul}": _kernels(args.device, args.matmul),
+        "Speed": _speed(args.device, args.quick),
         "Jetson DLA": _dla(),
     }
     status = 0
@@ -166,11 +171,10 @@ def _ram() -> Rows:
 
 def _kernels(device: torch.device, matmul: str) -> Rows:
     """Formats that share a kernel and a reason share a line."""
-    old_card = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
-    dtype = torch.float16 if old_card else torch.bfloat16
+    dtype = _compute_dtype(device)
     formats: dict[tuple[str, str], list[str]] = {}
     for weight in _sample_weights(dtype):
-        plan = quant.plan_linear(weight, dtype, device, matmul)
+        plan = quant.plan_linear(weight, dtype, device, matmul, round_floats=True)
         formats.setdefault((plan.kernel, plan.reason), []).append(weight.label)
     for (kernel, reason), labels in formats.items():
         yield "formats", ", ".join(labels)
@@ -178,11 +182,31 @@ def _kernels(device: torch.device, matmul: str) -> Rows:
         yield "  because", reason or "it is the first choice"
 
 
+def _compute_dtype(device: torch.device) -> torch.dtype:
+    old_card = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    return torch.float16 if old_card else torch.bfloat16
+
+
+def _speed(device: torch.device, quick: bool) -> Rows:
+    card = describe(device)
+    if quick or not card.is_cuda:
+        yield "not timed", "--quick was given" if quick else "there is no NVIDIA card"
+    elif (free := aimdo.device_memory(device)[0]) < _TIMING_BYTES:
+        yield (
+            "not timed",
+            f"only {size_text(free)} of the card is free. Unload ComfyUI's models, and try again.",
+        )
+    else:
+        with torch.cuda.device(device):
+            yield from timings.report(_compute_dtype(device), card)
+
+
 def _sample_weights(dtype: torch.dtype) -> Iterator[quant.PackedWeight]:
     """One layer of each format. The choice of a kernel never depends on the values."""
     side = _SAMPLE_SIDE
     values, scales = torch.ones(side, side, dtype=dtype), torch.ones(side)
     yield quant.PackedWeight.plain(values)
+    yield quant.PackedWeight.plain(values.to(torch.float8_e4m3fn))
     for format in (*quant.WRITABLE_FORMATS, "int8_tensorwise"):
         yield quant.quantize(values, format)
     nibbles = torch.zeros(side, side // 2, dtype=torch.int8)

@@ -12,9 +12,9 @@ from typing import Any
 from aiohttp import web
 
 from ..workflows import WorkflowError, swap_loaders
-from . import commands, switch
-from .host import stock_pager
-from .host.web_server import broadcast, route_table
+from . import commands, doctor, switch
+from .host import devices, stock_pager
+from .host.web_server import broadcast, has_prompts, route_table
 from .stats import snapshot
 
 # How long a request waits for a safe point. An idle server reaches one at once, a busy one at its next step.
@@ -32,6 +32,7 @@ def add_routes() -> None:
     routes.get("/paged_quant/switch")(_switch)
     routes.post("/paged_quant/switch")(_set_switch)
     routes.post("/paged_quant/workflow/{to}")(_workflow)
+    routes.post("/paged_quant/doctor")(functools.partial(_doctor, asyncio.Lock()))
 
 
 async def _stats(_: web.Request) -> web.Response:
@@ -71,6 +72,17 @@ async def _workflow(request: web.Request) -> web.Response:
     except WorkflowError as error:
         raise _refusal(web.HTTPBadRequest, f"Nothing was swapped: {error}") from None
     return web.json_response(dataclasses.asdict(swapped))
+
+
+async def _doctor(running: asyncio.Lock, _: web.Request) -> web.Response:
+    if has_prompts():
+        raise _refusal(
+            web.HTTPConflict, "Doctor needs the card to itself. Try again when the queue is empty."
+        )
+    if running.locked():
+        raise _refusal(web.HTTPConflict, "Doctor is running already.")
+    async with running:
+        return web.json_response(await asyncio.to_thread(doctor.examine, devices.name_for_commands()))
 
 
 async def _body(request: web.Request) -> Any:

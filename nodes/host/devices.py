@@ -15,6 +15,12 @@ def paging_obstacle(for_encoder: bool) -> str | None:
     return probe.obstacle(management.text_encoder_device() if for_encoder else management.get_torch_device())
 
 
+def name_for_commands() -> str:
+    """The host's device as `--device` takes it. The commands know only CUDA and the CPU."""
+    device = comfy.model_management.get_torch_device()
+    return str(device) if device.type == "cuda" else "cpu"
+
+
 def keep_on_cpu(clip: Any) -> None:
     """Before the encoder's first use. Our pages follow the patcher's device when it loads."""
     if clip.patcher.is_dynamic():

@@ -26,3 +26,8 @@ def add_prompt_hook(hook: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
 
 def broadcast(event: str, data: dict[str, Any]) -> None:
     _server().send_sync(event, data)
+
+
+def has_prompts() -> bool:
+    """Whether one is running or waiting."""
+    return bool(_server().prompt_queue.get_tasks_remaining())

@@ -3,6 +3,7 @@ import re
 import torch
 
 from paged_quant import aimdo, quant
+from paged_quant.cli import timings
 from paged_quant.cli.main import main
 
 
@@ -13,6 +14,7 @@ def test_the_report_covers_the_machine_and_every_format(device, capsys):
         with capsys.disabled():  # a record of the card that the GPU tests ran on
             print(f"\n{report}")
         assert torch.cuda.get_device_name(device) in report and "locking files" in report
+        assert report.count("(auto)") == len(timings.FORMATS) + 2
     assert status == 0, report
     for fact in (torch.__version__, "a trial page was mapped", "may be locked", "because", "engines"):
         assert fact in report

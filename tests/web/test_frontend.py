@@ -156,6 +156,15 @@ def test_a_stock_blueprint_runs_on_the_pack_after_one_click_and_is_saved_unchang
     page.click(PANEL_TAB)
 
 
+def test_doctor_runs_from_the_panel(page):
+    page.click(PANEL_TAB)
+    doctor = page.locator(".pq-doctor")
+    doctor.get_by_role("button").click()
+    expect(doctor.locator("pre")).to_contain_text("a trial page was mapped", timeout=300_000)
+    expect(doctor).to_contain_text("Every check ran.")
+    page.click(PANEL_TAB)
+
+
 @pytest.mark.parametrize("name", ["Text to Image (Flux.1 Dev)", "Canny to Video (LTX 2.0)"])
 def test_the_commands_swap_the_open_graph_in_a_new_tab_and_back(page, comfy_path, name):
     def swap(to):

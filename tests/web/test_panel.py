@@ -192,6 +192,22 @@ def test_buttons_post_and_report_the_answer(bench, button, answer, notice):
     assert posts == [f"{ORIGIN}/paged_quant/{button.lower()}/7"]
 
 
+def test_doctors_report_is_shown_as_text_and_outlives_a_refusal(bench):
+    report = "Device\n  FAILED            <b>模型</b>"
+    bench.command_answer = (200, {"report": report, "passed": False})
+    doctor = bench.open().locator(".pq-doctor")
+    doctor.get_by_role("button").click()
+    expect(doctor.locator(".pq-problem")).to_contain_text("A check failed")
+    with bench.page.expect_download() as saved:
+        doctor.get_by_role("link").click()
+    assert Path(saved.value.path()).read_text(encoding="utf-8") == report
+
+    bench.command_answer = (409, {"error": "Doctor is running already."})
+    doctor.get_by_role("button").click()
+    expect(doctor.locator(".pq-problem")).to_have_text("Doctor is running already.")
+    assert doctor.locator("pre").text_content() == report
+
+
 def test_a_queued_command_is_shown_for_as_long_as_it_waits(bench):
     command = {"action": "release", "status": "queued", "error": None}
     bench.page.clock.install()

@@ -164,6 +164,19 @@ def test_a_command_is_listed_as_queued_until_it_has_run(server, graph_of, tmp_pa
     assert wait_for_model(server, lambda model: model["command"]["status"] == "done")["resident_bytes"] == 0
 
 
+def test_doctor_is_refused_while_a_prompt_runs(server, tmp_path):
+    prompt_id = server.queue(
+        {"1": {"class_type": "ProbeWaitForFile", "inputs": {"path": str(tmp_path / "go")}}}
+    )
+    try:
+        with pytest.raises(HTTPError) as refusal:
+            server.post("/paged_quant/doctor", {})
+    finally:
+        (tmp_path / "go").touch()
+    server.wait(prompt_id)
+    assert refusal.value.code == 409 and "queue is empty" in json.load(refusal.value)["error"]
+
+
 def test_models_from_one_file_have_titles_of_their_own(harness, server, models):
     parts = {
         "model.diffusion_model.": ("flux_tiny", "fp8"),

@@ -1,5 +1,7 @@
 const SCHEMA = 1;
 const TIMEOUT_MS = 10_000;
+// Longer than the server lets it run.
+const DOCTOR_TIMEOUT_MS = 330_000;
 
 /** The server answered, and the message says what was wrong. */
 export class Refusal extends Error {}
@@ -44,8 +46,13 @@ export class Client {
     return (await this.#request("POST", `${action}/${id}`)).status;
   }
 
-  async #request(method, path, content) {
-    const signal = AbortSignal.timeout(TIMEOUT_MS);
+  /** Resolves to the `report`, and whether its checks `passed`. */
+  doctor() {
+    return this.#request("POST", "doctor", undefined, DOCTOR_TIMEOUT_MS);
+  }
+
+  async #request(method, path, content, timeout = TIMEOUT_MS) {
+    const signal = AbortSignal.timeout(timeout);
     const response = await this.#fetch(`/paged_quant/${path}`, {
       method,
       signal,
