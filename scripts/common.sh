@@ -32,3 +32,24 @@ install() {
 link_package() {
     ln -s "$root" "$scratch/paged_quant"
 }
+
+# Prints the ComfyUI that tests/conftest.py will find, if there is one.
+find_comfy() {
+    local place places=("$root/../.." "$HOME/comfy/ComfyUI")
+    [ -z "${COMFYUI_PATH:-}" ] || places=("$COMFYUI_PATH")
+    for place in "${places[@]}"; do
+        if [ -f "$place/comfy/sd.py" ]; then
+            echo "$place"
+            return
+        fi
+    done
+}
+
+# Prints that ComfyUI's requirements, less two. The templates are gigabytes of pictures that no test opens.
+# torchaudio's releases trail torch's and could pull it back, so it is installed without its dependencies.
+host_requirements() {
+    tr -d '\r' <"$1/requirements.txt" | grep -vE '^(#|$|comfyui-workflow-templates|torchaudio)'
+}
+
+# Not `python -m pytest`, which would put the pack's nodes/ on the path ahead of ComfyUI's nodes.py.
+run_pytest='import sys; del sys.path[0]; import pytest; sys.exit(pytest.main())'

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from .client import Client, ServerGoneError
 
 PACK = Path(__file__).resolve().parents[2]
 PROBE_NODES = Path(__file__).resolve().parent / "probe_nodes"
+_NOT_COPIED = shutil.ignore_patterns(".*", "node_modules", "__pycache__")
 
 
 def find_comfy() -> Path | None:
@@ -59,10 +61,20 @@ class Server(Client):
 
         (base / "custom_nodes").mkdir(parents=True)
         (base / "frontend").mkdir()
-        (base / "models").symlink_to(models, target_is_directory=True)
-        (base / "custom_nodes" / "probe_nodes").symlink_to(PROBE_NODES, target_is_directory=True)
-        if pack is not None:
-            (base / "custom_nodes" / pack.name).symlink_to(pack, target_is_directory=True)
+        packs = [PROBE_NODES] if pack is None else [PROBE_NODES, pack]
+        if os.name == "nt":  # A link takes an administrator's rights there.
+            self._command += ["--models-directory", str(models)]
+            for folder in packs:
+                shutil.copytree(
+                    folder,
+                    base / "custom_nodes" / folder.name,
+                    ignore=_NOT_COPIED,
+                    copy_function=shutil.copyfile,
+                )
+        else:
+            (base / "models").symlink_to(models, target_is_directory=True)
+            for folder in packs:
+                (base / "custom_nodes" / folder.name).symlink_to(folder, target_is_directory=True)
 
     def _host_args(self, cpu: bool) -> list[str]:
         args = ["--listen", "127.0.0.1", "--port", str(self._port), "--disable-api-nodes"]
@@ -91,7 +103,7 @@ class Server(Client):
                 self._command, cwd=self.base, env=self._env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
 
-    def wait_ready(self, timeout: float = 300) -> None:
+    def wait_ready(self, timeout: float = 900) -> None:
         deadline = time.monotonic() + timeout
         while self.running and time.monotonic() < deadline:
             try:
