@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 #: With fewer queries or keys than this, quantizing them costs what the 8-bit kernel gains.
 FEWEST_TOKENS = 1024
 #: The most error that passes, in a layer and in its worst head. docs/attention.md has the measurements.
-LAYER_LIMIT, HEAD_LIMIT = 0.04, 0.10
+LAYER_LIMIT, HEAD_LIMIT = 0.03, 0.06
 
 _ROWS = 128
 # Steps of this share of the tokens spread evenly, and do not fall in with a picture's width or a frame.

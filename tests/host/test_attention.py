@@ -84,7 +84,7 @@ def test_every_family_takes_int8_fused_or_not(host, architecture):
     assert reasons(name, exact) == {"all layers": "attention is host"}
     in_int8 = {row["names"]: row for row in rows(name, fused) if not row["reason"]}
     assert in_int8
-    assert all(0 < row["error"] <= row["head_error"] < 0.04 for row in in_int8.values())
+    assert all(0 < row["error"] <= row["head_error"] < 0.03 for row in in_int8.values())
     assert all(len(row["layer_errors"]) == row["count"] for row in in_int8.values())
     assert all("fewer than" in row["reason"] for row in rows(name, fused) if row["reason"])
     assert 0 < error(fused.tensor, exact.tensor) < 0.05
@@ -144,10 +144,10 @@ def test_every_form_of_call_is_served_or_handed_on(host, checks):
     assert result.ui("holds_an_override") == [False]
     (errors,) = result.ui("errors")
     if host.on_gpu:  # comfy-kitchen's kernel takes it, where that is installed
-        assert max(errors.pop("exact: dense mask")) < 0.04
+        assert max(errors.pop("exact: dense mask")) < 0.03
     for form, (checked, settled) in errors.items():
         assert checked == settled, form
-        assert checked == 0 if form.startswith("exact") else 1e-3 < checked < 0.04, form
+        assert checked == 0 if form.startswith("exact") else 1e-3 < checked < 0.03, form
 
 
 def test_a_layer_that_fails_stays_exact_unless_int8_is_asked_for(host):
@@ -157,8 +157,8 @@ def test_a_layer_that_fails_stays_exact_unless_int8_is_asked_for(host):
     assert reasons(name, auto) == exact_in(2)
     assert reasons(name, forced) == ALL_INT8
     failed = next(row for row in rows(name, auto) if row["reason"])
-    assert failed["error"] > 0.04
-    assert rows(name, forced)[1]["layer_errors"]["single_blocks.2"] > 0.04
+    assert failed["error"] > 0.03
+    assert rows(name, forced)[1]["layer_errors"]["single_blocks.2"] > 0.03
     assert not torch.equal(auto.tensor, forced.tensor)
     assert host.server.log()[seen:].count(f"in 1 layer ({TOO_LARGE})") == 1
 

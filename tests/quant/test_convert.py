@@ -32,6 +32,7 @@ def model(trained):
         "blocks.0.attn.qkv.bias": trained(127).half(),
         "blocks.0.conv.weight": trained(64, 64, 3, 3),
         "text_encoders.clip_l.transformer.text_model.encoder.layers.0.mlp.fc1.weight": trained(64, 256),
+        "blocks.0.attn.comfy_attention.config": torch.tensor(list(b'{"attention": "a"}'), dtype=torch.uint8),
         "steps": torch.tensor(7),
         "nothing": torch.zeros(0, 3),
         "mask": torch.tensor([True, False, True]),
@@ -208,7 +209,7 @@ def test_convert_then_inspect_on_the_command_line(model, write, capsys):
     assert run(convert, source, "--format", "nvfp4", "--skip-layers", "blocks.1.mlp") == 0
     printed = capsys.readouterr()
     assert "%  blocks.0.mlp.0\n" in printed.out and "3 layers became nvfp4" in printed.out
-    assert "11/11 tensors" in printed.err
+    assert "12/12 tensors" in printed.err
 
     result = source.with_name("my model-nvfp4.safetensors")
     assert run(inspect, result, "--json") == 0

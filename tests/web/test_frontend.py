@@ -235,6 +235,25 @@ def test_the_map_on_the_node_says_which_blocks_are_fused(page):
     expect(blocks).to_contain_text("single_blocks.3 (another pack has replaced its forward)")
 
 
+def test_the_panel_and_the_map_name_the_attention_that_the_loader_chose(page, server, small_files):
+    load(page, ui_form("image"), small_files)
+    page.evaluate(SET_WIDGETS, ["LoadQuantizedModel", {"attention": "int8"}])
+    page.evaluate(SET_WIDGETS, ["LoadQuantizedCLIP", {"type": "stable_diffusion"}])
+    page.evaluate(SET_WIDGETS, ["EmptySD3LatentImage", {"width": 512, "height": 512}])
+    page.evaluate(SET_WIDGETS, ["KSampler", {"steps": 1}])
+    page.evaluate(
+        "for (const type of ['SaveImage', 'VAEDecode']) app.graph.findNodesByType(type)[0].mode = 2"
+    )
+    page.click(PANEL_TAB)
+    run(page)
+    for place in (".pq-compact", ".pq-model"):
+        attention = page.locator(f"{place} .pq-attention", has_text="int8 in 6 layers")
+        expect(attention).to_contain_text(
+            "int8 twin: double_blocks.0-1, single_blocks.0-3 (error", timeout=120_000
+        )
+    page.click(PANEL_TAB)
+
+
 def test_a_map_in_a_subgraph_survives_a_change_of_tab_and_its_tip_is_whole(
     page, server, small_files, vue_nodes
 ):

@@ -77,6 +77,9 @@ def test_the_loader_is_cached_under_its_own_id_until_an_option_changes(server, m
     assert [cached(), cached()] == [False, True]
     layers = server.get(f"/paged_quant/layers/{server.stats()['models'][-1]['id']}")["layers"]
     assert any("matmul is exact" in layer["reason"] for layer in layers)
+    server.post(ROUTE, {"attention": "host"})
+    assert [cached(), cached()] == [False, True]
+    assert server.stats()["models"][-1]["attention"][0]["reason"] == "attention is host"
 
 
 def test_a_prompts_own_choice_outranks_the_switch(server, models, sampling):

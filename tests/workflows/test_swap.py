@@ -70,6 +70,11 @@ def test_a_gguf_loader_comes_back_as_it_was(prompt):
             "its quantize (nvfp4) has no stock form, and is dropped",
         ),
         (
+            api("LoadQuantizedCheckpoint", ckpt_name="m.safetensors", attention="exact"),
+            api("CheckpointLoaderSimple", ckpt_name="m.safetensors"),
+            "its attention (exact) has no stock form, and is dropped",
+        ),
+        (
             api("LoadQuantizedModel", unet_name="m.GGUF"),
             api("UnetLoaderGGUF", unet_name="m.GGUF"),
             "needs ComfyUI-GGUF",
