@@ -138,15 +138,14 @@ qwen_image = partial(comfy.ldm.qwen_image.model.QwenImageTransformer2DModel, **B
 
 
 def sd_unet(levels: int, cls: Any = unet.UNetModel, **config: Any) -> Any:
-    """Every level stays 320 wide: the host detects these models by depth, not by width."""
+    """By default every level stays 320 wide: the host detects these models by depth, not by width."""
+    config = {"channel_mult": [1] * levels, "transformer_depth_middle": 1, **config}
     return cls(
         image_size=32,
         in_channels=4,
         out_channels=4,
         model_channels=320,
-        channel_mult=[1] * levels,
         use_spatial_transformer=True,
-        transformer_depth_middle=1,
         legacy=False,
         **config,
         **BUILD,
@@ -158,17 +157,17 @@ def sd15_tiny(**more: Any) -> Any:
     return sd_unet(2, num_res_blocks=[1, 1], context_dim=768, num_heads=8, **depths, **more)
 
 
-def sdxl_narrow() -> Any:
+def sdxl(**sizes: Any) -> Any:
     return sd_unet(
         3,
         num_res_blocks=[2, 2, 2],
         transformer_depth=[0, 0, 2, 2, 10, 10],
-        transformer_depth_output=[0, 0, 0, 1, 1, 1, 1, 1, 1],
         context_dim=2048,
         num_head_channels=64,
         use_linear_in_transformer=True,
         num_classes="sequential",
         adm_in_channels=2816,
+        **sizes,
     )
 
 
@@ -198,6 +197,7 @@ ARCHITECTURES: dict[str, Callable[[], torch.nn.Module]] = {
     "flux2_klein": partial(flux2, 3072, 5, 20, 7680),
     "flux2_tiny": partial(flux2, 256, 2, 2, 768),
     "z_image": partial(z_image, 3840, 30, 2560),
+    "z_image_short": partial(z_image, 3840, 6, 2560),
     "z_image_shallow": partial(z_image, 3840, 2, 2560),
     "z_image_tiny": partial(z_image, 256, 2, 768),
     "krea2": krea2,
@@ -220,7 +220,13 @@ ARCHITECTURES: dict[str, Callable[[], torch.nn.Module]] = {
     "ltx_tiny": partial(ltx, 4, 2, 1),
     "sd15_tiny": sd15_tiny,
     "controlnet_sd15_tiny": partial(sd15_tiny, cls=comfy.cldm.cldm.ControlNet, hint_channels=3),
-    "sdxl_narrow": sdxl_narrow,
+    "sdxl": partial(
+        sdxl,
+        channel_mult=[1, 2, 4],
+        transformer_depth_middle=10,
+        transformer_depth_output=[0, 0, 0, 2, 2, 2, 10, 10, 10],
+    ),
+    "sdxl_narrow": partial(sdxl, transformer_depth_output=[0, 0, 0, 1, 1, 1, 1, 1, 1]),
     "clip_l": partial(text_encoder, comfy.clip_model.CLIPTextModel, "sd1_clip_config.json"),
     "t5_base": partial(text_encoder, comfy.text_encoders.t5.T5, "text_encoders/t5_config_base.json"),
     "t5_xxl": partial(text_encoder, comfy.text_encoders.t5.T5, "text_encoders/t5_config_xxl.json"),

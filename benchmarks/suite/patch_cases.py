@@ -1,0 +1,198 @@
+"""Each kind of patch, and text generation, on the stock loader and on ours."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any, Literal, NamedTuple
+
+import torch
+from harness import SAMPLING, Graph, Link, PromptError, Sampling, Server, write_adapter
+from harness.card import Card
+from harness.testbed import Testbed
+
+from .runner import STOCK_POLL_SECONDS
+from .tasks import PROMPT_TIMEOUT
+from .workloads import ADA, LORA_RANK, SLICE_MULTIPROCESSORS
+
+Place = Literal["whole", "slice", "8GiB"]
+Measurement = dict[str, Any]
+
+TEXT = "text"
+_STEPS = 4
+_TOKENS, _TINY_TOKENS = 24, 3
+_SDXL = Sampling(1024, 1024, cfg=5.0, tokens=77, context_dim=2048, pooled_dim=1280)
+
+
+class Subject(NamedTuple):
+    full: str  # the architecture
+    tiny: str
+    format: str
+    kinds: tuple[str, ...]
+    places: tuple[Place, ...]
+
+
+# Where memory does not matter, ten of Z-Image's 34 blocks give the same ratios in a third of the time.
+_KINDS = ("none", "dora", "dora_by_columns", "lokr", "loha", "oft", "merge")
+SUBJECTS = {
+    "short_int8": Subject(
+        "z_image_short", "z_image_tiny", "int8_convrot", (*_KINDS, "lora", "diff"), ("whole", "slice")
+    ),
+    "short_bf16": Subject(
+        "z_image_short", "z_image_tiny", "bf16", ("lora", "dora", "loha"), ("whole", "slice")
+    ),
+    "z_image_int8": Subject("z_image", "z_image_tiny", "int8_convrot", _KINDS, ("8GiB",)),
+    "sdxl": Subject("sdxl", "sdxl_narrow", "bf16", ("locon",), ("whole", "slice", "8GiB")),
+    "qwen3_4b": Subject("qwen3_4b", "qwen3_06b", "bf16", (TEXT,), ("whole", "8GiB")),
+}
+
+
+@dataclass(frozen=True)
+class PatchCase:
+    subject: str
+    place: Place
+    kind: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.subject} {self.place} {self.kind}"
+
+
+CASES = [
+    PatchCase(name, place, kind)
+    for name, subject in SUBJECTS.items()
+    for place in subject.places
+    for kind in subject.kinds
+]
+_MERGED_IN = PatchCase("short_bf16", "whole", "lora")
+
+
+class PatchRunner:
+    """A side loads a model once for each place, and runs every kind of patch on it."""
+
+    def __init__(self, testbed: Testbed, tiny: bool) -> None:
+        self._models, self._tiny = testbed.models, tiny
+        self._card = Card() if testbed.on_gpu else None
+        self.servers = {"ours": testbed.server("ours"), "stock": testbed.server("stock", pack=None)}
+
+    def run(
+        self, cases: Sequence[PatchCase], deadline: float
+    ) -> Iterator[tuple[PatchCase, str, Measurement]]:
+        """Yields each side's measurement. No model is loaded after the monotonic `deadline`."""
+        for server in self.servers.values():
+            server.start()
+        self._write(cases)
+        for server in self.servers.values():
+            server.wait_ready()
+        self.servers["ours"].check_pack()
+        if self._card:
+            self._card.admit(list(self.servers))
+        for (_, place), run in groupby(cases, lambda case: (case.subject, case.place)):
+            group = list(run)
+            if time.monotonic() > deadline:
+                return
+            exact = self._references(group) if place == "whole" else {}
+            for side, server in self.servers.items():
+                self._prepare(side, place)
+                for case in group:
+                    try:
+                        yield case, side, self._measure(case, side, exact.get(case))
+                    except PromptError as error:
+                        yield case, side, {"error": error.message}
+                self._empty(side, server)
+
+    def stop(self) -> None:
+        for server in self.servers.values():
+            server.stop()
+
+    def _architecture(self, case: PatchCase) -> str:
+        subject = SUBJECTS[case.subject]
+        return subject.tiny if self._tiny else subject.full
+
+    def _file(self, case: PatchCase) -> tuple[str, str]:
+        return self._architecture(case), SUBJECTS[case.subject].format
+
+    def _adapter(self, case: PatchCase) -> str:
+        return write_adapter(self._models, self._architecture(case), case.kind, rank=LORA_RANK)
+
+    def _write(self, cases: Sequence[PatchCase]) -> None:
+        cases = [*cases, *(_MERGED_IN for case in cases if case.kind == "merge")]
+        with ThreadPoolExecutor() as pool:
+            writers = [pool.submit(self._models.draft(*file)) for file in set(map(self._file, cases))]
+            for case in cases:
+                if case.kind not in ("none", "merge", TEXT):
+                    self._adapter(case)
+            for writer in writers:
+                writer.result()
+        torch.cuda.empty_cache()
+
+    def _prepare(self, side: str, place: Place) -> None:
+        if self._card:
+            self._card.resize(side, 8 if place == "8GiB" else None)
+            time.sleep(STOCK_POLL_SECONDS if side == "stock" and place == "8GiB" else 0)
+        if side == "ours":
+            graph, sliced = Graph(), place == "slice"
+            graph.plan_for(SLICE_MULTIPROCESSORS * sliced, ADA * sliced)
+            self.servers[side].run(graph)
+
+    def _empty(self, side: str, server: Server) -> None:
+        server.free()
+        if self._card:
+            self._card.held_by(side)
+
+    def _references(self, cases: Sequence[PatchCase]) -> dict[PatchCase, torch.Tensor]:
+        """The file's decoded weights with the patch in them, computed in f32."""
+        self._prepare("ours", "whole")
+        server, results = self.servers["ours"], {}
+        for case in cases:
+            if case.kind != TEXT:
+                graph = Graph()
+                model = self._patched(graph, case, paged=True, matmul="exact")
+                graph.record(
+                    graph.sample(graph.add("ModelComputeDtype", model=model, dtype="fp32"), self._small(case))
+                )
+                results[case] = server.run(graph, PROMPT_TIMEOUT).tensor
+        self._empty("ours", server)
+        return results
+
+    def _measure(self, case: PatchCase, side: str, exact: torch.Tensor | None) -> Measurement:
+        server, graph, paged = self.servers[side], Graph(), side == "ours"
+        if case.kind == TEXT:
+            clip = graph.clip(self._models.path(*self._file(case)).name, type="lumina2", paged=paged)
+            graph.add("ProbeGenerate", clip=clip, tokens=_TINY_TOKENS if self._tiny else _TOKENS)
+            return {"seconds": statistics.median(server.run(graph, PROMPT_TIMEOUT).ui("token_seconds"))}
+        size = replace(self._size(case), steps=_STEPS)
+        part = SLICE_MULTIPROCESSORS * (case.place == "slice")
+        graph.sample_timed(self._patched(graph, case, paged), size, multiprocessors=part)
+        result = server.run(graph, PROMPT_TIMEOUT)
+        timing = result.timing
+        # Whatever disturbs a step only adds to it, so the fastest counts.
+        measurement = {"seconds": min(timing["step_seconds"]), "samples": timing["step_seconds"]}
+        measurement["first_step_seconds"] = timing["first_step_at"] - result.queued_at
+        if exact is not None:
+            graph = Graph()
+            graph.record(graph.sample(self._patched(graph, case, paged), self._small(case)))
+            latent = server.run(graph, PROMPT_TIMEOUT).tensor
+            measurement["deviation"] = float((latent - exact).norm() / exact.norm())
+        return measurement
+
+    def _patched(self, graph: Graph, case: PatchCase, paged: bool, **options: str) -> Link:
+        model = graph.model(self._models.path(*self._file(case)).name, paged=paged, **options)
+        if case.kind != "merge":
+            return model if case.kind == "none" else graph.lora(model, self._adapter(case))
+        # Stock cannot take the second model from a quantized file.
+        other = graph.model(self._models.path(*self._file(_MERGED_IN)).name, paged=paged)
+        other = graph.lora(other, self._adapter(_MERGED_IN))
+        return graph.add("ModelMergeSimple", model1=model, model2=other, ratio=0.3)
+
+    def _size(self, case: PatchCase) -> Sampling:
+        size = _SDXL if case.subject == "sdxl" else SAMPLING["z_image_tiny" if self._tiny else "z_image"]
+        return replace(size, width=64, height=64) if self._tiny else size
+
+    def _small(self, case: PatchCase) -> Sampling:
+        size = self._size(case)
+        return replace(size, width=min(size.width, 256), height=min(size.height, 256), steps=1, cfg=1.0)
