@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..quant import PackedWeight
-from .writes import Guarded, Loader, Source, written_by
+from .writes import Guarded, Loader, Source, Window, written_by
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 
@@ -26,6 +26,8 @@ class LazyWeight(Guarded):
     #: Set where the values are exactly one packed weight's, so that a layer can adopt its bytes.
     packed: PackedWeight | None
     writes_are_ignored = False
+    #: Whether the result of `to` is always the caller's own.
+    gives_copies = False
     #: What `to` returned last.
     _moved: ClassVar[list[weakref.ref[Tensor]]] = []
 
@@ -57,7 +59,7 @@ class LazyWeight(Guarded):
         return lazy
 
     def values_now(self) -> Tensor:
-        return self.contiguous()
+        return self.load(self.device, self.dtype)
 
     def assign(self, value: Tensor) -> None:
         if self.writes_are_ignored or self._is_only_moved(value):
@@ -80,31 +82,51 @@ class LazyWeight(Guarded):
         self.source, self.load = source, source.load
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
-        """Decodes on the target device and straight to the target dtype, so it rounds once."""
-        kwargs.pop("copy", None)
-        device, dtype, *_ = torch._C._nn._parse_to(*args[:3], **kwargs)
-        moved = self.load(device or self.device, dtype or self.dtype)
+        """Decodes on the target device and straight to the target dtype, so it rounds once.
+
+        Where torch would return the tensor itself, a write to the result is one to the weight. Naming a GPU
+        gives a copy all the same: callers expect one, since a stock weight lies in RAM.
+        """
+        device, dtype, copy = self.destination(*args, **kwargs)
+        stays = device is None or device.type == self.device.type == "cpu"
+        if (
+            stays
+            and dtype == self.dtype
+            and not (copy or self.gives_copies)
+            and (self.source or self.refusal)
+        ):
+            with torch.inference_mode(False):
+                moved: Tensor = Window(self.values_now(), self.source, self.refusal)
+        else:
+            moved = self.load(device or self.device, dtype)
         self._moved[:] = [weakref.ref(moved)]
         return moved
 
+    def destination(self, *args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype, bool]:
+        """What the arguments of `to` ask for: a device if they name one, a type, and a copy or not."""
+        flags = [argument for argument in args if isinstance(argument, bool)]  # non_blocking, copy
+        copy = kwargs.pop("copy", flags[1:] == [True])
+        device, dtype, *_ = torch._C._nn._parse_to(*args[: len(args) - len(flags)], **kwargs)
+        return device, dtype or self.dtype, copy
+
     def contiguous(self, *_: Any, **__: Any) -> Tensor:
         """Callers ask for this just before they take a pointer."""
-        return self.to(self.device)
+        return self.to(self.dtype)
 
     def data_ptr(self) -> int:
         raise RuntimeError("A paged weight has no address until it is decoded: use `weight.contiguous()`.")
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.contiguous().__dlpack__(*args, **kwargs)
+        return self.values_now().__dlpack__(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyWeight({list(self.shape)}, {self.dtype}, {self.device})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.contiguous().__reduce_ex__(protocol)
+        return self.values_now().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.contiguous()
+        return self.values_now()
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -112,7 +134,7 @@ class LazyWeight(Guarded):
         if func in _ALIASES:
             own = args[0]
             alias = cls(own.shape, own.dtype, own.device, own.load, own.packed)
-            alias.source, alias.refusal = own.source, own.refusal
+            alias.source, alias.refusal, alias.gives_copies = own.source, own.refusal, own.gives_copies
             return alias
         if cls.writes_are_ignored and (targets := written_by(func, args, kwargs)):
             return targets[0]

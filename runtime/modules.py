@@ -39,7 +39,7 @@ class PagedModule(nn.Module):
         super().__init__()
         self.layer = layer
         self.weight = layer.lazy_weight(device, dtype)
-        self.weight.refusal = _READ_ONLY
+        self.weight.refusal, self.weight.gives_copies = _READ_ONLY, True
         self.bias = None if layer.bias is None else Window(layer.bias, refusal=_READ_ONLY)
 
     def __setattr__(self, name: str, value: Any) -> None:

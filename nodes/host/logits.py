@@ -34,12 +34,10 @@ class _Multiplier(LazyWeight):
         return weight
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
-        device, dtype, *_ = torch._C._nn._parse_to(
-            *args[:3], **{k: v for k, v in kwargs.items() if k != "copy"}
-        )
-        if kwargs.get("copy") or device not in (None, self.device):
+        device, dtype, copy = self.destination(*args, **kwargs)
+        if copy or device not in (None, self.device):
             return super().to(*args, **kwargs)
-        return self.of_layer(self.layer, dtype or self.dtype)
+        return self.of_layer(self.layer, dtype)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from paged_quant.benchmarks.harness import Graph
-from paged_quant.tests.host.support import assert_same_bits, marker
+from paged_quant.tests.host.support import TEXT, assert_same_bits, marker
 
 pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("emptied")]
 
@@ -71,8 +71,9 @@ def with_fp8_banks(tensors):
     return tensors
 
 
-@pytest.mark.parametrize("format", ["bf16", "fp8"])
-def test_an_encoder_with_expert_banks_matches_stock(host, comfy_path, format):
+@pytest.fixture
+def save(host, comfy_path):
+    """Saves an encoder, which the host then builds in miniature."""
     if not (comfy_path / "comfy" / "text_encoders" / "gpt_oss.py").exists():
         pytest.skip("this ComfyUI has no model with expert banks")
     shrink = Graph()
@@ -84,6 +85,11 @@ def test_an_encoder_with_expert_banks_matches_stock(host, comfy_path, format):
         safetensors.torch.save_file(tensors, host.models.root / "text_encoders" / name)
         return name
 
+    return save
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8"])
+def test_an_encoder_with_expert_banks_matches_stock(host, save, format):
     name = save(with_fp8_banks(gpt_oss()) if format == "fp8" else gpt_oss())
     swapped = save({key: value.flip(0) if ".experts." in key else value for key, value in gpt_oss().items()})
     stock, wrong_experts = (host.embedding(each, "lens", paged=False) for each in (name, swapped))
@@ -95,3 +101,18 @@ def test_an_encoder_with_expert_banks_matches_stock(host, comfy_path, format):
     host.embedding(name, "lens", watermark=0)
     streamed = host.entry(name)["bytes_streamed"] - before["bytes_streamed"]
     assert 0 < streamed < 0.8 * before["total_bytes"], "idle experts should stay in RAM"
+
+
+@pytest.mark.parametrize(("format", "way"), [("bf16", "state_dict"), ("bf16", "data"), ("fp8", "in place")])
+def test_a_write_to_a_bank_takes_effect(host, save, format, way):
+    def tensors(factor):
+        values = {key: value * factor if ".experts." in key else value for key, value in gpt_oss().items()}
+        return with_fp8_banks(values) if format == "fp8" else values
+
+    name = save(tensors(1))
+    before, graph = host.embedding(name, "lens"), Graph()
+    graph.record(
+        graph.encode(graph.add("ProbeWriteToExperts", clip=graph.clip(name, type="lens"), way=way), TEXT)
+    )
+    written = host.server.run(graph).tensor
+    host.assert_matches(written, host.embedding(save(tensors(2)), "lens"), without=before, rounding=ROUNDING)

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.comfy
 WAYS = [
     *("data", "parameter", "_parameters", "in place", "slice", "transposed", "chunk", "copy", "out", "item"),
     *("init", "state_dict", "state_dict's slice", "parameters", "early view", "assigned"),
+    *("to", "contiguous", "a copy"),
 ]
 QKV = "double_blocks.0.img_attn.qkv"
 FOUR_STEPS = dataclasses.replace(PICTURE, steps=4)

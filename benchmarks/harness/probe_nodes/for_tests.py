@@ -162,6 +162,11 @@ _WRITES: dict[str, Callable[[Any, str], object]] = {
     "state_dict": lambda layer, name: layer.state_dict()[name].mul_(2),
     "state_dict's slice": lambda layer, name: layer.state_dict()[name].cpu()[4:].mul_(2),
     "parameters": lambda layer, name: torch._foreach_mul_(list(layer.parameters()), 2),
+    "to": lambda layer, name: (own := getattr(layer, name)).to(own.dtype)[2:].mul_(2),
+    "contiguous": lambda layer, name: getattr(layer, name).contiguous().mul_(2),
+    "a copy": lambda layer, name: (
+        (own := getattr(layer, name)).to(own.device, own.dtype, False, True).zero_()
+    ),
     "numpy": _through_numpy,
     "early view": _through_an_early_view,
     "assigned": _through_the_assigned,
@@ -185,6 +190,18 @@ class ProbeWrite(Probe):
                 values = tensor.to("cpu", torch.float64).flatten()
                 sums.append(float(values @ torch.linspace(1, 2, len(values), dtype=torch.float64)))
         return {"ui": {"sums": sums}, "result": (model,)}
+
+
+class ProbeWriteToExperts(Probe):
+    INPUTS = {"clip": ("CLIP", {}), "way": ("STRING", {})}
+    RETURN_TYPES = ("CLIP",)
+
+    def run(self, clip: Any, way: str) -> tuple[Any]:
+        for bank in clip.cond_stage_model.modules():
+            if hasattr(bank, "expert_linear"):
+                _WRITES[way](bank, "weight")
+                _WRITES[way](bank, "bias")
+        return (clip,)
 
 
 class ProbeModelAsHook(Probe):
