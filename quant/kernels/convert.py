@@ -77,13 +77,15 @@ class RowQuantizer:
 
     @classmethod
     def source(cls, reader: Reader, dtype: torch.dtype) -> Source:
+        inner = reader.unrotated or reader
         return Source.of(
             "quantize_rows",
             _CODES_AND_SCALES,
-            READER=reader.type,
+            READER=inner.type,
+            READS_PARTS=inner.reads_parts,
+            ROTATES=inner is not reader,
             OUT=element_type(dtype),
             RAGGED_ROWS=reader.ragged,
-            ADJACENT_RUNS=reader.reads_parts,
             RUNS_PER_THREAD=cls._RUNS_PER_THREAD,
             MAX_THREADS=cls._MAX_THREADS,
         )

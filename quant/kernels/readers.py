@@ -58,6 +58,8 @@ class Reader:
     unscaled: bool = False
     #: The template arguments of the `Corrected` that adds the weight's offsets, if it has any.
     correction: tuple[int, str] | None = None
+    #: The reader inside this one, if all that this one adds is the rotation of whole strips.
+    unrotated: Reader | None = None
 
     @property
     def ragged(self) -> bool:
@@ -65,7 +67,7 @@ class Reader:
 
     def wrapped(self, outer: str, *arguments: str | int) -> Reader:
         listed = ", ".join(map(str, (self.type, *arguments)))
-        return replace(self, type=f"{outer}<{listed}>", reads_parts=False)
+        return replace(self, type=f"{outer}<{listed}>", reads_parts=False, unrotated=None)
 
     def scaled_by(self, weight: PackedWeight, suffix: str) -> Reader:
         """With the tensor that holds one scale, or one for each row."""
@@ -75,7 +77,9 @@ class Reader:
     def rotated(self, group: int | None) -> Reader:
         if group and group > STRIP:
             raise Unsupported(f"there is no kernel for rotation groups of {group}")
-        return self.wrapped("Rotated", group) if group else self
+        if not group:
+            return self
+        return replace(self.wrapped("Rotated", group), unrotated=self if group == STRIP else None)
 
     def smoothed(self, weight: PackedWeight) -> Reader:
         """Times the weight's pre_quant_scale, if it has one."""

@@ -12,15 +12,18 @@ struct Params {
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
-// A thread's runs lie a block's width apart, so that each load is one dense piece of memory. With
-// ADJACENT_RUNS they are one part of a GGUF block, and share the work of unpacking its scales.
+// A thread's runs lie a block's width apart, so that each load is one dense piece of memory. They are
+// neighbours where they are one part of a GGUF block, and share the work of unpacking its scales, and where
+// the kernel ROTATES them, which then takes half the shuffles.
+constexpr bool ADJACENT_RUNS = READS_PARTS || ROTATES;
+
 INLINE u32 column(u32 run) {
     return (ADJACENT_RUNS ? threadIdx.x * RUNS_PER_THREAD + run : run * blockDim.x + threadIdx.x) * RUN;
 }
 
 // Past the end of the row, a thread reads something valid again.
 INLINE Run read(const Matrix& m, u32 row, u32 run) {
-#if ADJACENT_RUNS
+#if READS_PARTS
     static_assert(RUNS_PER_THREAD * RUN == PART);
     return READER::read_in_part(m, row, min(threadIdx.x, m.columns / PART - 1), run * RUN);
 #else
@@ -33,12 +36,13 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) quantize_rows(const Pa
     const u32 row = blockIdx.x;
 
     Run runs[RUNS_PER_THREAD];
+    UNROLL for (int i = 0; i < RUNS_PER_THREAD; ++i) runs[i] = read(m, row, i);
+    if constexpr (ROTATES) rotate_parts(runs);
     float peak = 0.0f;
     UNROLL for (int i = 0; i < RUNS_PER_THREAD; ++i) {
-        runs[i] = read(m, row, i);
         // A rotation of repeated runs could exceed the true peak. They are masked, since a condition would
         // let the compiler delay each load until its branch.
-        const u32 mask = ADJACENT_RUNS ? ~0 : static_cast<int>(column(i) - m.columns) >> 31;
+        const u32 mask = static_cast<int>(column(ADJACENT_RUNS ? 0 : i) - m.columns) >> 31;
         peak = larger_magnitude(peak, __uint_as_float(__float_as_uint(largest_magnitude(runs[i])) & mask));
     }
 

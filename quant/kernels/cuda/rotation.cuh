@@ -40,6 +40,28 @@ struct Rotated {
     }
 };
 
+// The same sums for a strip that eight lanes hold, each 32 neighbours of it.
+INLINE void rotate_parts(Run (&runs)[4]) {
+    const auto at = [&](int i) -> float& { return runs[i / RUN][i % RUN]; };
+    UNROLL for (int stride = 1; stride < 16; stride *= 4) {
+        UNROLL for (int i = 0; i < 32; ++i) {
+            if (i & 3 * stride) continue;
+            float &a = at(i), &b = at(i + stride), &c = at(i + 2 * stride), &d = at(i + 3 * stride);
+            const float low = a + b, high = c + d, low_difference = a - b, high_difference = c - d;
+            a = low + high_difference, b = low - high_difference;
+            c = high + low_difference, d = high - low_difference;
+        }
+    }
+    UNROLL for (int i = 0; i < 16; ++i) {
+        const float sum = at(i) + at(i + 16), difference = __shfl_xor_sync(ALL_LANES, at(i) - at(i + 16), 1);
+        at(i) = sum + difference, at(i + 16) = sum - difference;
+    }
+    UNROLL for (int i = 0; i < 32; ++i) {
+        const float other = __shfl_xor_sync(ALL_LANES, at(i), 2);
+        at(i) = ((at(i) + other) + __shfl_xor_sync(ALL_LANES, at(i) - other, 4)) * 0.0625f;
+    }
+}
+
 // The same for int8 codes in groups of 256, which the float butterflies decode below memory speed. Sums of
 // integers are exact in any order, and these fit in 16 bits, so two share each register and each shuffle.
 template <class Inner>
