@@ -40,7 +40,7 @@ class Tile(NamedTuple):
 
 
 # The first is the most efficient. The others are for sizes at which it would leave multiprocessors idle.
-TILES = (Tile(128, 256, 4, 2, 2), Tile(192, 192, 4, 1, 2), Tile(128, 128, 6, 2, 1))
+TILES = (Tile(128, 256, 4, 2, 2), Tile(192, 192, 4, 1, 2), Tile(128, 192, 4, 2, 1), Tile(128, 128, 6, 2, 1))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -87,6 +87,7 @@ class HopperGemm(Gemm):
             OUT_SLOTS=tile.out_slots,
             CLUSTER=tile.cluster,
             RESIDUAL=residual,
+            ONE_W_SCALE=not operands.scale_stride,
             THREADS=tile.threads,
             SHARED_BYTES=tile.shared_bytes,
             **operands.macros(),

@@ -31,10 +31,14 @@ class Gemv:
         inputs = (
             readers.dense(dtype, 0, weight.shape[1]).smoothed(weight).rotated(readers.rotation_of(weight))
         )
+        # A row's scale can wait for its sum, unless an offset is added after it.
+        codes = readers.stored_codes(weight)
+        scales_rows = codes.unscaled and not codes.correction
         return Source.of(
             "gemv",
             _PARAMS,
-            WEIGHT=readers.stored_values(weight).type,
+            WEIGHT=(codes if scales_rows else readers.stored_values(weight)).type,
+            SCALES_ROWS=scales_rows,
             INPUT=inputs.type,
             OUT=readers.element_type(dtype),
             ROWS_PER_WARP=_ROWS_PER_WARP,

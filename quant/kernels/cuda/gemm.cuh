@@ -25,8 +25,10 @@ struct Problem {
 // Turns a raw sum into the bits of its f32 result. Accumulators are kept as untyped words, so that the
 // same registers can go on to gather the low-rank term in f32 after summing integers.
 INLINE u32 finish_sum(u32 sum, float x_scale, float w_scale, float bias) {
-    const float value = INTEGER_SUMS ? static_cast<float>(static_cast<int>(sum)) : __uint_as_float(sum);
-    return __float_as_uint(value * (x_scale * w_scale) + bias);
+    // Integer sums are exact, and rounding as the twin does keeps its bits. Sums of fp8 have lost them already.
+    const float scale = x_scale * w_scale;
+    if (INTEGER_SUMS) return __float_as_uint(static_cast<int>(sum) * scale + bias);
+    return __float_as_uint(fmaf(__uint_as_float(sum), scale, bias));
 }
 
 constexpr int LINE_BYTES = 128;

@@ -154,8 +154,11 @@ struct MathWarp {
     INLINE void scale(Sums& sums, const float (&x_scales)[2]) {
         barrier(shared.columns_filled).wait(columns_parity);
         columns_parity ^= 1;
+        const float first_scale = shared.columns[0].x;
         UNROLL for (int j = 0; j < TILE_N / 8; ++j) {
-            const float4 pair = reinterpret_cast<const float4*>(shared.columns)[4 * j + lane % 4];
+            float4 pair = reinterpret_cast<const float4*>(shared.columns)[4 * j + lane % 4];
+            // The tensor cores wait for this loop, and one scale leaves it one product for each row.
+            if (ONE_W_SCALE) pair.x = pair.z = first_scale;
             UNROLL for (int h = 0; h < 2; ++h) {
                 sums[4 * j + 2 * h] = finish_sum(sums[4 * j + 2 * h], x_scales[h], pair.x, pair.y);
                 sums[4 * j + 2 * h + 1] = finish_sum(sums[4 * j + 2 * h + 1], x_scales[h], pair.z, pair.w);

@@ -48,6 +48,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) gemv(cons
             UNROLL for (int j = 0; j < RUN; ++j) sums[i] = fmaf(weights[j], x[j], sums[i]);
         }
     }
+    UNROLL for (int i = 0; i < ROWS_PER_WARP && SCALES_ROWS; ++i) sums[i] *= p.weight.row_scale(row(i));
 #pragma unroll 1
     for (int j = lane; j < p.rank; j += WARP) {
         const float hidden = load_one<OUT>(p.hidden, input_row * p.rank + j);
