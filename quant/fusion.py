@@ -39,6 +39,8 @@ class Prologue(NamedTuple):
     lead: Tensor | None = None
     #: Brings the values into fp16's range, and makes a NaN zero.
     saturate: bool = False
+    #: `times` holds logits, and each factor is twice their sigmoid.
+    logits: bool = False
 
     @property
     def columns(self) -> int:
@@ -79,6 +81,9 @@ class Rope(NamedTuple):
     table: Tensor
     #: A pair is a value from each half, rather than two neighbours.
     split: bool = False
+
+    def of_tokens(self, tokens: slice) -> Rope:
+        return Rope(self.table[:, tokens], self.split)
 
 
 class Heads(NamedTuple):

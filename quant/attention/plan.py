@@ -115,9 +115,16 @@ def _length(part: Heads) -> int:
 
 
 def _sample(parts: Sequence[Heads]) -> Heads:
-    values, norm, rope = max(parts, key=_length)
-    chosen = sampled_tokens(values.shape[1])
-    return Heads(values[:, chosen], norm, rope and rope._replace(table=rope.table[:, chosen]))
+    """The same rows, with the same values, as if the parts had been turned and joined first."""
+    step, samples, first = sampled_tokens(sum(map(_length, parts))).step, [], 0
+    for values, norm, rope in parts:
+        chosen = slice(-first % step, None, step)
+        first += values.shape[1]
+        if chosen.start < values.shape[1]:
+            samples.append(_turned(Heads(values[:, chosen], norm, rope and rope.of_tokens(chosen))))
+    if not samples:
+        raise Unsupported("an input has no tokens")
+    return Heads(samples[0] if len(samples) == 1 else torch.cat(samples, dim=1))
 
 
 def _turned(part: Heads) -> Tensor:

@@ -89,7 +89,12 @@ def _turned(part: Heads) -> Tensor:
     values, norm, rope = part
     if norm is None:
         return values.float()
-    return norm_and_rope(values.flatten(2), norm, values.shape[3], rope).view(values.shape)
+    return (
+        norm_and_rope(values.flatten(2), norm, values.shape[3], rope)
+        .to(values.dtype)
+        .float()
+        .view(values.shape)
+    )
 
 
 def _spread(sample: Tensor) -> tuple[Tensor, Tensor]:

@@ -25,6 +25,7 @@ _ACTIVATIONS = {None: 0, "gelu": 1, "silu": 2, "sigmoid": 3}
 _NO_NORM = Norm(0.0)
 _VALUES_PER_THREAD = 4 * RUN
 _MOST_THREADS = 1024
+_REGISTERS = 1 << 16
 
 
 class PrepareKind(NamedTuple):
@@ -44,6 +45,7 @@ class PrepareKind(NamedTuple):
     activation: str | None = None
     #: How many columns one of `times` serves, or 0.
     times_span: int = 0
+    logits: bool = False
     saturate: bool = False
     residual: bool = False
     #: Beside the codes, if there is a form.
@@ -72,9 +74,10 @@ class PrepareKind(NamedTuple):
             HAS_SHIFT=self.shift,
             ACTIVATION=_ACTIVATIONS[self.activation],
             TIMES_SPAN=self.times_span,
+            LOGITS=self.logits,
             SATURATE=self.saturate,
             RESIDUAL=self.residual,
-            **_block_for(self.columns),
+            **_block_for(self.columns, 64 if self.norm or self.times_span or self.residual else 56),
         )
 
 
@@ -112,12 +115,12 @@ class RopeKind(NamedTuple):
         return Source.of("rope", _ROPE, **self.macros())
 
 
-def _block_for(columns: int) -> dict[str, int]:
+def _block_for(columns: int, registers: int = 64) -> dict[str, int]:
     threads = round_up(-(-columns // _VALUES_PER_THREAD), 32)
     if columns % RUN or not 0 < threads <= _MOST_THREADS:
         raise Unsupported(f"there is no fused kernel for rows of {columns} values")
-    # Holding a thread to 64 registers leaves room for other rows to load while this one is worked on.
-    return {"COLUMNS": columns, "THREADS": threads, "BLOCKS": min(_MOST_THREADS // threads, 12)}
+    # Holding a thread to so few registers leaves room for other rows to load while this one is worked on.
+    return {"COLUMNS": columns, "THREADS": threads, "BLOCKS": min(_REGISTERS // (registers * threads), 12)}
 
 
 @functools.cache
@@ -135,7 +138,7 @@ def prepare(
     card: Card,
 ) -> None:
     """Fills the contiguous `floats`, or `quantized` in `form`, or both."""
-    x, norm, scale, shift, entries, activation, times, lead, saturate = prologue
+    x, norm, scale, shift, entries, activation, times, lead, saturate, logits = prologue
     frame, own, columns = Frame(x), x.shape[2], prologue.columns
     codes, scales = quantized or (None, None)
     eps, weight, bias, centered, plus_one = norm or _NO_NORM
@@ -157,7 +160,7 @@ def prepare(
         eps,
     )
     normalizing = 0 if norm is None else 1 + centered, weight is not None, plus_one, bias is not None
-    rest = scale is not None, shift is not None, activation, span, saturate, residual is not None
+    rest = scale is not None, shift is not None, activation, span, logits, saturate, residual is not None
     kind = x.dtype, form, columns, columns - own, *normalizing, *rest, floats is not None
     launch, threads = kernel_of(PrepareKind, kind, card)
     launch(frame.items * frame.tokens, threads, 0, current_stream(frame.device_index), params)

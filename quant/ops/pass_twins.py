@@ -19,7 +19,7 @@ _FP16_LIMIT = torch.finfo(torch.float16).max
 
 
 def values_of(prologue: Prologue) -> Tensor:
-    x, norm, scale, shift, entries, activation, times, lead, saturate = prologue
+    x, norm, scale, shift, entries, activation, times, lead, saturate, logits = prologue
     values = x.float() if norm is None else _normalized(x.float(), norm)
     if scale is not None:
         values = values * (1 + _per_token(scale, entries))
@@ -28,6 +28,7 @@ def values_of(prologue: Prologue) -> Tensor:
     if activation is not None:
         values = _ACTIVATIONS[activation](values)  # type: ignore[operator]
     if times is not None:
+        times = 2 * times.float().sigmoid() if logits else times
         values = (values.unflatten(2, (times.shape[2], -1)) * times.unsqueeze(3)).flatten(2)
     if saturate:
         values = values.nan_to_num().clamp(-_FP16_LIMIT, _FP16_LIMIT)

@@ -9,7 +9,7 @@ from paged_quant.quant.attention import Heads, Int8Attention, plan_attention, sa
 from paged_quant.quant.attention.twin import TwinCodes
 from paged_quant.quant.fusion import Norm, Rope
 from paged_quant.quant.kernels.attention import MMA, WGMMA
-from paged_quant.quant.ops import Unsupported, pass_twins
+from paged_quant.quant.ops import Unsupported, pass_twins, passes
 from paged_quant.tests.kernels.support import BF16, F16, F32, GPU, assert_same_bits, error, normal
 
 GPU_MARK = pytest.mark.gpu
@@ -188,6 +188,9 @@ def test_the_norm_and_the_rope_are_part_of_the_pass(route, head, span, pairs, sp
     assert error(actual, exact(turned(queries), turned(keys), v)) < 0.016
     assert error(actual, route.twin(head, BF16)(queries, keys, v)) < 0.004
     assert_same_bits(q, before)
+    for x, norm, rope in (*queries, *keys):
+        passes.norm_and_rope([x.flatten(2)], [norm], head, rope)
+    assert_same_bits(actual, route.plan(head, BF16)(q, k, v))
 
 
 def test_pieces_give_the_bits_of_the_whole(route):

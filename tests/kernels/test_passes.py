@@ -64,6 +64,10 @@ def prologue(name, width, dtype):
     if name == "head gates":
         gates = normal(2, 5, 2, dtype=dtype, seed=3)
         return Prologue(x, times=gates), x64 * gates.repeat_interleave(width // 2, dim=2)
+    if name == "head logits":
+        logits = normal(2, 5, 2, dtype=dtype, size=3, seed=3)
+        gates = 2 * logits.double().sigmoid().repeat_interleave(width // 2, dim=2)
+        return Prologue(x, times=logits, logits=True), x64 * gates
     return Prologue(x), x64
 
 
@@ -75,10 +79,13 @@ def prologue(name, width, dtype):
         ("rms norm", 3840, BF16, Form(E4M3)),
         ("rms norm", 336, F32, Form(torch.int8, 16)),
         ("gelu after a lead", 1344, BF16, Form(torch.int8, 64)),
+        ("gelu after a lead", 3072, BF16, Form(E4M3)),
         ("gelu after a lead", 24576, F16, None),
         ("swiglu", 32768, BF16, Form(torch.int8, 256)),
         ("sigmoid gate", 80, F16, Form(torch.int8, 4)),
         ("head gates", 256, BF16, None),
+        ("head logits", 256, F16, None),
+        ("head logits", 4096, BF16, Form(E4M3)),
         ("plain", 5376, BF16, Form(torch.int8)),
     ],
 )

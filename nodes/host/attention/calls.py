@@ -75,9 +75,13 @@ class Call:
     """One call, with q, k and v as tensors or in the host's containers. Raises `Unsupported`."""
 
     def __init__(
-        self, function: Callable[..., Tensor], args: tuple[Any, ...], keywords: dict[str, Any]
+        self,
+        function: Callable[..., Tensor],
+        args: tuple[Any, ...],
+        keywords: dict[str, Any],
+        repeats: int = 1,
     ) -> None:
-        self.function, self._args, self._keywords = function, args, keywords
+        self.function, self._args, self._keywords, self._repeats = function, args, keywords, repeats
         named = self._named = dict(zip(_POSITIONS, args, strict=False), **keywords)
         if len(named) != len(args) + len(keywords) or not named.keys() >= set(_POSITIONS[:4]):
             raise Unsupported("the model calls it with other arguments")
@@ -112,6 +116,10 @@ class Call:
             if not isinstance(each, Tensor):
                 each.take()  # type: ignore[union-attr]
         return operands
+
+    def unrepeated(self, operands: Operands) -> Operands:
+        """With one of each head of k and v, as a fused block gives them to the int8 kernel by itself."""
+        return operands._replace(k=operands.k[:, :, :: self._repeats], v=operands.v[:, :, :: self._repeats])
 
     def on_host(self) -> Tensor:
         return self.function(*self._args, **self._keywords)

@@ -26,6 +26,8 @@ from .verdicts import Attempt, Slot, Verdict
 HOOK = "optimized_attention_override"
 #: A fused block calls none of its parts, so it names the layer in this keyword.
 OWNER = "paged_quant_owner"
+#: And in this one, how many times it has repeated each head of k and v for the host.
+REPEATS = "paged_quant_repeats"
 
 _MODULE_CALL = nn.Module._call_impl.__code__
 
@@ -65,7 +67,7 @@ class Override:
 
     @outside_graphs
     def __call__(self, function: Callable[..., Tensor], /, *args: Any, **keywords: Any) -> Tensor:
-        owner = keywords.pop(OWNER, None)
+        owner, repeats = keywords.pop(OWNER, None), keywords.pop(REPEATS, 1)
         if not self.is_open:
             return function(*args, **keywords)
         name = self._layer(owner)
@@ -74,7 +76,7 @@ class Override:
         try:
             if not self._rules.explicit and getattr(function, "__globals__", None) is not vars(host):
                 raise Unsupported("another pack has replaced the model's attention")
-            call = Call(function, args, keywords)
+            call = Call(function, args, keywords, repeats)
         except Unsupported as refusal:
             report.add(self.notes, (name, str(refusal)), Note(_hosts(function), str(refusal)))
         else:
@@ -167,7 +169,7 @@ class Override:
         self.attempt.advance(site, call.items)
         known = [self.attempt.verdict(slot) for slot in slots]
         if all(verdict and not verdict.problem for verdict in known):
-            return call.shaped(kernel.run(call.take_operands))
+            return call.shaped(kernel.run(lambda: call.unrepeated(call.take_operands())))
 
         verdicts, parts = [], []
         for is_exact_already, items in _runs([bool(verdict and verdict.problem) for verdict in known]):
@@ -199,7 +201,7 @@ class Override:
         self, call: Call, kernel: kernels.Int8, items: slice, slots: list[Slot], known: list[Verdict | None]
     ) -> tuple[list[Verdict], list[tuple[slice, Tensor]]]:
         """Runs these items in int8. Gives their verdicts, and the results of the runs of them that pass."""
-        operands = call.operands().of_items(items)
+        operands = call.unrepeated(call.operands().of_items(items))
         try:
             result = kernel.run(lambda: operands)
         except (Unsupported, RuntimeError, TypeError, ValueError) as error:

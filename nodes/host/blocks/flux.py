@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ....quant.fusion import Prologue, Residual
 from ....runtime.fused import feed_forward, linear, linears
+from .attending import Stream, self_attention
 from .family import Family, Samples
-from .vocabulary import attend, by_heads, entries_of, heads_first_rope, norm_of, require, turn
+from .vocabulary import entries_of, heads_first_rope, norm_of, require
 
 Spans = list[tuple[int, int | None, int]] | None
 
@@ -36,17 +37,18 @@ def double_block(
         ("img", img, img_mods, _entries(img, img_mods[0], modulation_dims_img), slice(texts, None)),
         ("txt", txt, txt_mods, _entries(txt, txt_mods[0], modulation_dims_txt), slice(texts)),
     ]
-    parts, head = block._modules, width // block.num_heads
+    parts = block._modules
 
-    joint = img.new_empty((items, texts + img.shape[1], 3 * width))
+    joint, in_order = img.new_empty((items, texts + img.shape[1], 3 * width)), list[Stream]()
     for name, x, (mod, _), entries, tokens in streams:
-        attention, qkv = parts[f"{name}_attn"], joint[:, tokens]
+        attention = parts[f"{name}_attn"]
         source = Prologue(x, norm_of(parts[f"{name}_norm1"], x), mod.scale, mod.shift, entries)
-        linear(attention.qkv.layer, source, out=qkv)
+        linear(attention.qkv.layer, source, out=joint[:, tokens])
         norms = attention.norm.query_norm, attention.norm.key_norm
-        turn(qkv.chunk(3, dim=2)[:2], norms, head, heads_first_rope(pe, tokens))
-    attended = _attend(block, joint, attn_mask, transformer_options)
-    del joint, qkv
+        in_order.insert(0, Stream(norms, heads_first_rope(pe, tokens), tokens))
+    qkv = list(joint.chunk(3, dim=2))
+    del joint
+    attended = _attend(block, qkv, in_order, attn_mask, transformer_options)
 
     results = []
     for name, x, (first, second), entries, tokens in streams:
@@ -79,10 +81,9 @@ def single_block(
     width, entries = x.shape[2], _entries(x, mod, modulation_dims)
     source = Prologue(x, norm_of(block.pre_norm, x), mod.scale, mod.shift, entries)
     (both,) = linears([block.linear1.layer], source)
-    qkv, hidden = both[..., : 3 * width], both[..., 3 * width :]
+    qkv, hidden = list(both[..., : 3 * width].chunk(3, dim=2)), both[..., 3 * width :]
     norms = block.norm.query_norm, block.norm.key_norm
-    turn(qkv.chunk(3, dim=2)[:2], norms, width // block.num_heads, heads_first_rope(pe))
-    attended = _attend(block, qkv, attn_mask, transformer_options)
+    attended = _attend(block, qkv, [Stream(norms, heads_first_rope(pe))], attn_mask, transformer_options)
 
     if isinstance(block.mlp_act, torch.nn.GELU):
         source = Prologue(hidden, activation="gelu", lead=attended)
@@ -92,10 +93,11 @@ def single_block(
     return _finite(linear(block.linear2.layer, source, Residual(x, mod.gate, entries)))
 
 
-def _attend(block: Any, qkv: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
-    heads = block.num_heads
-    split = by_heads(qkv.chunk(3, dim=2), heads, block.hidden_size // heads)
-    return attend(sys.modules["comfy.ldm.flux.math"], block, split, heads, options, mask=mask)
+def _attend(
+    block: Any, qkv: list[Tensor], streams: list[Stream], mask: Tensor | None, options: dict[str, Any]
+) -> Tensor:
+    host, head = sys.modules["comfy.ldm.flux.math"], block.hidden_size // block.num_heads
+    return self_attention(host, block, qkv, head, streams, options, mask=mask)
 
 
 def _entries(x: Tensor, mod: Any, spans: Spans) -> Tensor | None:

@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....quant.attention import Codes, Heads, Int8Attention, sampled_tokens
 from ....quant.fusion import Prologue, Residual, Rope
 from ....runtime.fused import feed_forward, linear, linear_of_pieces, runs_of_tokens
+from ..attention.override import attention_of
+from .attending import Stream, attend, attends_row_by_row, by_heads, self_attention
 from .family import Family, Samples
-from .vocabulary import attend, attends_row_by_row, by_heads, entries_of, norm_of, require, turn
+from .vocabulary import entries_of, norm_of, require, turn
 
 _HOST = "comfy.ldm.minimax.model"
 # Two halves and their codes take as much as the whole.
@@ -33,14 +36,11 @@ def block_forward(
     shift1, scale1, gate1, shift2, scale2, gate2 = (
         table.to(x.dtype)[None] for table in block.adaln_proj(t_emb)
     )
-    entries, heads, head = entries_of(x, scale1, mod_segments), attention.heads, attention.head_dim
+    entries = entries_of(x, scale1, mod_segments)
 
     source = Prologue(x, norm_of(block.norm1, x), scale1, shift1, entries)
-    qkv = list(linear(attention.qkv_proj.layer, source).chunk(3, dim=2))
     rope = None if rope_freqs is None else Rope(rope_freqs, split=True)
-    turn(qkv[:2], (attention.q_norm, attention.k_norm), head, rope)
-    qkv = by_heads(qkv, heads, head)
-    attended = _attend(attention, qkv, transformer_options)
+    attended = _attend(attention, source, rope, transformer_options)
     middle = linear_of_pieces(attention.out_proj.layer, attended, Residual(x, gate1, entries))
 
     # The result goes into x, as in the host. A new tensor would come to lie in the gap that q, k and v left,
@@ -50,17 +50,55 @@ def block_forward(
     return x[0]
 
 
-def _attend(attention: Any, qkv: list[Tensor], options: dict[str, Any]) -> Iterator[tuple[slice, Tensor]]:
-    """A long clip's peak is here, so its queries go in pieces. `qkv` is emptied."""
-    host, (_, heads, tokens, head) = sys.modules[_HOST], qkv[0].shape
+def _attend(
+    attention: Any, source: Prologue, rope: Rope | None, options: dict[str, Any]
+) -> Iterator[tuple[slice, Tensor]]:
+    """A long clip's peak is here. So its int8 codes are made in pieces, or its exact queries go in pieces."""
+    host, heads, head, x = sys.modules[_HOST], attention.heads, attention.head_dim, source.x
+    norms, shape = (attention.q_norm, attention.k_norm), (*x.shape[:2], heads, head)
     # Twice a row's result, so that the pieces are small beside the codes that they become.
-    runs = runs_of_tokens(tokens, 2 * heads * head * qkv[0].itemsize)
-    if len(runs) < _FEWEST_PIECES or not attends_row_by_row(host, attention, qkv, options):
-        yield slice(None), attend(host, attention, qkv, heads, options, mask=None)
+    runs, ours = runs_of_tokens(shape[1], 2 * heads * head * x.itemsize), attention_of(options)
+    is_long = len(runs) >= _FEWEST_PIECES
+    if plan := is_long and ours and ours.settled(attention, shape, shape, x.dtype):
+        yield slice(None), _codes_in_pieces(plan, attention, source, rope).attend()
         return
+
+    qkv = list(linear(attention.qkv_proj.layer, source).chunk(3, dim=2))
+    if not is_long or not attends_row_by_row(host, attention, by_heads(qkv, heads, head), options):
+        yield (
+            slice(None),
+            self_attention(host, attention, qkv, head, [Stream(norms, rope)], options, mask=None),
+        )
+        return
+    turn(qkv[:2], norms, head, rope)
+    qkv = by_heads(qkv, heads, head)
     for rows in runs:
         yield rows, attend(host, attention, [qkv[0][:, :, rows], *qkv[1:]], heads, options, mask=None)
     qkv.clear()
+
+
+def _codes_in_pieces(plan: Int8Attention, attention: Any, source: Prologue, rope: Rope | None) -> Codes:
+    """Only v is ever whole in floats, until its ranges are known."""
+    x, entries, layer = source.x, source.entries, attention.qkv_proj.layer
+    tokens, by_head = x.shape[1], (attention.heads, attention.head_dim)
+    q_norm, k_norm = norm_of(attention.q_norm, x), norm_of(attention.k_norm, x)
+
+    def project(rows: slice) -> tuple[Heads, Heads, Tensor]:
+        piece = source._replace(x=x[:, rows], entries=None if entries is None else entries[rows].contiguous())
+        q, k, v = linear(layer, piece).unflatten(2, (3, *by_head)).unbind(2)
+        own = rope and rope.of_tokens(rows)
+        return Heads(q, q_norm, own), Heads(k, k_norm, own), v
+
+    layer.expect_repeats()
+    codes = plan.start(*project(sampled_tokens(tokens))[:2], tokens, tokens)
+    values = x.new_empty((1, tokens, *by_head))
+    for rows in runs_of_tokens(tokens, layer.shape[0] * x.itemsize):
+        q, k, values[:, rows] = project(rows)
+        codes.add_queries(q, rows.start)
+        codes.add_keys(k, rows.start)
+        del q, k  # or the next piece would be made beside them
+    codes.add_values(values)
+    return codes
 
 
 def final_forward(
@@ -111,6 +149,6 @@ def _samples(block: Any, draw: Samples) -> Iterator[dict[str, Any]]:
 
 
 FAMILIES = (
-    Family(f"{_HOST}.DiTBlock", block_forward, _samples, ("mlp", "attn.out_proj")),
+    Family(f"{_HOST}.DiTBlock", block_forward, _samples, ("mlp", "attn.qkv_proj", "attn.out_proj")),
     Family(f"{_HOST}.FinalLayer", final_forward, _final_samples, ("video_out",)),
 )

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ....quant.fusion import Norm, Prologue, Residual
 from ....runtime.fused import feed_forward, linear, linears
+from .attending import Stream, self_attention
 from .family import Family, Samples
-from .vocabulary import attend, by_heads, heads_first_rope, on, turn, with_references
+from .vocabulary import heads_first_rope, on, with_references
 
 
 def block_forward(
@@ -45,15 +46,13 @@ def _forward(
 ) -> Tensor:
     scale1, shift1, gate1, scale2, shift2, gate2 = modulations
     attention, mlp = block.attn, block.mlp
-    heads, head = attention.heads, attention.headdim
 
     layers = [attention.wq.layer, attention.wk.layer, attention.wv.layer, attention.gate.layer]
     *qkv, gates = linears(layers, Prologue(x, _norm(block.prenorm, x), scale1, shift1, entries))
     norms = _norm(attention.qknorm.qnorm, x), _norm(attention.qknorm.knorm, x)
-    turn(qkv[:2], norms, head, heads_first_rope(freqs))
-    qkv = by_heads(qkv, heads, head)
-    host = sys.modules["comfy.ldm.krea2.model"]
-    attended = attend(host, attention, qkv, heads, options, "optimized_attention_masked", mask=mask)
+    host, function = sys.modules["comfy.ldm.krea2.model"], "optimized_attention_masked"
+    streams = [Stream(norms, heads_first_rope(freqs))]
+    attended = self_attention(host, attention, qkv, attention.headdim, streams, options, function, mask=mask)
     source = Prologue(gates, activation="sigmoid", times=attended)
     x = linear(attention.wo.layer, source, Residual(x, gate1, entries))
     del attended, gates

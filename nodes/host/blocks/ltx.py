@@ -11,10 +11,13 @@ from torch import Tensor
 
 from ....quant.fusion import Norm, Prologue, Residual, Rope
 from ....runtime.fused import feed_forward, linear, linears
+from .attending import Stream, attend, preference_of, self_attention
 from .family import Family, Samples
-from .vocabulary import attend, entries_in_runs, on, preference_of, turn
+from .vocabulary import entries_in_runs, on, turn
 
+_BASE, _FUNCTION = "comfy.ldm.lightricks.model", "comfy.ldm.modules.attention.optimized_attention"
 _NORM = Norm(1e-6)
+_MOST_SUMMED = 512
 #: The host's table of rotations, and whether it is split.
 Pe = tuple[Tensor, bool] | None
 
@@ -27,9 +30,13 @@ class _Modulations:
             (timestep, 1) if isinstance(timestep, Tensor) else (timestep.data, timestep.patches_per_frame)
         )
         self._own, self._values = on(x, own), values.reshape(len(x), values.shape[1], len(own), -1)
+        # One sum serves all the rows, unless it would be as long as the clip.
+        self._sums = self._own + self._values if values.shape[1] <= _MOST_SUMMED else None
         self.entries = None if values.shape[1] == 1 else entries_in_runs(x, run)
 
     def rows(self, start: int, stop: int) -> tuple[Tensor, ...]:
+        if self._sums is not None:
+            return self._sums[:, :, start:stop].unbind(2)
         return (self._own[start:stop] + self._values[:, :, start:stop]).unbind(2)
 
 
@@ -165,6 +172,10 @@ def _attention(
 
     if keys is None and options.get("stg_skip_self_attn", False):
         attended = qkv[2]
+    elif keys is None and mask is None:
+        host, streams = sys.modules[_BASE], [Stream(norms, pe and Rope(*pe))]
+        more = {"mask": None, "attn_precision": attention.attn_precision}
+        attended = self_attention(host, attention, qkv, head, streams, options, _FUNCTION, False, **more)
     else:
         if keys is None:
             turn(qkv[:2], norms, head, pe and Rope(*pe))
@@ -173,23 +184,22 @@ def _attention(
             turn(qkv[1:2], norms[1:], head, pe and Rope(*(key_pe or pe)))
         attended = _attend(attention, qkv, mask, options)
     del qkv
-    source = Prologue(attended, times=None if logits is None else torch.sigmoid(logits).mul_(2))
+    source = Prologue(attended, times=logits, logits=True)
     return linear(attention.to_out[0].layer, source, residual, None if keys is None else residual.x)
 
 
 def _attend(attention: Any, qkv: list[Tensor], mask: Any, options: dict[str, Any]) -> Tensor:
-    host, heads = sys.modules["comfy.ldm.lightricks.model"], attention.heads
+    host, heads = sys.modules[_BASE], attention.heads
     more = {"attn_precision": attention.attn_precision}
     if mask is None or isinstance(mask, Tensor):
-        name = "comfy.ldm.modules.attention.optimized_attention"
-        return attend(host, attention, qkv, heads, options, name, mask=mask, **more)
+        return attend(host, attention, qkv, heads, options, _FUNCTION, mask=mask, **more)
     more |= preference_of(attention)
     attended: Tensor = host._attention_with_guide_mask(*qkv, heads, mask, transformer_options=options, **more)
     return attended
 
 
 def _samples(block: Any, draw: Samples) -> Iterator[dict[str, Any]]:
-    host, base = sys.modules["comfy.ldm.lightricks.av_model"], sys.modules["comfy.ldm.lightricks.model"]
+    host, base = sys.modules["comfy.ldm.lightricks.av_model"], sys.modules[_BASE]
     (rows, video), audio = block.scale_shift_table.shape, block.audio_scale_shift_table.shape[1]
 
     def call(split: bool, frame: int | None) -> dict[str, Any]:

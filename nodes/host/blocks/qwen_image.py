@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ....quant.fusion import Prologue, Residual
 from ....runtime.fused import feed_forward, linear, linears
+from .attending import Stream, self_attention
 from .family import Family, Samples
-from .vocabulary import attend, by_heads, heads_first_rope, norm_of, turn, with_references
+from .vocabulary import heads_first_rope, norm_of, with_references
 
 # For each stream: its layers for q, k and v, and its norms for q and k.
 _NAMES = {
@@ -42,21 +43,19 @@ def block_forward(
     parts, heads, head = block._modules, attention.heads, attention.dim_head
 
     qkv = [img.new_empty((items, tokens, heads * head)) for _ in range(3)]
+    in_order: list[Stream] = []
     for name, x, (shift, scale, *_), entries, own, _ in streams:
         layers, norms = ([attention._modules[part] for part in names] for names in _NAMES[name])
         source = Prologue(x, norm_of(parts[f"{name}_norm1"], x), scale, shift, entries)
-        outs = linears([each.layer for each in layers], source, [tensor[:, own] for tensor in qkv])
-        turn(outs[:2], norms, head, heads_first_rope(image_rotary_emb, own))
-    del outs
+        linears([each.layer for each in layers], source, [tensor[:, own] for tensor in qkv])
+        in_order.insert(0, Stream(norms, heads_first_rope(image_rotary_emb, own), own))
 
     mask = None
     if encoder_hidden_states_mask is not None:
         mask = img.new_zeros((items, 1, tokens))
         mask[:, 0, :texts] = encoder_hidden_states_mask
-    qkv, host = by_heads(qkv, heads, head), sys.modules["comfy.ldm.qwen_image.model"]
-    attended = attend(
-        host, attention, qkv, heads, transformer_options, "optimized_attention_masked", mask=mask
-    )
+    host, function = sys.modules["comfy.ldm.qwen_image.model"], "optimized_attention_masked"
+    attended = self_attention(host, attention, qkv, head, in_order, transformer_options, function, mask=mask)
 
     results = []
     for name, x, (_, _, gate1, shift, scale, gate2), entries, own, projection in streams:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Sequence
-from types import ModuleType
 from typing import Any
 
 import comfy.model_management
@@ -13,8 +11,6 @@ from torch import Tensor, nn
 
 from ....quant.fusion import Norm, Rope
 from ....quant.ops import Unsupported, passes
-from ..attention.calls import is_exact
-from ..attention.override import HOOK, OWNER, attention_of
 
 
 def on(x: Tensor, parameter: Tensor) -> Tensor:
@@ -26,6 +22,8 @@ def on(x: Tensor, parameter: Tensor) -> Tensor:
 
 
 def norm_of(module: Any, x: Tensor) -> Norm:
+    if isinstance(module, Norm):
+        return module
     centered = isinstance(module, nn.LayerNorm)
     require(centered or isinstance(module, nn.RMSNorm), "it has a kind of norm that is not fused")
     weight, bias = module.weight, module.bias if centered else None
@@ -82,63 +80,9 @@ def with_references(
 
 def turn(tensors: Sequence[Tensor], norms: Sequence[Any], head: int, rope: Rope | None) -> None:
     """The norm and the rope of q, k or both, in place."""
-    own = [norm if isinstance(norm, Norm) else norm_of(norm, tensors[0]) for norm in norms]
-    passes.norm_and_rope(tensors, own, head, rope)
+    passes.norm_and_rope(tensors, [norm_of(norm, tensors[0]) for norm in norms], head, rope)
 
 
 def heads_first_rope(table: Tensor | None, tokens: slice = slice(None)) -> Rope | None:
     """From a table [items, 1, tokens, pairs, 2, 2]."""
     return None if table is None else Rope(table.transpose(1, 2)[:, tokens])
-
-
-def by_heads(tensors: Iterable[Tensor], heads: int, head: int) -> list[Tensor]:
-    """q, k and v as [items, heads, tokens, head]. Those with fewer heads have each repeated."""
-    result = []
-    for tensor in tensors:
-        split = tensor.unflatten(2, (-1, head))
-        if split.shape[2] != heads:
-            # Torch copies an element at a time, so the elements are made as wide as they can be.
-            wide = split.view(torch.complex128).unsqueeze(3).expand(-1, -1, -1, heads // split.shape[2], -1)
-            split = wide.contiguous().flatten(2, 3).view(tensor.dtype)
-        result.append(split.transpose(1, 2))
-    return result
-
-
-def preference_of(owner: nn.Module) -> dict[str, Any]:
-    """In newer hosts, a file can choose a block's attention."""
-    preferred = owner._modules.get("comfy_attention")
-    return {} if preferred is None else {"preferred_attention": preferred}
-
-
-def attends_row_by_row(
-    host: ModuleType, owner: nn.Module, qkv: list[Tensor], options: dict[str, Any]
-) -> bool:
-    """Whether queries may go in pieces. A sparse kernel needs their places; an 8-bit one redoes k and v."""
-    if ours := attention_of(options):
-        q, k = (each.transpose(1, 2).shape for each in qkv[:2])
-        return ours.takes_pieces(owner, q, k, qkv[0].dtype)
-    chosen = getattr(owner._modules.get("comfy_attention"), "function", bool(preference_of(owner)))
-    return is_exact(host.optimized_attention) and not chosen and HOOK not in options
-
-
-def attend(
-    host: ModuleType,
-    owner: nn.Module,
-    qkv: list[Any],
-    heads: int,
-    options: dict[str, Any],
-    name: str = "optimized_attention",
-    **more: Any,
-) -> Tensor:
-    """The attention that the host's file for this model would call, so that every override of it applies.
-
-    `qkv` is emptied, so that a kernel which quantizes them can free them before it makes its result.
-    """
-    container = getattr(host, "AttentionTensorContainer", None)
-    if qkv[0].ndim == 4:
-        more["skip_reshape"] = True
-    more |= preference_of(owner) | ({OWNER: owner} if attention_of(options) else {})
-    arguments = [container(tensor) for tensor in qkv] if container else qkv[:]
-    qkv.clear()
-    result: Tensor = operator.attrgetter(name)(host)(*arguments, heads, transformer_options=options, **more)
-    return result if result.stride(2) == 1 else result.contiguous()

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ....quant.fusion import Prologue, Residual, Rope
 from ....runtime.fused import feed_forward, linear, linears
+from .attending import Stream, attend, self_attention
 from .family import Family, Samples
-from .vocabulary import attend, entries_in_runs, norm_of, on, turn
+from .vocabulary import entries_in_runs, norm_of, on, turn
 
 _HOST = "comfy.ldm.wan.model"
 
@@ -33,8 +34,9 @@ def block_forward(
 
     source = Prologue(x, norm_of(block.norm1, x), scale1, shift1, entries)
     qkv = linears([attention.q.layer, attention.k.layer, attention.v.layer], source)
-    turn(qkv[:2], (attention.norm_q, attention.norm_k), attention.head_dim, Rope(freqs))
-    attended = attend(sys.modules[_HOST], attention, qkv, attention.num_heads, transformer_options)
+    host, head = sys.modules[_HOST], attention.head_dim
+    streams = [Stream((attention.norm_q, attention.norm_k), Rope(freqs))]
+    attended = self_attention(host, attention, qkv, head, streams, transformer_options, heads_first=False)
     x = linear(attention.o.layer, Prologue(attended), Residual(x, gate1, entries))
     del attended
 

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ....quant.fusion import Prologue, Residual, Rope
 from ....runtime.fused import feed_forward, linear
+from .attending import Stream, self_attention
 from .family import Family, Samples
-from .vocabulary import attend, by_heads, norm_of, turn, with_references
+from .vocabulary import norm_of, with_references
 
 
 def block_forward(
@@ -37,12 +38,9 @@ def block_forward(
     source = Prologue(x, norm_of(block.attention_norm1, x), scale1, None, entries)
     widths = [heads * head, *[attention.n_local_kv_heads * head] * 2]
     qkv = list(linear(attention.qkv.layer, source).split(widths, dim=2))
-    turn(qkv[:2], (attention.q_norm, attention.k_norm), head, Rope(freqs_cis))
-    qkv = by_heads(qkv, heads, head)
-    host = sys.modules["comfy.ldm.lumina.model"]
-    attended = attend(
-        host, attention, qkv, heads, transformer_options, "optimized_attention_masked", mask=x_mask
-    )
+    host, function = sys.modules["comfy.ldm.lumina.model"], "optimized_attention_masked"
+    streams = [Stream((attention.q_norm, attention.k_norm), Rope(freqs_cis))]
+    attended = self_attention(host, attention, qkv, head, streams, transformer_options, function, mask=x_mask)
     source, after = Prologue(attended, saturate=overflows), norm_of(block.attention_norm2, x)
     x = linear(attention.out.layer, source, Residual(x, gate1, entries), post_norm=after)
 

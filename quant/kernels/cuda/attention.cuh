@@ -40,6 +40,10 @@ INLINE float power_of_two(float exponent) {
 constexpr float LIFT = 80.0f, SLACK = 16.0f;
 static_assert(TILE_KEYS * 255 * 255 < 1 << 23);
 
+// Likewise, the bits of a tiny fp16 are its value in steps of 2^-24, so one conversion rounds and packs two
+// probabilities. This, 24 - log2(255), puts a tile's largest at 255 steps.
+constexpr float TO_BYTE = 16.0056466f;
+
 // A warp's STRIPS of 16 rows. In a strip's arrays, a thread's [4 j + 2 h + e] is row lane / 4 + 8 h, and
 // column 8 j + 2 (lane % 4) + e. Scores start from ROUNDER's bits with BIASED, which makes them floats already.
 template <int STRIPS, bool BIASED>
@@ -48,6 +52,7 @@ struct Softmax {
     using Bytes = u32[STRIPS][TILE_KEYS / 8];
 
     float sums[STRIPS][HEAD / 2] = {}, totals[STRIPS][2] = {};
+    float logits[STRIPS][TILE_KEYS / 2], peaks[STRIPS][2];  // of the tile at hand
     float query_scales[STRIPS][2], levels[STRIPS][2], weights[STRIPS][2];
 
     static INLINE u32 row_in_block(int strip, int h) {
@@ -62,9 +67,7 @@ struct Softmax {
         }
     }
 
-    // Turns a tile's scores into the left operand of the second product.
-    INLINE void weigh(const Scores& scores, const float2* key_notes, Bytes& bytes) {
-        float logits[STRIPS][TILE_KEYS / 2], peaks[STRIPS][2];
+    INLINE void find_logits(const Scores& scores, const float2* key_notes) {
         UNROLL for (int j = 0; j < TILE_KEYS / 8; ++j) {
             const float4 notes = reinterpret_cast<const float4*>(key_notes)[4 * j + threadIdx.x % 4];
             UNROLL for (int i = 0; i < 4 * STRIPS; ++i) {
@@ -76,32 +79,43 @@ struct Softmax {
                 peaks[strip][h] = j || i % 2 ? larger(peaks[strip][h], logit) : logit;
             }
         }
-        bool rises = false;
         UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
             float& peak = peaks[i / 2][i % 2];
             peak = larger(peak, __shfl_xor_sync(ALL_LANES, peak, 1));
             peak = larger(peak, __shfl_xor_sync(ALL_LANES, peak, 2));
-            rises |= peak - levels[i / 2][i % 2] > SLACK;
+            peak = __fadd_ru(peak, TO_BYTE);
         }
-        if (__any_sync(ALL_LANES, rises)) raise_levels(peaks);
+    }
 
-        // A tile that is masked throughout gives bytes of no meaning, with a weight of zero.
+    // Makes the left operand of the second product. A tile that is masked throughout gives bytes of no meaning,
+    // with a weight of zero.
+    INLINE void weigh(const Scores& scores, const float2* key_notes, Bytes& bytes) {
+        find_logits(scores, key_notes);
+        bool rises = false;
         UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
             const int strip = i / 2, h = i % 2;
-            const auto byte = [&](int at) {
-                return fmaf(power_of_two(logits[strip][at + 2 * h] - peaks[strip][h]), 255.0f, ROUNDER);
+            const auto pair = [&](int at) {
+                const float *two = logits[strip] + at + 2 * h, peak = peaks[strip][h];
+                return F16::pack_pair(power_of_two(two[0] - peak), power_of_two(two[1] - peak));
             };
-            u32 total = 0;
             UNROLL for (int j = 0; j < TILE_KEYS / 16; ++j) {
-                bytes[strip][2 * j + h] = low_bytes(byte(8 * j), byte(8 * j + 1), byte(8 * j + 4), byte(8 * j + 5));
-                total = __dp4a(bytes[strip][2 * j + h], 0x01010101u, total);
+                bytes[strip][2 * j + h] = __byte_perm(pair(8 * j), pair(8 * j + 4), 0x6420);
+                asm volatile("" : "+r"(bytes[strip][2 * j + h]));  // or the work would sink below the branch
             }
+            rises |= peaks[strip][h] - levels[strip][h] > SLACK;
+        }
+        // The branch comes last, so that one row's exponentials can overlap the search for the next row's peak.
+        if (__any_sync(ALL_LANES, rises)) raise_levels();
+        UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
+            const int strip = i / 2, h = i % 2;
+            u32 total = 0;
+            UNROLL for (int j = h; j < TILE_KEYS / 8; j += 2) total = __dp4a(bytes[strip][j], 0x01010101u, total);
             weights[strip][h] = power_of_two(peaks[strip][h] - levels[strip][h] + LIFT);
             totals[strip][h] = fmaf(__uint_as_float(total), weights[strip][h], totals[strip][h]);
         }
     }
 
-    INLINE void raise_levels(const float (&peaks)[STRIPS][2]) {
+    INLINE void raise_levels() {
         UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
             const int strip = i / 2, h = i % 2;
             // Each row decides for itself, so that its bits do not depend on its neighbours.
@@ -129,9 +143,8 @@ struct Softmax {
         UNROLL for (int run = 0; run < HEAD / 32; ++run) {
             const u32 channel = run * 32 + threadIdx.x % 4 * RUN;
             float2 coding[RUN];
-            UNROLL for (int c = 0; c < RUN; ++c) {
-                coding[c] = __ldg(reinterpret_cast<const float2*>(&p.ranges[task.key_matrix * HEAD + channel + c].step));
-            }
+            const Range* ranges = p.ranges + task.key_matrix * HEAD + channel;
+            UNROLL for (int c = 0; c < RUN; ++c) coding[c] = __ldg(reinterpret_cast<const float2*>(&ranges[c].step));
             UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
                 const int strip = i / 2, h = i % 2;
                 Run result;

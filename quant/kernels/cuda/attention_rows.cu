@@ -16,7 +16,6 @@ struct Params {
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
 constexpr int HEADS = COLUMNS / HEAD, LANES = HEAD / RUN;
-constexpr float LOG2_E = 1.4426950409f;
 
 // Eight times a Hadamard rotation of each 64 channels. Every step pairs a bit of the register with a bit of the
 // lane, and so takes one shuffle for two values.
@@ -47,6 +46,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attention_rows(con
             return load_run<IN>(p.survey, first + in_head());
         };
         Run& run = runs[i];
+        // A block may take either this way or that through floats, and must get the same bits.
+        if (NORM_SPAN) run = IN::unpack(IN::pack(run));
         const Run centre = surveyed(KEYS ? KEY_CENTRE : QUERY_CENTRE);
         UNROLL for (int j = 0; j < RUN; ++j) run[j] -= centre[j];
 

@@ -5,6 +5,7 @@
 
 constexpr int STRIPS = 2;
 static_assert(TILE_KEYS == VALUE_KEYS && TILE_ROWS == THREADS / WARP * STRIPS * 16 && PADDING % TILE_ROWS == 0);
+static_assert(STAGES == 2);
 
 struct Stage {
     u8 keys[TILE_KEYS * HEAD], values[HEAD * TILE_KEYS];
@@ -31,28 +32,27 @@ using Rows32 = Softmax<STRIPS, true>;
 DEFINE_PRODUCT(signed_product, "s8")
 DEFINE_PRODUCT(unsigned_product, "u8")
 
+// The source is the thread's own first chunk, so that the others are at constant distances from it.
 template <int BYTES>
-INLINE void fetch(const void* destination, const void* source) {
-    const u32 own = threadIdx.x * CHUNK_BYTES;
+INLINE void fetch(u32 destination, const u8* source) {
     UNROLL for (int first = 0; first < BYTES; first += THREADS * CHUNK_BYTES) {
-        if (BYTES % (THREADS * CHUNK_BYTES) && own + first >= BYTES) break;
-        copy_async(shared_address(destination) + own + first, static_cast<const u8*>(source) + own + first, true);
+        if (BYTES % (THREADS * CHUNK_BYTES) == 0 || threadIdx.x * CHUNK_BYTES + first < BYTES) {
+            copy_async(destination + first, source + first, true);
+        }
     }
 }
 
+// Each address is the lane's in the first 32 bytes of its row. The swizzle makes the others an xor away.
 INLINE void score(Rows32::Scores& scores, u32 queries, u32 keys) {
-    const u32 lane = threadIdx.x % WARP, start = __float_as_uint(ROUNDER);
-    const u32 query_row = threadIdx.x / WARP * STRIPS * 16 + lane % 16;
+    const u32 start = __float_as_uint(ROUNDER);
     UNROLL for (int byte = 0; byte < HEAD; byte += 32) {
         u32 q[STRIPS][4];
         UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
-            const u32 at = queries + swizzled<HEAD>(query_row, byte + lane / 16 * 16) + strip * 16 * HEAD;
-            load_matrices(at, q[strip][0], q[strip][1], q[strip][2], q[strip][3]);
+            load_matrices((queries ^ byte) + strip * 16 * HEAD, q[strip][0], q[strip][1], q[strip][2], q[strip][3]);
         }
         UNROLL for (int key = 0; key < TILE_KEYS; key += 16) {
             u32 k[4];
-            const u32 at = keys + swizzled<HEAD>(lane / 16 * 8 + lane % 8, byte + lane / 8 % 2 * 16) + key * HEAD;
-            load_matrices(at, k[0], k[1], k[2], k[3]);
+            load_matrices((keys ^ byte) + key * HEAD, k[0], k[1], k[2], k[3]);
             UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
                 u32* const d = scores[i % STRIPS] + key / 2 + i / STRIPS * 4;
                 const u32 *a = q[i % STRIPS], *b = k + i / STRIPS * 2;
@@ -63,17 +63,21 @@ INLINE void score(Rows32::Scores& scores, u32 queries, u32 keys) {
     }
 }
 
+// Each 8 channels are added once the next have been started, so that no sum is waited for.
 INLINE void add_values(Rows32& softmax, const Rows32::Bytes& bytes, u32 values) {
-    const u32 lane = threadIdx.x % WARP;
-    UNROLL for (int channel = 0; channel < HEAD; channel += 8) {
-        u32 v[4];
-        const u32 at = values + swizzled<VALUE_KEYS>(lane % 8, lane / 8 * 16) + channel * VALUE_KEYS;
-        load_matrices(at, v[0], v[1], v[2], v[3]);
-        UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
-            u32 d[4];
-            unsigned_product(d, bytes[strip], v, 0, 0, 0, 0);
-            unsigned_product(d, bytes[strip] + 4, v + 2, d[0], d[1], d[2], d[3]);
-            softmax.add(strip, channel / 2, d);
+    u32 products[HEAD / 8][STRIPS][4];
+    UNROLL for (int part = 0; part <= HEAD / 8; ++part) {
+        if (part < HEAD / 8) {
+            u32 v[4];
+            load_matrices(values + part * 8 * VALUE_KEYS, v[0], v[1], v[2], v[3]);
+            UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
+                u32* const d = products[part][i % STRIPS];
+                if (i < STRIPS) unsigned_product(d, bytes[i % STRIPS], v, 0, 0, 0, 0);
+                else unsigned_product(d, bytes[i % STRIPS] + 4, v + 2, d[0], d[1], d[2], d[3]);
+            }
+        }
+        UNROLL for (int strip = 0; strip < STRIPS && part; ++strip) {
+            softmax.add(strip, 4 * (part - 1), products[part - 1][strip]);
         }
     }
 }
@@ -82,28 +86,39 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_sm80(const Pa
     extern __shared__ __align__(128) u8 memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const Task task(p);
-    const auto fetch_tile = [&](u32 key) {
-        Stage& stage = shared.ring[key / TILE_KEYS % STAGES];
-        fetch<sizeof stage.keys>(stage.keys, p.keys + (task.first_key + key) * HEAD);
-        fetch<sizeof stage.values>(stage.values, p.values + (task.first_key + key) * HEAD);
-        fetch<sizeof stage.notes>(stage.notes, p.key_notes + task.first_key + key);
+    const u32 lane = threadIdx.x % WARP, own = threadIdx.x * CHUNK_BYTES;
+    const auto fetch_tile = [&](u32 key, const Stage& stage) {
+        const i64 first = task.first_key + key;
+        fetch<sizeof stage.keys>(shared_address(stage.keys) + own, p.keys + first * HEAD + own);
+        fetch<sizeof stage.values>(shared_address(stage.values) + own, p.values + first * HEAD + own);
+        const u8* notes = reinterpret_cast<const u8*>(p.key_notes + first);
+        fetch<sizeof stage.notes>(shared_address(stage.notes) + own, notes + own);
         commit_copies();
     };
-    fetch<sizeof shared.queries>(shared.queries, p.queries + task.first_query * HEAD);
-    fetch_tile(0);
+    fetch<sizeof shared.queries>(shared_address(shared.queries) + own, p.queries + task.first_query * HEAD + own);
+    fetch_tile(0, shared.ring[0]);
 
+    const u32 query_row = threadIdx.x / WARP * STRIPS * 16 + lane % 16;
+    const u32 in_queries = shared_address(shared.queries) + swizzled<HEAD>(query_row, lane / 16 * 16);
+    const u32 in_keys = swizzled<HEAD>(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 16);
+    const u32 in_values = swizzled<VALUE_KEYS>(lane % 8, lane / 8 * 16);
     Rows32 softmax(p, task);
+    u32 key = 0;
 #pragma unroll 1
-    for (u32 key = 0; key < p.padded_keys; key += TILE_KEYS) {
+    do {
         // Past this barrier the tile has arrived, and every warp has left the other stage.
         await_copies<0>();
-        if (key + TILE_KEYS < p.padded_keys) fetch_tile(key + TILE_KEYS);
-        const Stage& stage = shared.ring[key / TILE_KEYS % STAGES];
+        const u32 place = key / TILE_KEYS % STAGES;
+        const Stage& stage = shared.ring[place];
         Rows32::Scores scores;
         Rows32::Bytes bytes;
-        score(scores, shared_address(shared.queries), shared_address(stage.keys));
+        score(scores, in_queries, shared_address(stage.keys) + in_keys);
+        // The last tile is fetched twice, since a branch here would part the products from the softmax.
+        key += TILE_KEYS;
+        fetch_tile(min(key, p.padded_keys - TILE_KEYS), shared.ring[place ^ 1]);
         softmax.weigh(scores, stage.notes, bytes);
-        add_values(softmax, bytes, shared_address(stage.values));
-    }
+        add_values(softmax, bytes, shared_address(stage.values) + in_values);
+    } while (key < p.padded_keys);
     softmax.write(p, task);
+    await_copies<0>();
 }

@@ -23,9 +23,9 @@ static_assert(sizeof(Shared) == SHARED_BYTES);
 using Rows16 = Softmax<1, false>;
 
 // An asm statement must spell out every register. The first step of a product only writes them.
-#define EIGHT(KIND, d, i) \
-    KIND(d[i]), KIND(d[i + 1]), KIND(d[i + 2]), KIND(d[i + 3]), KIND(d[i + 4]), KIND(d[i + 5]), KIND(d[i + 6]), KIND(d[i + 7])
-#define THIRTY_TWO(KIND, d, i) EIGHT(KIND, d, i), EIGHT(KIND, d, i + 8), EIGHT(KIND, d, i + 16), EIGHT(KIND, d, i + 24)
+#define FOUR(KIND, d, i) KIND(d[i]), KIND(d[i + 1]), KIND(d[i + 2]), KIND(d[i + 3])
+#define SIXTEEN(KIND, d, i) FOUR(KIND, d, i), FOUR(KIND, d, i + 4), FOUR(KIND, d, i + 8), FOUR(KIND, d, i + 12)
+#define THIRTY_TWO(KIND, d, i) SIXTEEN(KIND, d, i), SIXTEEN(KIND, d, i + 16)
 #define FIRST_32                                                                  \
     "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, " \
     "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -33,14 +33,16 @@ using Rows16 = Softmax<1, false>;
     "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
     "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
-#define SCORE_STEP(KIND, KEEP, d, q, k)                                                                   \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" FIRST_32 ", " NEXT_32 "}, %64, %65, " KEEP ";" \
-                 : THIRTY_TWO(KIND, d, 0), THIRTY_TWO(KIND, d, 32)                                        \
+#define SCORE_STEP(KIND, KEEP, d, q, k)                              \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8" \
+                 " {" FIRST_32 ", " NEXT_32 "}, %64, %65, " KEEP ";" \
+                 : THIRTY_TWO(KIND, d, 0), THIRTY_TWO(KIND, d, 32)   \
                  : "l"(q), "l"(k))
-#define VALUE_STEP(KIND, KEEP, d, a, v)                                                                   \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.u8.u8 {" FIRST_32 "}, {%32, %33, %34, %35}, %36, " KEEP ";" \
-                 : THIRTY_TWO(KIND, d, 0)                                                                 \
-                 : "r"((a)[0]), "r"((a)[1]), "r"((a)[2]), "r"((a)[3]), "l"(v))
+#define VALUE_STEP(KIND, KEEP, d, a, v)                                  \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.u8.u8"      \
+                 " {" FIRST_32 "}, {%32, %33, %34, %35}, %36, " KEEP ";" \
+                 : THIRTY_TWO(KIND, d, 0)                                \
+                 : FOUR("r", (a), 0), "l"(v))
 
 INLINE void score(u32 (&scores)[TILE_KEYS / 2], u64 queries, u64 keys) {
     begin_wgmmas();

@@ -26,7 +26,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_values(const Par
     Words<2 * IN::BYTES> packed[TILES][4];
     UNROLL for (int i = 0; i < TILES * 4; ++i) {
         const u32 key = first_key + i / 4 * VALUE_KEYS + word / 4 * 16 + i % 4 / 2 * 8 + word % 4 * 2 + i % 2;
-        packed[i / 4][i % 4] = load_words<IN>(p.values.at(block.item, min(key, p.keys - 1), head) + channel * IN::BYTES);
+        const u8* row = p.values.at(block.item, min(key, p.keys - 1), head);
+        packed[i / 4][i % 4] = load_words<IN>(row + channel * IN::BYTES);
     }
 
     if (threadIdx.x < HEAD) {

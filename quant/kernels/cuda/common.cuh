@@ -15,6 +15,7 @@ using i64 = long long;
 
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xFFFFFFFFu;
+constexpr float LOG2_E = 1.4426950409f;
 
 // Each thread works on a run of 8 neighbours in a row: 16 bytes of bf16, the widest access there is.
 // A warp's runs form a strip, which is also the largest ConvRot group.

@@ -75,7 +75,8 @@ INLINE void sync_cluster() {
 // A dense run of bytes, which needs no map.
 INLINE void load_bulk(u32 destination, const void* source, u32 bytes, Barrier done) {
     asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination),
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1], %2, [%3];" ::"r"(destination),
         "l"(source), "r"(bytes), "r"(done.address)
         : "memory");
 }

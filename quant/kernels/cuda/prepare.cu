@@ -31,9 +31,11 @@ static_assert(!(NORM_KIND && LEAD_COLUMNS), "a norm would span the lead");
 
 using Runs = Run[RUNS];
 
+INLINE u32 from_first(int run) { return run % 2 * 32 + run / 2 * 128; }
+
 INLINE u32 column(int run) {
     const u32 lane = threadIdx.x % STRIP_LANES;
-    return threadIdx.x / STRIP_LANES * STRIP + lane % 4 * RUN + run % 2 * 32 + lane / 4 * 64 + run / 2 * 128;
+    return threadIdx.x / STRIP_LANES * STRIP + lane % 4 * RUN + lane / 4 * 64 + from_first(run);
 }
 
 // Where LIMIT falls between strips, the compiler is shown that a thread's runs all give the same answer.
@@ -46,6 +48,19 @@ INLINE bool is_before(int run) {
 // The run's column in x. Other runs read something valid, which keeps the loads free of branches.
 INLINE u32 own_column(int run) {
     return is_before<COLUMNS>(run) && !is_before<LEAD_COLUMNS>(run) ? column(run) - LEAD_COLUMNS : 0;
+}
+
+// In whole strips, a thread's runs lie at fixed distances from its first, and one address serves all four.
+constexpr bool WHOLE_STRIPS = COLUMNS % STRIP == 0 && LEAD_COLUMNS % STRIP == 0;
+
+template <class Column>
+INLINE Run load_at(const void* row, Column column_of, int run) {
+    if constexpr (!WHOLE_STRIPS) return load_run<IN>(row, column_of(run));
+    else return load_run<IN>(static_cast<const u8*>(row) + column_of(0) * IN::BYTES, from_first(run));
+}
+
+INLINE Run load_own(const void* row, int run) {
+    return load_at(row, [](int i) { return own_column(i); }, run);
 }
 
 INLINE Run shifted(Run run, const Run& offsets) {
@@ -70,12 +85,12 @@ INLINE void normalize(Runs& runs, const Params& p) {
     const float factor = rsqrtf(mean_of<1>(runs, [](const Run& r) { return sum_of_squares(r); }) + p.eps);
     UNROLL for (int i = 0; i < RUNS; ++i) {
         runs[i] = runs[i] * factor;
-        if (HAS_WEIGHT) runs[i] = scaled<WEIGHT_PLUS_ONE>(runs[i], load_run<IN>(p.weight, own_column(i)));
-        if (HAS_BIAS) runs[i] = shifted(runs[i], load_run<IN>(p.bias, own_column(i)));
+        if (HAS_WEIGHT) runs[i] = scaled<WEIGHT_PLUS_ONE>(runs[i], load_own(p.weight, i));
+        if (HAS_BIAS) runs[i] = shifted(runs[i], load_own(p.bias, i));
     }
 }
 
-// 1 / (1 + 2^exponent). The hardware's tanh would be one instruction less, but is coarser than an fp16.
+// 1 / (1 + 2^exponent). The hardware's tanh is coarser than an fp16.
 INLINE float logistic(float exponent) {
     float result;
     asm("{ .reg .f32 t; ex2.approx.ftz.f32 t, %1; add.f32 t, t, 0f3F800000; rcp.approx.ftz.f32 %0, t; }"
@@ -85,7 +100,15 @@ INLINE float logistic(float exponent) {
 }
 
 INLINE float activate(float x) {
-    constexpr float LOG2_E = 1.4426950409f, LINEAR = -2 * 0.7978845608f * LOG2_E, CUBIC = 0.044715f * LINEAR;
+    constexpr float LINEAR = -2 * 0.7978845608f * LOG2_E, CUBIC = 0.044715f * LINEAR;
+    if constexpr (!WRITES_FLOATS && (ACTIVATION == GELU || ACTIVATION == SILU)) {
+        // Eight bits cannot tell the hardware's tanh from the logistic, which takes its scarcest unit twice.
+        constexpr float TO_TANH = -0.5f / LOG2_E;
+        const float half = 0.5f * x;
+        float slope = ACTIVATION == GELU ? x * fmaf(x * x, CUBIC * TO_TANH, LINEAR * TO_TANH) : half;
+        asm("tanh.approx.f32 %0, %0;" : "+f"(slope));
+        return fmaf(half, slope, half);
+    }
     if constexpr (ACTIVATION == GELU) return x * logistic(x * fmaf(x * x, CUBIC, LINEAR));
     if constexpr (ACTIVATION == SILU) return x * logistic(x * -LOG2_E);
     if constexpr (ACTIVATION == SIGMOID) return logistic(x * -LOG2_E);
@@ -93,9 +116,12 @@ INLINE float activate(float x) {
 }
 
 // One factor may serve the TIMES_SPAN columns of a head.
-INLINE Run load_factors(const u8* row, u32 column) {
-    if constexpr (TIMES_SPAN > 1) return Run{} + load_one<IN>(row, column / TIMES_SPAN);
-    else return load_run<IN>(row, column);
+INLINE Run load_factors(const u8* row, int index) {
+    const auto factor = [](float stored) { return LOGITS ? 2.0f * logistic(stored * -LOG2_E) : stored; };
+    if constexpr (TIMES_SPAN > 1) return Run{} + factor(load_one<IN>(row, own_column(index) / TIMES_SPAN));
+    Run run = load_own(row, index);
+    UNROLL for (int i = 0; i < RUN; ++i) run[i] = factor(run[i]);
+    return run;
 }
 
 // One base-4 digit of ConvRot is out[i ^ 3] = (x[0] + x[1] + x[2] + x[3]) - 2 x[i]. Each result stays where
@@ -149,13 +175,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) prepare(const Para
     const Token token(blockIdx.x, p.tokens);
     const u8 *x = p.x.at(token.item, token.row), *lead = p.lead.at(token.item, token.row);
     const u8 *x_row = p.residual.x_row(blockIdx.x), *gate_row = p.residual.gate_row(blockIdx.x);
+    const int entry = p.entries ? __ldg(p.entries + token.row) : 0;
+    const u8 *scales = p.scale.at(token.item, entry), *shifts = p.shift.at(token.item, entry);
 
     Runs runs, factors;
     Addend<IN> addends[RUNS];
     UNROLL for (int i = 0; i < RUNS; ++i) {
         const bool leads = is_before<LEAD_COLUMNS>(i);
-        runs[i] = load_run<IN>(leads ? lead : x, leads ? column(i) : own_column(i));
-        if (TIMES_SPAN) factors[i] = load_factors(p.times.at(token.item, token.row), own_column(i));
+        runs[i] = load_at(leads ? lead : x, [&](int run) { return leads ? column(run) : own_column(run); }, i);
+        if (TIMES_SPAN) factors[i] = load_factors(p.times.at(token.item, token.row), i);
         if (RESIDUAL) addends[i].read(p.residual, x_row, gate_row, own_column(i));
     }
 
@@ -163,8 +191,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) prepare(const Para
     UNROLL for (int i = 0; i < RUNS; ++i) {
         if (is_before<LEAD_COLUMNS>(i)) continue;
         Run& run = runs[i];
-        if (HAS_SCALE) run = scaled<true>(run, load_run<IN>(token.in_table(p.scale, p.entries), own_column(i)));
-        if (HAS_SHIFT) run = shifted(run, load_run<IN>(token.in_table(p.shift, p.entries), own_column(i)));
+        if (HAS_SCALE) run = scaled<true>(run, load_own(scales, i));
+        if (HAS_SHIFT) run = shifted(run, load_own(shifts, i));
         UNROLL for (int j = 0; j < RUN; ++j) {
             run[j] = TIMES_SPAN ? activate(run[j]) * factors[i][j] : activate(run[j]);
             if (SATURATE) run[j] = run[j] == run[j] ? clamp_magnitude(run[j], 65504.0f) : 0.0f;
