@@ -65,12 +65,7 @@ class Server(Client):
         if os.name == "nt":  # A link takes an administrator's rights there.
             self._command += ["--models-directory", str(models)]
             for folder in packs:
-                shutil.copytree(
-                    folder,
-                    base / "custom_nodes" / folder.name,
-                    ignore=_NOT_COPIED,
-                    copy_function=shutil.copyfile,
-                )
+                shutil.copytree(folder, base / "custom_nodes" / folder.name, ignore=_NOT_COPIED)
         else:
             (base / "models").symlink_to(models, target_is_directory=True)
             for folder in packs:
