@@ -51,7 +51,13 @@ def at_block(blocks, device, block, *_, **__):
         graph._comfy_active = False
 
 
-prefetch.cleanup_malloc_graph = end_recording
+def after_each_node(host_cleanup=prefetch.cleanup_prefetch_queues):
+    end_recording()
+    prefetch.MALLOC_GRAPH_USED = False
+    host_cleanup()
+
+
+prefetch.cleanup_malloc_graph, prefetch.cleanup_prefetch_queues = end_recording, after_each_node
 prefetch.make_prefetch_queue, prefetch.prefetch_queue_pop = before_blocks, at_block
 
 
@@ -122,8 +128,6 @@ class Record:
 
     def run(self, after):
         kept.clear()
-        end_recording()
-        prefetch.MALLOC_GRAPH_USED = False
         return {"ui": {"seen": [dict(seen)]}}
 
 

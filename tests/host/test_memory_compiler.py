@@ -2,16 +2,17 @@
 
 import importlib.util
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from paged_quant.benchmarks.harness import SAMPLING, Graph, write_adapter
+from paged_quant.benchmarks.harness import SAMPLING, TINY_MODELS, Graph, write_adapter
 from paged_quant.tests.host.support import Host, assert_same_bits
 
-pytestmark = [pytest.mark.comfy, pytest.mark.gpu]
+pytestmark = pytest.mark.comfy
 
-SIZE = SAMPLING["h3_tiny"]
+SIZE = replace(SAMPLING["h3_tiny"], width=768, height=768)  # enough tokens for int8 attention
 
 
 @pytest.fixture(scope="module")
@@ -32,19 +33,19 @@ def recording(testbed):
         server.stop()
 
 
-def recorded(host, event, kind, watermark):
+def recorded(host, event, kind, watermark, attention="auto"):
     """What the graph saw of a sampling, which must give the bits of one without a graph, in fused blocks."""
     name, adapter = host.models.model("h3_tiny", "int8_convrot"), write_adapter(host.models, "h3_tiny", kind)
     if not host.server.running:
         host.server.start()
         host.server.wait_ready()
     graph = Graph()
-    model = graph.watermark(graph.lora(graph.model(name), adapter), watermark)
+    model = graph.watermark(graph.lora(graph.model(name, attention=attention), adapter), watermark)
     latent = graph.sample(graph.add("Recorded", model=graph.rerun(model), event=event), SIZE)
     graph.record(graph.stats(latent))
     graph.add("Record", after=latent)
     try:
-        expected = host.latent(name, loras=[adapter], size=SIZE)
+        expected = host.latent(name, loras=[adapter], size=SIZE, attention=attention)
         result = host.server.run(graph)
     finally:
         print(host.server.log()[-3000:])
@@ -55,15 +56,30 @@ def recorded(host, event, kind, watermark):
     return seen
 
 
-@pytest.mark.parametrize(("kind", "watermark"), [("lora", -1), ("dora", 0), ("loha", 0)])
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "watermark", "attention"), [("lora", -1, "int8"), ("dora", 0, "auto"), ("loha", 0, "exact")]
+)
 @pytest.mark.parametrize("event", ["nothing", "pause"])
-def test_a_block_leaves_nothing_in_the_graph(recording, event, kind, watermark):
-    seen = recorded(recording, event, kind, watermark)
+def test_a_block_leaves_nothing_in_the_graph(recording, event, kind, watermark, attention):
+    seen = recorded(recording, event, kind, watermark, attention)
     assert (seen["outlived_a_block"], seen["aborts"], seen["attempts"]) == (0, 0, SIZE.steps)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("watermark", [-1, 0])
 @pytest.mark.parametrize("place", ["layer", "attention"])
 def test_a_step_survives_running_out_of_memory(recording, place, watermark):
-    seen = recorded(recording, place, "lora", watermark)
+    # The failure in attention comes from an override, which takes the place of ours.
+    seen = recorded(recording, place, "lora", watermark, "int8" if place == "layer" else "host")
     assert (seen["failures"], seen["aborts"], seen["attempts"]) == (1, 1, SIZE.steps + 1)
+
+
+@pytest.mark.parametrize("architecture", TINY_MODELS)
+def test_a_step_leaves_no_tensor_to_the_collector(host, architecture):
+    """One that is freed in a later block would fail a graph, and without one it raises the peak."""
+    if not host.models.has(architecture):
+        pytest.skip(f"this ComfyUI has no {architecture}")
+    name, size = host.models.model(architecture, "fp8"), replace(SAMPLING[architecture], steps=1)
+    host.latent(name, size=size, attention="int8")  # the blocks' trials run on tensors of their own
+    host.run(lambda graph: graph.add("ProbeNoGarbage", model=graph.model(name, attention="int8")), size)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import logging
 from collections.abc import Callable
@@ -116,6 +117,32 @@ class ProbeOutOfMemoryOnce(Probe):
 
         clone = model.clone()
         clone.set_model_output_block_patch(patch)
+        return (clone,)
+
+
+class ProbeNoGarbage(Probe):
+    """Fails a step that leaves tensors for the garbage collector to free."""
+
+    INPUTS = {"model": MODEL}
+    RETURN_TYPES = ("MODEL",)
+
+    def run(self, model: Any) -> tuple[Any]:
+        def step(apply_model: Callable[..., Any], call: dict[str, Any]) -> Any:
+            gc.collect()
+            gc.set_debug(gc.DEBUG_SAVEALL)
+            try:
+                result = apply_model(call["input"], call["timestep"], **call["c"])
+                gc.collect()
+                shapes = [list(each.shape) for each in gc.garbage if isinstance(each, torch.Tensor)]
+            finally:
+                gc.set_debug(0)
+                gc.garbage.clear()
+            if shapes:
+                raise RuntimeError(f"A cycle held tensors of the shapes {shapes}.")
+            return result
+
+        clone = model.clone()
+        clone.set_model_unet_function_wrapper(step)
         return (clone,)
 
 

@@ -135,7 +135,8 @@ class Override:
 
     def _layer(self, owner: nn.Module | None) -> str:
         """The innermost of the model's modules that is being called. Hooks would unfuse the blocks."""
-        frame: FrameType | None = sys._getframe()
+        # Its own frame would be a cycle, which keeps every caller's tensors until the collector runs.
+        frame: FrameType | None = sys._getframe(1)
         while frame and (owner is None or owner not in self._names):
             owner = frame.f_locals["self"] if frame.f_code is _MODULE_CALL else None
             frame = frame.f_back
