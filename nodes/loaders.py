@@ -88,6 +88,8 @@ def _with_weight_dtype(options: LoadOptions, weight_dtype: str, path: Path) -> L
     if not all(weight.is_plain for weight in weights):
         return options
     format, matmul = _WEIGHT_DTYPES[weight_dtype]
+    if matmul == "exact" and devices.rewrites_fp8():
+        matmul = "auto"  # unlike fp8 inputs, that route is within the allowed error of stock's decoding
     if any(weight.tensors["weight"].dtype in (torch.float8_e4m3fn, torch.float8_e5m2) for weight in weights):
         format, matmul = "none", "fast" if matmul == "fast" else "auto"  # the file is cast already
     return replace(options, quantize=format, matmul=matmul if options.matmul == "auto" else options.matmul)
@@ -135,8 +137,8 @@ class LoadQuantizedModel(io.ComfyNode):
                     default="default",
                     optional=True,
                     advanced=True,
-                    tooltip="As in Load Diffusion Model: keeps a float file's weights in fp8, and with "
-                    "_fast multiplies in 8 bits too. quantize and matmul outrank it.",
+                    tooltip="As in Load Diffusion Model: keeps a float file's weights in fp8. "
+                    "_fast also sets matmul to fast. quantize and matmul outrank it.",
                 ),
                 _attention_input(),
             ],

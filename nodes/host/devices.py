@@ -7,12 +7,18 @@ from typing import Any
 import comfy.model_management
 import torch
 
+from ...quant.kernels.card import describe
+from ...quant.ops.ratings import prefers_int8
 from . import probe
 
 
 def paging_obstacle(for_encoder: bool) -> str | None:
     management = comfy.model_management
     return probe.obstacle(management.text_encoder_device() if for_encoder else management.get_torch_device())
+
+
+def rewrites_fp8() -> bool:
+    return prefers_int8(describe(comfy.model_management.get_torch_device()).generation)
 
 
 def name_for_commands() -> str:

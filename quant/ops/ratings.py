@@ -52,3 +52,9 @@ ALLOWED_RATIO = 1.25
 
 def rates_of(generation: int) -> dict[str, int]:
     return next((RATES[first] for first in sorted(RATES, reverse=True) if first <= generation), {})
+
+
+def prefers_int8(generation: int) -> bool:
+    """Whether an fp8 weight is rewritten as int8, which errs hardly more than decoding it."""
+    rates = rates_of(generation)
+    return rates.get("int8", 0) > rates.get("fp8", 1)

@@ -121,6 +121,28 @@ def test_weight_dtype_keeps_its_meaning(server, models, sampling, on, file, weig
     assert leaves_activations == ((file, weight_dtype) == ("bf16", "fp8_e5m2"))
 
 
+@pytest.mark.parametrize(("generation", "expected"), [(86, "int8"), (89, "int8"), (90, "float")])
+def test_fp8_as_weight_dtype_takes_int8_but_never_fp8_inputs(harness, server, models, generation, expected):
+    def plan_for(generation):
+        graph = harness.Graph()
+        graph.plan_for(0, generation)
+        server.run(graph)
+
+    plan_for(generation)
+    try:
+        graph = harness.Graph()
+        graph.stats(
+            graph.add("LoadQuantizedModel", unet_name=models.model("flux_tiny"), weight_dtype="fp8_e4m3fn")
+        )
+        (model,) = server.run(graph).ui("vbar_stats")[0]["models"]
+        layers = server.get(f"/paged_quant/layers/{model['id']}")["layers"]
+    finally:
+        plan_for(0)
+    assert {layer["kernel"].split()[-2] for layer in layers if layer["format"] == "float8_e4m3fn"} == {
+        expected
+    }
+
+
 def test_an_encoder_on_the_cpu_is_left_to_its_loader(harness, server, models, on):
     name, graph = models.model("clip_l", "fp8"), harness.Graph()
     for device in ("default", "cpu"):
