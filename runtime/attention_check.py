@@ -15,8 +15,7 @@ FEWEST_TOKENS = 1024
 LAYER_LIMIT, HEAD_LIMIT = 0.03, 0.06
 
 _ROWS = 128
-# Steps of this share of the tokens spread evenly, and do not fall in with a picture's width or a frame.
-_STRIDE = (math.sqrt(5) - 1) / 2
+_LARGE_PRIME = 2654435761
 # A head that rests on a sink gives next to nothing. Its error counts against this share of the usual head.
 _QUIET_HEAD = 0.25
 # cuDNN would first build a kernel for the sample's shape.
@@ -58,14 +57,20 @@ class Error(NamedTuple):
         return self.layer <= LAYER_LIMIT and self.head <= HEAD_LIMIT
 
 
+def sampled_rows(queries: int, device: torch.device) -> Tensor:
+    """One from each of equal runs of rows. Even steps could fall in with a picture's width."""
+    rows = torch.arange(min(queries, _ROWS), device=device)
+    if queries > _ROWS:
+        rows = (rows * queries + rows * rows * _LARGE_PRIME % queries) // _ROWS
+    return queries - 1 - rows  # so the last tile, which may be a partial one, is always in
+
+
 def measure(operands: Operands, result: Tensor) -> list[Error]:
     """For each item of `result`, [items, queries, heads * head]. It waits for the GPU, once.
 
     Items go one by one, since a library may choose its kernel by the size of the batch.
     """
-    queries = result.shape[1]
-    rows = torch.arange(_ROWS, device=result.device).mul_(int(_STRIDE * queries * _ROWS)).floor_divide_(_ROWS)
-    rows = queries - 1 - rows.remainder_(queries)  # the last tile is a partial one, so it is always in
+    rows = sampled_rows(result.shape[1], result.device)
     sums = []
     for item, own in enumerate(result):
         exact = _exact_rows(operands.of_items(slice(item, item + 1)), rows).float()

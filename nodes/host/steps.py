@@ -39,7 +39,9 @@ def wrap(patcher: Any) -> None:
 
 
 def _begin_run(patcher: Any) -> None:
-    patcher.model.paged_attention.begin_run()
+    """A copy of the patcher for another GPU keeps this callback, even if its model could not be paged."""
+    if hasattr(patcher.model, "paged_attention"):
+        patcher.model.paged_attention.begin_run()
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from paged_quant.benchmarks.harness import SAMPLING, TINY_MODELS, Graph, newest_entry
+from paged_quant.benchmarks.harness import SAMPLING, TINY_MODELS, Graph, PromptError, newest_entry
 from paged_quant.tests.host.support import PICTURE, assert_same_bits, error, marker
 from paged_quant.tests.host.test_blocks import eight_bits, file_of, probe, restored  # noqa: F401 (fixtures)
 
@@ -17,6 +17,7 @@ FEWEST = 24
 # Enough rows that int8 takes the wrong key in some, where a softmax is sharp.
 WIDE = replace(PICTURE, width=256, height=192)
 PACKAGE = ".nodes.host.attention"
+HEAD_LIMIT = ".runtime.attention_check:HEAD_LIMIT"
 TOO_LARGE = "its error in int8 was too large"
 LAYERS = 6  # in the small Flux models
 SINGLE = "single_blocks.{}"
@@ -27,16 +28,20 @@ def short_is_enough(host):
     probe(host, "ProbeSetNumber", name=f"{PACKAGE}.kernels:FEWEST_TOKENS", value=FEWEST)
 
 
-@pytest.fixture
-def checks(host):
-    """How many calls have been checked since it was last asked."""
-    counts = [probe(host, "ProbeCountCalls", function=f"{PACKAGE}.override:measure").ui("calls")[0]]
+def counter(host, function):
+    """Gives the calls since it was last asked. Asking is a prompt, after which the host loads models anew."""
+    counts = probe(host, "ProbeCountCalls", function=function).ui("calls")
 
     def since():
-        counts.append(probe(host, "ProbeCountCalls", function=f"{PACKAGE}.override:measure").ui("calls")[0])
+        counts.extend(probe(host, "ProbeCountCalls", function=function).ui("calls"))
         return counts[-1] - counts[-2]
 
     return since
+
+
+@pytest.fixture
+def checks(host):
+    return counter(host, f"{PACKAGE}.override:measure")
 
 
 def rows(name, result):
@@ -128,12 +133,11 @@ def test_what_stays_exact_has_the_hosts_bits(host, checks, format, loader, why):
 
 
 def test_host_installs_no_override(host):
-    function = f"{PACKAGE}.override:Override.__init__"
-    probe(host, "ProbeCountCalls", function=function)
+    overrides = counter(host, f"{PACKAGE}.override:Override.__init__")
     host.latent(host.flux_file("fp8"), attention="host")
-    assert probe(host, "ProbeCountCalls", function=function).ui("calls") == [0]
+    assert overrides() == 0
     host.latent(host.flux_file("fp8"))
-    assert probe(host, "ProbeCountCalls", function=function).ui("calls") == [PICTURE.steps]
+    assert overrides() == PICTURE.steps
 
 
 def test_every_form_of_call_is_served_or_handed_on(host, checks):
@@ -165,7 +169,7 @@ def test_a_layer_that_fails_stays_exact_unless_int8_is_asked_for(host):
 
 def test_where_every_layer_fails_the_bits_are_the_hosts(host):
     name = host.flux_file("fp8")
-    probe(host, "ProbeSetNumber", name=".runtime.attention_check:HEAD_LIMIT", value=0)
+    probe(host, "ProbeSetNumber", name=HEAD_LIMIT, value=0)
     result = host.result(name)
     assert set(reasons(name, result).values()) == {TOO_LARGE}
     assert_same_bits(result.tensor, host.latent(name, attention="host"))
@@ -174,10 +178,10 @@ def test_where_every_layer_fails_the_bits_are_the_hosts(host):
 @pytest.mark.parametrize(("steps", "times"), [(1, 1), (5, 1), (6, 2), (9, 2)])
 def test_each_run_checks_at_its_start_and_a_long_one_at_its_middle(host, checks, steps, times):
     name, size = host.flux_file("fp8"), replace(PICTURE, steps=steps)
-    first = host.latent(name, size=size)
-    assert checks() == times * LAYERS
-    assert_same_bits(host.latent(name, size=size), first)
-    assert checks() == times * LAYERS
+    first, second = (host.result(name, size=size) for _ in range(2))
+    assert host.entry(name, first)["id"] == host.entry(name, second)["id"]
+    assert_same_bits(second.tensor, first.tensor)
+    assert checks() == 2 * times * LAYERS
 
 
 @pytest.mark.parametrize("sampler", ["euler", "heun"])
@@ -223,7 +227,7 @@ def test_a_guider_that_the_host_has_cached_is_checked_again(host, checks):
         )
         graph.record(latent)
         host.server.run(graph)
-        assert checks() == LAYERS
+    assert checks() == 2 * LAYERS
 
 
 def test_items_are_judged_and_served_apart_however_they_are_batched(host, checks):
@@ -231,13 +235,11 @@ def test_items_are_judged_and_served_apart_however_they_are_batched(host, checks
     troubles, results = [{"what": "sharp", "block": 1, "conds": [1]}], []
     for needs_mib, batches in ((100, 1), (1000, 2)):
         probe(host, "ProbeFreeMemory", free_mib=4000, needs_mib=needs_mib)
-        counted = ".quant.attention.plan:Int8Attention.quantize"
-        before = probe(host, "ProbeCountCalls", function=counted).ui("calls")[0]
+        in_int8 = counter(host, ".quant.attention.plan:Int8Attention.quantize")
         results.append(troubled(host, name, troubles, size))
         assert checks() == batches * LAYERS
         # In the second step, the failed layer still serves the other prompt in int8.
-        calls = probe(host, "ProbeCountCalls", function=counted).ui("calls")[0] - before
-        assert calls == 2 * batches * LAYERS - (batches - 1)
+        assert in_int8() == 2 * batches * LAYERS - (batches - 1)
     assert reasons(name, results[0]) == reasons(name, results[1]) == exact_in(1)
     forced = troubled(host, name, troubles, size, attention="int8")
     assert error(results[0].tensor, results[1].tensor) < error(forced.tensor, results[1].tensor)
@@ -253,18 +255,29 @@ def test_a_skipped_block_lends_its_verdict_to_no_other(host, checks):
 
 def test_replay_follows_the_verdicts(host):
     name, size = host.flux_file("fp8"), replace(PICTURE, steps=10)
+
+    def replayed(graph):
+        return graph.add("ReplaySteps", model=graph.model(name))
+
+    def set_limit(limit):
+        graph = Graph()
+        replayed(graph)  # which keeps the model, and its graphs, in the host's cache
+        graph.add("ProbeSetNumber", name=HEAD_LIMIT, value=limit, nonce=uuid.uuid4().hex)
+        host.server.run(graph)
+
     results = []
     for limit in (1, 0, 1):
-        probe(host, "ProbeSetNumber", name=".runtime.attention_check:HEAD_LIMIT", value=limit)
-        result = host.run(lambda graph: graph.add("ReplaySteps", model=graph.model(name)), size)
-        results.append((limit, result))
-        assert set(reasons(name, result).values()) == {None if limit else TOO_LARGE}
+        set_limit(limit)
+        results.append((limit, host.run(replayed, size)))
+        assert set(reasons(name, results[-1][1]).values()) == {None if limit else TOO_LARGE}
+    entries = [host.entry(name, result) for _, result in results]
+    assert len({entry["id"] for entry in entries}) == 1
     if host.on_gpu:
-        replays = [host.entry(name, result)["replay"] for _, result in results]
-        assert replays[-1]["disabled"] is None
-        assert 0 < replays[0]["replays"] < replays[1]["replays"] < replays[2]["replays"]
+        assert entries[-1]["replay"]["disabled"] is None
+        first, second, third = (entry["replay"]["replays"] for entry in entries)
+        assert 0 < first < second < third
     for limit, result in results[1:]:
-        probe(host, "ProbeSetNumber", name=".runtime.attention_check:HEAD_LIMIT", value=limit)
+        set_limit(limit)
         assert_same_bits(result.tensor, host.latent(name, size=size))
 
 
@@ -276,18 +289,25 @@ def test_a_long_clip_goes_by_heads_in_int8_and_by_queries_where_it_is_exact(host
     assert reasons(name, by_heads)["blocks.0-1.attn"] is None
     assert error(by_heads.tensor, whole.tensor) < 1e-2
 
+    # With pieces, a block is checked ahead, on a sample. Even its first step then has no whole result.
     probe(host, "ProbeSetNumber", name=".runtime.fused:PIECE_BYTES", value=1)
-    assert reasons(name, host.result(name, size=size)) == reasons(name, whole)
-    probe(host, "ProbeSetNumber", name=".runtime.attention_check:HEAD_LIMIT", value=0)
-    counted = f"{PACKAGE}.override:_exact"
-    probe(host, "ProbeCountCalls", function=counted)
+    whole_calls, exact_calls = (
+        counter(host, f"{PACKAGE}.override:{f}") for f in ("Override._by_verdicts", "_exact")
+    )
+    ahead = host.result(name, size=size)
+    assert reasons(name, ahead) == reasons(name, whole)
+    assert rows(name, ahead)[0]["error"] == pytest.approx(rows(name, whole)[0]["error"], rel=0.2)
+    assert error(ahead.tensor, whole.tensor) < 1e-2
+    refiners = exact_calls()
+    probe(host, "ProbeSetNumber", name=HEAD_LIMIT, value=0)
     failed = host.result(name, size=size)
-    assert [row["reason"] for row in rows(name, failed) if row["names"].startswith("blocks")] == [TOO_LARGE]
-    # The refiner's call in each step. Each block's is whole when it is checked, and then in three pieces.
-    assert probe(host, "ProbeCountCalls", function=counted).ui("calls")[0] >= 2 * (1 + 3)
+    (blocks,) = [row for row in rows(name, failed) if row["names"].startswith("blocks")]
+    assert blocks["reason"] == TOO_LARGE and blocks["error"] > 0
+    assert whole_calls() == 0
+    assert exact_calls() - refiners >= size.steps * 2 * 3
     exact = host.result(name, size=size, attention="exact")
     assert_same_bits(exact.tensor, host.latent(name, size=size, attention="host"))
-    assert error(failed.tensor, exact.tensor) < 1e-2
+    assert_same_bits(failed.tensor, exact.tensor)
 
 
 def test_another_nodes_override_outranks_every_mode(host, checks):
@@ -316,6 +336,15 @@ def test_a_flag_outranks_auto_but_not_a_choice_on_the_loader(host):
     why = "ComfyUI was started with --use-split-cross-attention"
     assert reasons(name, host.result(name)) == {"all layers": why}
     assert reasons(name, host.result(name, attention="int8")) == ALL_INT8
+
+
+def test_a_wrong_value_from_a_link_is_refused(host):
+    graph = Graph()
+    graph.stats(
+        graph.model(host.flux_file(), attention=graph.rerun(graph.add("PrimitiveString", value="sage")))
+    )
+    with pytest.raises(PromptError, match=r"attention is 'sage'\. Choose one of: auto, exact"):
+        host.server.run(graph)
 
 
 def test_a_pack_that_replaces_the_hosts_function_outranks_auto(host):

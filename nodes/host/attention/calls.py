@@ -26,6 +26,11 @@ def is_exact(function: Callable[..., Any]) -> bool:
     return name_of(function) in _EXACT
 
 
+def is_the_hosts_default(function: Callable[..., Any]) -> bool:
+    """Without a flag, the host takes an exact one of its own. Any other is someone's choice."""
+    return getattr(function, "__globals__", None) is vars(host) and is_exact(function)
+
+
 class Form(NamedTuple):
     """All that the choice of a kernel may depend on, beside the verdicts."""
 
@@ -129,8 +134,6 @@ class Call:
         q, k, v, mask, _ = self.operands().of_items(items)
         more = {name: value for name, value in self._named.items() if name in _PASSED_ON or name[0] == "_"}
         by_heads = (each.transpose(1, 2) for each in (q, k, v))
-        if mask is not None:  # the host's split kernels slice its queries
-            mask = mask.expand(len(q), -1, q.shape[1], -1)
         return self.function(*by_heads, self.form.heads, mask=mask, skip_reshape=True, **more)
 
     def shaped(self, result: Tensor) -> Tensor:

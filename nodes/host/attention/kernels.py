@@ -21,7 +21,7 @@ from .calls import Form, full_mask
 
 log = logging.getLogger("paged_quant")
 
-#: A longer q goes a few heads at a time, so that a long clip's codes take little beside its floats.
+#: A longer q or k goes a few heads at a time, so that a long clip's codes take little beside its floats.
 WHOLE_BYTES = 192 << 20
 #: cuDNN builds a kernel for each new shape, and a prompt of another length is one. An item with fewer
 #: operations than this would not earn that back in a short run.
@@ -61,7 +61,7 @@ class Int8:
             q, k, v = (each.contiguous() for each in operands[:3])
             operands = operands._replace(q=q, k=k, v=v)
             del q, k, v
-        if operands.q[0].nbytes > WHOLE_BYTES:
+        if _item_bytes(operands) > WHOLE_BYTES:
             return self._by_heads(operands)
         attend = self.quantize(operands)
         del operands
@@ -69,13 +69,17 @@ class Int8:
 
     def _by_heads(self, operands: Operands) -> Tensor:
         q, shared = operands.q, operands.k.shape[2]
-        step = max(shared * WHOLE_BYTES // (3 * q[0].nbytes), 1)
+        step = max(shared * WHOLE_BYTES // (3 * _item_bytes(operands)), 1)
         result = q.new_empty(q.shape).flatten(2)
         width = result.shape[2] // shared
         for start in range(0, shared, step):
             part = operands.of_heads(start, start + step)
             result[..., start * width : (start + step) * width] = self.quantize(part)()
         return result
+
+
+def _item_bytes(operands: Operands) -> int:
+    return max(operands.q[0].nbytes, operands.k[0].nbytes)
 
 
 class KitchenInt8(Int8):

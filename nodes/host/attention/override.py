@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from ....quant.attention import Int8Attention
 from ....quant.ops import Unsupported
-from ....runtime.attention_check import measure
+from ....runtime.attention_check import Operands, measure, sampled_rows
 from ....runtime.modules import outside_graphs
 from ....runtime.out_of_memory import is_out_of_memory
 from . import kernels, report
-from .calls import Call, Form, form_of, full_mask, is_exact, name_of
+from .calls import Call, Form, form_of, full_mask, is_exact, is_the_hosts_default, name_of
 from .report import Note
 from .verdicts import Attempt, Slot, Verdict
 
@@ -44,7 +44,6 @@ class Rules:
     forced: bool = False
     #: The loader's input outranks the function that the host or another pack has chosen.
     explicit: bool = False
-    only_exact: bool = False
 
 
 def attention_of(options: Mapping[str, Any]) -> Override | None:
@@ -60,7 +59,7 @@ class Override:
         self.is_open = True
         self.notes: report.Notes = {}
         # The layers whose queries come in pieces, with the kind of the whole call and why it is exact.
-        self._in_pieces: dict[str, tuple[Hashable, str]] = {}
+        self._in_pieces: dict[str, tuple[Hashable, Verdict]] = {}
 
     def __deepcopy__(self, _memo: Any) -> Override:
         return self
@@ -71,10 +70,10 @@ class Override:
         if not self.is_open:
             return function(*args, **keywords)
         name = self._layer(owner)
-        if self._rules.only_exact and not is_exact(function):
+        if self._rules.explicit and not is_exact(function):
             function = host.attention_pytorch
         try:
-            if not self._rules.explicit and getattr(function, "__globals__", None) is not vars(host):
+            if not self._rules.explicit and not is_the_hosts_default(function):
                 raise Unsupported("another pack has replaced the model's attention")
             call = Call(function, args, keywords, repeats)
         except Unsupported as refusal:
@@ -113,24 +112,44 @@ class Override:
         self.attempt.advance((name, form), q[0])
         return kernel.plan
 
+    def check_ahead(
+        self, owner: nn.Module, shape: Sequence[int], dtype: torch.dtype, make: Callable[[], Sequence[Tensor]]
+    ) -> None:
+        """Settles this self-attention on a sample of its queries, if its check is due.
+
+        For a call whose result would not fit beside its floats. `make` gives q, k and v, all of that shape.
+        """
+        name = self._layer(owner)
+        try:
+            form = form_of(shape, shape, dtype, None, {})
+            kernel = self._int8(name, form)
+        except Unsupported:
+            return
+        slots = self.attempt.slots((name, form), shape[0])
+        known = [self.attempt.verdict(slot) for slot in slots]
+        if not all(known):
+            q, k, v = make()
+            sample = Operands(q[:, sampled_rows(shape[1], q.device)], k, v)
+            for problem, error, _ in self._judge(kernel, sample, slots, known)[0]:
+                if not problem:
+                    report.add(self.notes, (name, form), Note(kernel.name, None, error))
+
     def takes_pieces(self, owner: nn.Module, q: Sequence[int], k: Sequence[int], dtype: torch.dtype) -> bool:
         """Whether this call is settled on an exact kernel. The caller must then make it, in any pieces."""
         name = self._layer(owner)
         self._in_pieces.pop(name, None)
-        if not self._rules.only_exact and not is_exact(host.optimized_attention):
-            return False
         try:
             form = form_of(q, k, dtype, None, {})
             self._int8(name, form)
         except Unsupported as refusal:
-            self._in_pieces[name] = str(refusal), str(refusal)
+            self._in_pieces[name] = str(refusal), Verdict(str(refusal), None)
             return True
         verdicts = map(self.attempt.verdict, self.attempt.slots((name, form), q[0]))
-        problems = [verdict.problem for verdict in verdicts if verdict and verdict.problem]
-        if len(problems) < q[0]:
+        failed = [verdict for verdict in verdicts if verdict and verdict.problem]
+        if len(failed) < q[0]:
             return False
         self.attempt.advance((name, form), q[0])
-        self._in_pieces[name] = form, problems[0]
+        self._in_pieces[name] = form, failed[0]
         return True
 
     def _layer(self, owner: nn.Module | None) -> str:
@@ -150,81 +169,85 @@ class Override:
     def _serve(self, name: str, call: Call) -> Tensor:
         kind: Hashable
         if name in self._in_pieces:
-            kind, reason = self._in_pieces[name]
+            kind, verdict = self._in_pieces[name]
         else:
             try:
                 if call.device != self._rules.device:
                     raise Unsupported("it runs on another device than the model")
                 kernel = self._int8(name, call.form)
             except Unsupported as refusal:
-                kind = reason = str(refusal)
+                kind, verdict = str(refusal), Verdict(str(refusal), None)
             else:
                 return self._by_verdicts(name, call, kernel)
         result, used = _exact(call)
-        report.add(self.notes, (name, kind), Note(used, reason))
+        report.add(self.notes, (name, kind), Note(used, verdict.problem, verdict.error))
         return result
 
     def _by_verdicts(self, name: str, call: Call, kernel: kernels.Int8) -> Tensor:
-        site, everything = (name, call.form), slice(0, call.items)
+        site = name, call.form
         slots = self.attempt.slots(site, call.items)
         self.attempt.advance(site, call.items)
         known = [self.attempt.verdict(slot) for slot in slots]
         if all(verdict and not verdict.problem for verdict in known):
             return call.shaped(kernel.run(lambda: call.unrepeated(call.take_operands())))
 
-        verdicts, parts = [], []
-        for is_exact_already, items in _runs([bool(verdict and verdict.problem) for verdict in known]):
-            if is_exact_already:
-                verdicts += [verdict for verdict in known[items] if verdict]
-            else:
-                judged, results = self._check(call, kernel, items, slots[items], known[items])
-                verdicts += judged
-                parts += results
-                del results
-        used = kernel.name
+        verdicts, parts = self._in_int8(call, kernel, slots, known)
+        failing = [items for fails, items in _runs(verdicts) if fails]
         if not parts:
             result, used = _exact(call)
-        elif parts[0][0] == everything:
-            result = call.shaped(parts[0][1])
         else:
-            for fails, items in _runs([bool(verdict.problem) for verdict in verdicts]):
-                if fails:
-                    part, used = _exact(call, items)
-                    parts.append((items, part))
-            result = call.shaped(torch.cat([part for _, part in sorted(parts, key=lambda p: p[0].start)]))
-        if parts:
+            used = kernel.name
+            for items in failing:
+                parts[items.start], used = _exact(call, items)
             call.take_operands()  # the model may hold the containers for a while yet
+            result = call.shaped(
+                torch.cat([parts[start] for start in sorted(parts)]) if failing else parts[0]
+            )
         for problem, error, _ in verdicts:
             report.add(self.notes, site, Note(used if problem else kernel.name, problem, error))
         return result
 
-    def _check(
-        self, call: Call, kernel: kernels.Int8, items: slice, slots: list[Slot], known: list[Verdict | None]
-    ) -> tuple[list[Verdict], list[tuple[slice, Tensor]]]:
-        """Runs these items in int8. Gives their verdicts, and the results of the runs of them that pass."""
-        operands = call.unrepeated(call.operands().of_items(items))
+    def _in_int8(
+        self, call: Call, kernel: kernels.Int8, slots: list[Slot], known: list[Verdict | None]
+    ) -> tuple[list[Verdict], dict[int, Tensor]]:
+        """Every item's verdict, and the result of each run of items that pass, by its first."""
+        verdicts, parts = [], dict[int, Tensor]()
+        for has_failed, items in _runs(known):
+            if has_failed:
+                verdicts += [verdict for verdict in known[items] if verdict]
+                continue
+            operands = call.unrepeated(call.operands().of_items(items))
+            judged, result = self._judge(kernel, operands, slots[items], known[items])
+            verdicts += judged
+            if result is not None:
+                parts |= {items.start + run.start: result[run] for fails, run in _runs(judged) if not fails}
+        return verdicts, parts
+
+    def _judge(
+        self, kernel: kernels.Int8, operands: Operands, slots: list[Slot], known: list[Verdict | None]
+    ) -> tuple[list[Verdict], Tensor | None]:
+        """Runs the kernel, and checks the items that have no verdict."""
+        if all(known):
+            return [verdict for verdict in known if verdict], kernel.run(lambda: operands)
         try:
             result = kernel.run(lambda: operands)
         except (Unsupported, RuntimeError, TypeError, ValueError) as error:
-            if is_out_of_memory(error) or all(known):
+            if is_out_of_memory(error):
                 raise
             problem = f"{kernel.name} could not run it ({str(error).partition(chr(10))[0]})"
-            return [self.attempt.record(slot, problem, None) for slot in slots], []
-        verdicts = [verdict for verdict in known if verdict]
-        if not all(known):
-            verdicts = []
-            for slot, verdict, measured in zip(slots, known, measure(operands, result), strict=True):
-                why = None if measured.is_finite else "its result in int8 was not finite"
-                if not why and not self._rules.forced and not measured.is_small:
-                    why = "its error in int8 was too large"
-                verdicts.append(verdict or self.attempt.record(slot, why, measured))
-        passing = (run for fails, run in _runs([bool(verdict.problem) for verdict in verdicts]) if not fails)
-        return verdicts, [
-            (slice(items.start + run.start, items.start + run.stop), result[run]) for run in passing
-        ]
+            return [self.attempt.record(slot, problem, None) for slot in slots], None
+        verdicts = []
+        for slot, verdict, measured in zip(slots, known, measure(operands, result), strict=True):
+            why = None if measured.is_finite else "its result in int8 was not finite"
+            if not why and not self._rules.forced and not measured.is_small:
+                why = "its error in int8 was too large"
+            verdicts.append(verdict or self.attempt.record(slot, why, measured))
+        return verdicts, result
 
 
-def _runs(flags: list[bool]) -> list[tuple[bool, slice]]:
+def _runs(verdicts: Sequence[Verdict | None]) -> list[tuple[bool, slice]]:
+    """Of items that have failed, and of the others."""
+    flags = [bool(verdict and verdict.problem) for verdict in verdicts]
     groups = [(flag, list(run)) for flag, run in itertools.groupby(range(len(flags)), flags.__getitem__)]
     return [(flag, slice(run[0], run[-1] + 1)) for flag, run in groups]
 

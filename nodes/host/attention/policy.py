@@ -19,6 +19,7 @@ from torch import nn
 from .... import quant
 from ....runtime import PagedModel
 from . import kernels, report, verdicts
+from .calls import is_the_hosts_default
 from .override import HOOK, Override, Rules
 from .pins import Pins
 
@@ -66,7 +67,7 @@ class Attention:
         if HOOK in options and not isinstance(options[HOOK], Override):
             return "another node has chosen the attention"
         if self._mode == "exact":
-            return Rules(device, choice, lambda _: "attention is exact", explicit=True, only_exact=True)
+            return Rules(device, choice, lambda _: "attention is exact", explicit=True)
         if self._mode == "int8":
             return Rules(device, choice, lambda _: None, forced=True, explicit=True)
 
@@ -147,7 +148,6 @@ def _users_choice() -> str | None:
     for name, value in vars(comfy.cli_args.args).items():
         if value is True and name.startswith("use_") and name.endswith("_attention"):
             return f"ComfyUI was started with --{name.replace('_', '-')}"
-    own = (value for name, value in vars(host).items() if name.startswith("attention_"))
-    if not any(function is host.optimized_attention for function in own):
+    if not is_the_hosts_default(host.optimized_attention):
         return "another pack has replaced ComfyUI's attention"
     return None

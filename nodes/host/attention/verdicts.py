@@ -99,7 +99,7 @@ class Attempt:
     def verdict(self, slot: Slot) -> Verdict | None:
         """None where a check is due."""
         conditioning = self._batch[slot[0]]
-        verdict = conditioning.verdicts.get(slot[1])
+        verdict = self._found.get(slot) or conditioning.verdicts.get(slot[1])
         return verdict if verdict and conditioning.holds(verdict) else None
 
     def record(self, slot: Slot, problem: str | None, error: Error | None) -> Verdict:

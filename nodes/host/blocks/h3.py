@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -59,6 +59,15 @@ def _attend(
     # Twice a row's result, so that the pieces are small beside the codes that they become.
     runs, ours = runs_of_tokens(shape[1], 2 * heads * head * x.itemsize), attention_of(options)
     is_long = len(runs) >= _FEWEST_PIECES
+
+    def floats() -> Sequence[Tensor]:
+        attention.qkv_proj.layer.expect_repeats()
+        qkv = linear(attention.qkv_proj.layer, source).chunk(3, dim=2)
+        turn(qkv[:2], norms, head, rope)
+        return [each.unflatten(2, (heads, head)) for each in qkv]
+
+    if is_long and ours:  # a check of the whole result would be the peak of the run
+        ours.check_ahead(attention, shape, x.dtype, floats)
     if plan := is_long and ours and ours.settled(attention, shape, shape, x.dtype):
         yield slice(None), _codes_in_pieces(plan, attention, source, rope).attend()
         return
