@@ -33,10 +33,8 @@ def quantize_layers(
             and is_float
             and quant.should_quantize(f"{layer.name}.weight", weight.shape, format)
         ):
-            packed = convert(tensor.to(device))
+            packed = convert((weight.source.read(tensor) if weight.source else tensor).to(device))
             layer.weight = packed.with_tensors({name: part.cpu() for name, part in packed.tensors.items()})
-            if weight.source is not None:
-                weight.source.release(tensor)
         if progress is not None:
             progress(done)
 

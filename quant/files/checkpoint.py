@@ -5,11 +5,13 @@ from __future__ import annotations
 import gc
 import logging
 import os
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ..errors import CheckpointError
 from ..packed import Entry, PackedWeight
 from .assemble import assemble, identify
 from .block_order import Origin, modelopt_origin, restore_comfy_order
@@ -64,9 +66,21 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     Any shard of a model, or its index, stands for the whole set. It reads the headers and the scales. The
     weights stay in the files.
     """
+    try:
+        return _open(Path(path))
+    except CheckpointError as refusal:
+        # The frames' variables would keep the file mapped, and Windows lets nobody write a new one over that.
+        error: BaseException | None = refusal
+        while error is not None:
+            traceback.clear_frames(error.__traceback__)
+            error = error.__context__
+        raise
+
+
+def _open(path: Path) -> Checkpoint:
     notes: list[str] = []
     with collector_paused():
-        container = read_container(Path(path))
+        container = read_container(path)
         dialect = _assemble_layers(container, notes)
         restore_shapes(container.tensors, container.is_gguf)
     kept = {key: text for key, text in container.metadata.items() if key not in DECLARATION_KEYS}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import logging
 import math
 import os
@@ -101,15 +102,13 @@ def convert_file(
             checkpoint.name,
         )
     report_progress = progress(len(entries)) if progress else None
-    values = list(entries.values())
+
+    def read(tensor: Tensor) -> Tensor:
+        return functools.reduce(lambda value, file: file.read(value), checkpoint.files, tensor)
 
     def after_entry(done: int) -> None:
-        finished = values[done - 1 : done]
         for file in checkpoint.files:
             file.check_unchanged()
-            for value in finished:
-                for tensor in value.tensors.values() if isinstance(value, PackedWeight) else (value,):
-                    file.release(tensor)
         if report_progress:
             report_progress(done)
 
@@ -121,6 +120,7 @@ def convert_file(
         skip_layers=skip_layers,
         device=device,
         progress=after_entry,
+        read=read,
     )
 
 
@@ -133,11 +133,13 @@ def save_quantized(
     skip_layers: str = "",
     device: torch.device | str = "cpu",
     progress: Progress | None = None,
+    read: Callable[[Tensor], Tensor] | None = None,
 ) -> ConversionReport:
     """Writes `entries` with the layers that `should_quantize` picks in `format`, holding one at a time.
 
     `skip_layers` lists parts of names, with `*` as a wildcard, between commas or on lines of their own.
     `progress` gets the number of entries done. Whatever it raises stops the work and removes the file.
+    `read` gives the values of each of the entries' tensors when its turn comes.
     """
     path, device = Path(path), torch.device(device)
     if format not in WRITABLE_FORMATS:
@@ -151,6 +153,10 @@ def save_quantized(
 
     def convert(key: str, value: Tensor | PackedWeight) -> Tensor | PackedWeight:
         layer = key.removesuffix(".weight")
+        if read and isinstance(value, PackedWeight):
+            value = value.with_tensors({suffix: read(part) for suffix, part in value.tensors.items()})
+        elif read and isinstance(value, Tensor):
+            value = read(value)
         if isinstance(value, PackedWeight):
             if _stock_reads(key, value) and (key not in chosen or value.label == format):
                 return value

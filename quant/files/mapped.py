@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import mmap
 import os
 import stat
+import sys
 import warnings
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +25,30 @@ DOWNLOAD_AGAIN = "Download it again."
 _LARGEST_REALIGNED = 1 << 20
 
 
+if sys.platform == "win32":
+    import msvcrt
+
+    _GENERIC_READ, _SHARE_ALL, _OPEN_EXISTING = 0x80000000, 0x7, 3
+    _create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+    _create_file.argtypes = (
+        *(ctypes.c_wchar_p, ctypes.c_ulong, ctypes.c_ulong, ctypes.c_void_p),
+        *(ctypes.c_ulong, ctypes.c_ulong, ctypes.c_void_p),
+    )
+    _create_file.restype = ctypes.c_ssize_t
+
+    def _open(path: Path) -> int:
+        """`os.open` would forbid everyone to delete or rename the file for as long as it is open."""
+        handle = _create_file(str(path), _GENERIC_READ, _SHARE_ALL, None, _OPEN_EXISTING, 0, None)
+        if handle == -1:
+            raise ctypes.WinError(ctypes.get_last_error())
+        return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
+
+else:
+
+    def _open(path: Path) -> int:
+        return os.open(path, os.O_RDONLY)
+
+
 class MappedFile:
     """The mapping lives as long as any tensor that points into it. Writing to such a tensor is fatal."""
 
@@ -30,7 +57,7 @@ class MappedFile:
         try:
             if not stat.S_ISREG(self.path.stat().st_mode):
                 raise CheckpointError(path, "this is not a file", "Name a .safetensors or .gguf file.")
-            self._descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+            self._descriptor = _open(self.path)
             weakref.finalize(self, os.close, self._descriptor)
             self._identity = self._identify()
             self.size = self._identity[0]
@@ -69,6 +96,26 @@ class MappedFile:
         offset = tensor.data_ptr() - self.address
         return offset if 0 <= offset <= self.size - tensor.nbytes else None
 
+    def read(self, tensor: Tensor) -> Tensor:
+        """A view's values, safe to touch: if the file is shortened, its mapping ends the process.
+
+        Any other tensor comes back as it is, and so does a view on Windows, which shortens no mapped file.
+        """
+        offset = self.offset_of(tensor)
+        if offset is None or not tensor.nbytes or sys.platform == "win32":
+            return tensor
+        copy, done = np.empty(tensor.nbytes, dtype=np.uint8), 0
+        while done < len(copy):
+            try:
+                count = os.preadv(self._descriptor, [copy[done:].data], offset + done)
+            except OSError as error:
+                problem = f"the file cannot be read ({error.strerror})"
+                raise CheckpointError(self.path, problem, "Check its disk, and try again.") from error
+            if not count:
+                raise self._changed()
+            done += count
+        return torch.from_numpy(copy).view(tensor.dtype).view(tensor.shape)
+
     def release(self, tensor: Tensor) -> None:
         """Lets the pages under a view leave this process's resident set. They stay in the OS's cache."""
         offset = self.offset_of(tensor)
@@ -79,11 +126,14 @@ class MappedFile:
     def check_unchanged(self) -> None:
         """Raises if the file was rewritten in place. After a rename or a delete the old bytes remain ours."""
         if self._identify() != self._identity:
-            raise CheckpointError(
-                self.path,
-                "the file was changed on disk while it was loaded",
-                "Wait until it is completely written, then load it again.",
-            )
+            raise self._changed()
+
+    def _changed(self) -> CheckpointError:
+        return CheckpointError(
+            self.path,
+            "the file was changed on disk while it was loaded",
+            "Wait until it is completely written, then load it again.",
+        )
 
     def _identify(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)

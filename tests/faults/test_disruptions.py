@@ -5,8 +5,10 @@ import os
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from paged_quant import aimdo, quant, runtime
+from paged_quant.runtime.quantizing import quantize_layers
 from paged_quant.tests.faults.rig import FORMATS, Interrupt
 
 WATERMARKS = pytest.mark.parametrize("pages", [0, 1, None], ids=["streamed", "partial", "resident"])
@@ -85,6 +87,32 @@ def test_a_file_shortened_in_mid_step_is_an_error_where_it_is_read_and_not_mappe
     with pytest.raises(aimdo.ReadError, match=f"{rig.path.name} was shortened"):
         module(rig.x)
     rig.assert_nothing_is_pinned()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows lets nobody change a mapped file")
+def test_a_file_shortened_while_it_is_quantized_is_an_error(tmp_path, device):
+    path = tmp_path / "floats.safetensors"
+    save_file({f"blocks.{index}.linear.weight": torch.ones(256, 256) for index in range(2)}, path)
+    checkpoint = quant.open_checkpoint(path)
+    layers = [
+        runtime.PagedLayer(key[:-7], quant.PackedWeight.plain(tensor, checkpoint.file), None, "linear")
+        for key, tensor in checkpoint.entries.items()
+    ]
+    with pytest.raises(quant.CheckpointError, match=path.name):
+        quantize_layers(layers, "int8_convrot", device, progress=lambda _: os.truncate(path, 0))
+
+
+def test_a_loaded_file_can_be_moved_aside_for_another_and_then_deleted(rig):
+    """Windows may refuse to put one file over another that is open, but allows this."""
+    rig.surroundings.lock_budget = aimdo.LockBudget(0)
+    module, model = rig.load(pages=0)
+    rig.check(module)
+    old = rig.path.rename(rig.path.with_name("old"))
+    rig.write(rig.path, seed=2)
+    rig.check(module)
+    old.unlink()
+    rig.check(module)
+    model.close()
 
 
 def test_a_file_rewritten_in_mid_step_does_not_give_a_mixed_result(rig):

@@ -11,6 +11,7 @@ import sys
 import tracemalloc
 import zipfile
 
+import psutil
 import pytest
 import torch
 
@@ -201,6 +202,15 @@ def test_limits_are_enforced_in_bounded_memory(path, refusal, make):
 def test_brackets_inside_strings_do_not_count_as_nesting(write):
     metadata = {"workflow": '\\"' + "[{" * 100 + "\\"}
     assert quant.open_checkpoint(write({"a": torch.ones(1)}, metadata)).metadata == metadata
+
+
+def test_a_refused_file_is_closed_though_its_error_is_kept(write):
+    path = write({"a.weight": torch.ones(4, 64, dtype=torch.int8), "a.comfy_quant": torch.ones(3).byte()})
+    with pytest.raises(quant.CheckpointError) as kept:
+        quant.open_checkpoint(path)
+    assert path.name in str(kept.value)
+    assert sys.platform == "win32" or str(path) not in [file.path for file in psutil.Process().open_files()]
+    path.write_bytes(b"a new download")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows does not let a mapped file be replaced or cut")

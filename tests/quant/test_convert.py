@@ -254,3 +254,16 @@ def test_a_result_is_not_named_gguf(trained, write, tmp_path):
     with pytest.raises(quant.CheckpointError, match=r"ends in \.safetensors"):
         quant.convert_file(path, tmp_path / "out.GGUF", "int8_convrot")
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows lets nobody shorten a mapped file")
+@pytest.mark.parametrize("turn", range(1, 5))
+def test_a_source_that_is_shortened_meanwhile_is_an_error_and_leaves_nothing(model, write, target, turn):
+    source = write(model)
+
+    def progress(_):
+        return lambda done: done == turn and os.truncate(source, 0)
+
+    with pytest.raises(quant.CheckpointError, match=f"{source.name}.*changed on disk"):
+        quant.convert_file(source, target, "int8_convrot", progress=progress)
+    assert not list(target.parent.iterdir())
