@@ -13,7 +13,7 @@ from ..swizzle import round_up
 from .card import AMPERE, HOPPER, Card
 from .compiler import Source
 from .errors import Unsupported
-from .launcher import current_stream, load
+from .launcher import current_stream, load_all
 from .passes import RopeKind, describe_turn, kernel_of
 from .readers import element_type
 from .rows import NOWHERE, ROWS, Frame
@@ -60,11 +60,11 @@ class RowsKind(NamedTuple):
         return Source.of("attention_rows", _ROWS, KEYS=self.keys, GROUP=self.group, **macros)
 
 
-def sources(head: int, dtype: torch.dtype, tiling: Tiling) -> list[Source]:
+def sources(head: int, dtype: torch.dtype, tiling: Tiling) -> tuple[Source, ...]:
     """The kernels that do not depend on the count of heads."""
     common: dict[str, str | int] = {"HEAD": head, "IN": element_type(dtype)}
     tile = {"TILE_ROWS": tiling.rows, "TILE_KEYS": tiling.keys, "THREADS": tiling.threads}
-    return [
+    return (
         Source.of("attention_survey", _SURVEY, THREADS=_SURVEY_THREADS, **common),
         Source.of("attention_range", _RANGE, THREADS=_RANGE_THREADS, BLOCK_KEYS=_RANGE_KEYS, **common),
         Source.of("attention_values", _VALUES, THREADS=2 * head, **common),
@@ -77,19 +77,19 @@ def sources(head: int, dtype: torch.dtype, tiling: Tiling) -> list[Source]:
             **tile,
             **common,
         ),
-    ]
+    )
 
 
 class AttentionKernels:
-    def __init__(self, head: int, dtype: torch.dtype, card: Card, tiling: Tiling | None = None) -> None:
+    def __init__(self, head: int, dtype: torch.dtype, card: Card) -> None:
         if card.generation < AMPERE or not card.is_cuda:
             raise Unsupported("our int8 attention needs an RTX 30 or a later card")
         if dtype not in (torch.bfloat16, torch.float16):
             raise Unsupported(f"there is no int8 attention for {dtype}")
-        self.tiling = tiling or (WGMMA if card.generation == card.target == HOPPER else MMA)
+        self.tiling = WGMMA if card.generation == card.target == HOPPER else MMA
         self.name, self.card = self.tiling.name, card
         self.survey, self.range, self.values, self.attend = (
-            load(source, card).launch for source in sources(head, dtype, self.tiling)
+            kernel.launch for kernel in load_all(sources(head, dtype, self.tiling), card)
         )
 
     def start(self, problem: Problem) -> KernelCodes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,14 @@ def build(source: Source, generation: int, target: int) -> bytes:
         binary = _compile(nvrtc, source.name, text, options)
         cache.write(entry, binary)
     return binary
+
+
+@functools.cache
+def build_ahead(sources: tuple[Source, ...], generation: int, target: int) -> None:
+    """Fills the disk cache side by side, since a first prompt waits for it. `build` reports any failure."""
+    with ThreadPoolExecutor(len(sources)) as pool:
+        for source in sources:
+            pool.submit(build, source, generation, target)
 
 
 def install_advice() -> str:

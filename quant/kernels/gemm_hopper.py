@@ -13,7 +13,7 @@ from .card import HOPPER, Card
 from .compiler import Source
 from .errors import Unsupported
 from .gemm import PROBLEM, Codes, Gemm, Multiply, Operands
-from .launcher import BOX_BYTES, TENSOR_MAP_BYTES, load, tensor_map
+from .launcher import BOX_BYTES, TENSOR_MAP_BYTES, load, load_all, tensor_map
 from .readers import address_of
 from .rows import NO_RESIDUAL, RESIDUAL
 
@@ -99,9 +99,10 @@ class HopperGemm(Gemm):
         if not card.generation == card.target == HOPPER or operands.out.itemsize != 2:
             raise Unsupported("wgmma is for Hopper, and for 16-bit results")
         self._tiles = tiles
+        kernels = load_all(tuple(self.source(operands, tile) for tile in tiles), card)
         self._variants = [
-            (load(self.source(operands, tile), card).launch, tile, tile.threads, tile.shared_bytes)
-            for tile in tiles
+            (kernel.launch, tile, tile.threads, tile.shared_bytes)
+            for kernel, tile in zip(kernels, tiles, strict=True)
         ]
         self._residual_launches: dict[Tile, Callable[..., None]] = {}
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from .card import TURING, Card
-from .compiler import Source, build, install_advice
+from .compiler import Source, build, build_ahead, install_advice
 from .errors import BuildError, Unsupported
 
 logger = logging.getLogger("paged_quant")
@@ -67,6 +67,11 @@ def load(source: Source, card: Card) -> Kernel:
     if isinstance(loaded, str):
         raise BuildError(loaded)
     return loaded
+
+
+def load_all(sources: tuple[Source, ...], card: Card) -> list[Kernel]:
+    build_ahead(sources, card.generation, card.target)
+    return [load(source, card) for source in sources]
 
 
 @functools.cache
