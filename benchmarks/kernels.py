@@ -28,7 +28,7 @@ from paged_quant.quant.formats.int8 import IntegerLayout
 from paged_quant.quant.kernels import readers
 from paged_quant.quant.kernels.card import HOPPER, describe
 from paged_quant.quant.kernels.convert import RowQuantizer
-from paged_quant.quant.kernels.gemm import AmpereGemm, Gemm
+from paged_quant.quant.kernels.gemm import RINGS, AmpereGemm, Gemm
 from paged_quant.quant.kernels.gemm_hopper import TILES, HopperGemm
 from paged_quant.quant.kernels.launcher import current_stream
 from paged_quant.quant.kernels.project import bind_projection
@@ -192,8 +192,10 @@ def linear_rows(tiles: bool) -> list[tuple[str, str, Planner, tuple[int, ...]]]:
         (fp8, "native as sm_89", chosen("native", capability=(8, 9)), plain),
     ]
     if tiles:
-        for size in ((128, 3), (128, 4), (256, 4)):
-            rows.append((int8, "mma, {} columns, {} stages".format(*size), forced(AmpereGemm, *size), plain))
+        for ring in RINGS:
+            rows.append(
+                (int8, "mma, {} columns, {} stages".format(*ring), forced(AmpereGemm, (ring,)), plain)
+            )
     if tiles and describe(GPU).target == HOPPER:
         for tile in TILES:
             rows.append((fp8, f"wgmma {tuple(tile)}", forced(HopperGemm, (tile,)), plain))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from ..swizzle import round_up
 from .card import ADA, AMPERE, Card
 from .compiler import Source
 from .errors import Unsupported
-from .launcher import load
+from .launcher import load, load_all
 from .readers import RUN, address_of, element_type
 from .rows import NO_RESIDUAL, RESIDUAL
 
@@ -148,37 +149,66 @@ class CublasGemm(Gemm):
         return multiply
 
 
-class AmpereGemm(Gemm):
-    """mma.sync. The default ring takes 48 KB, so that a GeForce multiprocessor holds two blocks."""
+class Ring(NamedTuple):
+    """A tile's columns, which are also its threads, and how many slices of it are in shared memory."""
 
+    columns: int
+    stages: int
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * (TILE_ROWS + self.columns) * 64
+
+
+# A GeForce multiprocessor holds two blocks of the first, or one of the second.
+RINGS = (Ring(128, 3), Ring(256, 4))
+
+
+@functools.lru_cache(maxsize=1024)
+def _schedule(rings: tuple[Ring, ...], rows: int, n: int, multiprocessors: int) -> tuple[int, int]:
+    """Which of `rings` finishes first, and its number of blocks."""
+
+    def estimate(index: int) -> tuple[int, int, int]:
+        columns = rings[index].columns
+        blocks = -(-rows // TILE_ROWS) * -(-n // columns)
+        # A narrow tile moves more bytes for each product, which costs as much as 16 more columns.
+        return -(-blocks // multiprocessors) * (columns + 16), index, blocks
+
+    return min(map(estimate, range(len(rings))))[1:]
+
+
+class AmpereGemm(Gemm):
     name = "mma matmul"
     _PARAMS = struct.Struct(f"{PROBLEM}5Q{RESIDUAL}")
 
     @classmethod
-    def source(cls, operands: Operands, tile_columns: int = 128, stages: int = 3) -> Source:
+    def source(cls, operands: Operands, ring: Ring = RINGS[0]) -> Source:
         return Source.of(
             "gemm_sm80",
             cls._PARAMS,
-            TILE_N=tile_columns,
-            STAGES=stages,
-            THREADS=tile_columns,
-            SHARED_BYTES=stages * (TILE_ROWS + tile_columns) * 64,
+            TILE_N=ring.columns,
+            STAGES=ring.stages,
+            THREADS=ring.columns,
+            SHARED_BYTES=ring.shared_bytes,
             **operands.macros(),
         )
 
-    def __init__(self, operands: Operands, card: Card, *tile: int) -> None:
+    def __init__(self, operands: Operands, card: Card, rings: tuple[Ring, ...] = RINGS) -> None:
         super().__init__(operands, card)
         if card.generation < (AMPERE if operands.codes == torch.int8 else ADA):
             raise Unsupported("the card is too old for our matmul")
         self.fuses_low_rank = operands.out.itemsize == 2
-        self._source = self.source(operands, *tile)
-        self._launch = load(self._source, card).launch
+        self._rings = rings
+        kernels = load_all(tuple(self.source(operands, ring) for ring in rings), card)
+        self._variants = [
+            (kernel.launch, ring.columns, ring.shared_bytes)
+            for kernel, ring in zip(kernels, rings, strict=True)
+        ]
 
     def bind(self, bias: Tensor | None, up: Tensor | None) -> Multiply:
         sizes, bias_address, up_address = self.operands.sizes(up), address_of(bias), address_of(up)
-        threads, shared_bytes = self._source.number("THREADS"), self._source.number("SHARED_BYTES")
-        tiles_across = -(-self.operands.n // self._source.number("TILE_N"))
-        launch, pack = self._launch, self._PARAMS.pack
+        rings, variants, multiprocessors = self._rings, self._variants, self.card.multiprocessors
+        pack = self._PARAMS.pack
 
         def multiply(
             rows: int,
@@ -189,8 +219,10 @@ class AmpereGemm(Gemm):
             stream: int,
             residual: tuple[int, ...] = NO_RESIDUAL,
         ) -> None:
+            choice, blocks = _schedule(rings, rows, sizes[0], multiprocessors)
+            launch, threads, shared_bytes = variants[choice]
             addresses = (x[0].data_ptr(), w[0].data_ptr(), address_of(hidden), up_address, y.data_ptr())
             params = pack(x[1], w[1], bias_address, rows, *sizes, *addresses, *residual)
-            launch(-(-rows // TILE_ROWS) * tiles_across, threads, shared_bytes, stream, params)
+            launch(blocks, threads, shared_bytes, stream, params)
 
         return multiply

@@ -1,15 +1,28 @@
 """Comparisons that say where they fail, and a layer with everything that a layer can have."""
 
+import pytest
 import torch
 
 from paged_quant.benchmarks.packed_weights import on_device
 from paged_quant.quant.kernels.card import describe
-from paged_quant.quant.ops import LowRank, Request
+from paged_quant.quant.kernels.gemm import RINGS, AmpereGemm
+from paged_quant.quant.kernels.gemm_hopper import TILES, HopperGemm
+from paged_quant.quant.ops import LowRank, Request, native
 from paged_quant.quant.ops.arithmetic import Arithmetic
 from paged_quant.quant.ops.planner import plan_first_of
 
+EVERY_TILE = (*RINGS, *TILES)
 GPU = torch.device("cuda", 0)
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def plan_of_tile(weight, tile):
+    """The int8 matmul with this tile alone, be it a `Ring` for mma or a `Tile` for wgmma."""
+    kind, card = AmpereGemm if tile in RINGS else HopperGemm, describe(GPU)
+    if card.target < 80 or (kind is HopperGemm and card.target != 90):
+        pytest.skip("the card cannot run this kernel")
+    request = Request(weight, BF16, card, Arithmetic("int8", ""))
+    return native.plan_with(kind(native.operands_of(request), card, (tile,)), request)
 
 
 def assert_same_bits(actual, expected):

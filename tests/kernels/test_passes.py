@@ -8,14 +8,12 @@ from torch.utils._pytree import tree_map_only
 from paged_quant.benchmarks.packed_weights import FORMATS, on_device, random_weight
 from paged_quant.quant import PackedWeight
 from paged_quant.quant.fusion import Form, Norm, Prologue, Residual, Rope
-from paged_quant.quant.kernels.card import describe
-from paged_quant.quant.kernels.gemm_hopper import TILES, HopperGemm
-from paged_quant.quant.ops import LowRank, Request, Unsupported, native, passes, plan_linear
-from paged_quant.quant.ops.arithmetic import Arithmetic
+from paged_quant.quant.ops import LowRank, Unsupported, passes, plan_linear
 from paged_quant.quant.ops.products import bind_product
 from paged_quant.quant.rotation import rotate
 from paged_quant.tests.kernels.support import (
     BF16,
+    EVERY_TILE,
     F16,
     F32,
     GPU,
@@ -24,6 +22,7 @@ from paged_quant.tests.kernels.support import (
     error,
     normal,
     plan_in_fp8,
+    plan_of_tile,
 )
 
 E4M3 = torch.float8_e4m3fn
@@ -220,10 +219,8 @@ def residual_of(items, tokens, n, gated):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["mma", *TILES], ids=str)
-def test_the_fused_residual_gives_the_twins_bits(kernel):
-    if torch.cuda.get_device_capability(GPU) < (8, 6) or (kernel != "mma" and describe(GPU).target != 90):
-        pytest.skip("the card cannot run this kernel")
+@pytest.mark.parametrize("tile", EVERY_TILE, ids=str)
+def test_the_fused_residual_gives_the_twins_bits(tile):
     for items, tokens, n, k, gated in [
         (1, 5, 8, 16, True),
         (2, 65, 264, 208, False),
@@ -231,10 +228,7 @@ def test_the_fused_residual_gives_the_twins_bits(kernel):
     ]:
         layer, x = Layer(random_weight("int8_tensorwise", n, k)), Prologue(normal(items, tokens, k))
         twin = plan_linear(layer.weight, BF16, "cpu", capability=(8, 6))
-        plan = plan_linear(layer.weight, BF16, GPU, kernels="native", capability=(8, 6))
-        if kernel != "mma":
-            request = Request(layer.weight, BF16, describe(GPU), Arithmetic("int8", ""))
-            plan = native.plan_with(HopperGemm(native.operands_of(request), request.card, (kernel,)), request)
+        plan = plan_of_tile(layer.weight, tile)
         prepared, residual = passes.prepare(x, twin.form), residual_of(items, tokens, n, gated)
         expected = product_of(layer, twin, "cpu")(prepared, None, residual)
         product, (prepared, residual) = product_of(layer, plan, GPU), to(GPU, (prepared, residual))

@@ -4,12 +4,11 @@ import pytest
 import torch
 
 from paged_quant.benchmarks.packed_weights import on_device, random_weight
-from paged_quant.quant.kernels.card import describe
-from paged_quant.quant.kernels.gemm_hopper import TILES, HopperGemm
-from paged_quant.quant.ops import Request, native, plan_linear
-from paged_quant.quant.ops.arithmetic import Arithmetic
+from paged_quant.quant.kernels.gemm import RINGS
+from paged_quant.quant.ops import plan_linear
 from paged_quant.tests.kernels.support import (
     BF16,
+    EVERY_TILE,
     F16,
     GPU,
     Layer,
@@ -17,6 +16,7 @@ from paged_quant.tests.kernels.support import (
     error,
     normal,
     plan_in_fp8,
+    plan_of_tile,
 )
 
 pytestmark = pytest.mark.gpu
@@ -99,17 +99,19 @@ def test_graph_replay_sees_new_bytes_and_gives_the_same_bits(format, kernels, ca
     assert error(replayed, Layer(weight, bias=False).exact(torch.cat([x, x[:1]]))) < 0.05
 
 
-@pytest.mark.parametrize("tile", TILES, ids=lambda tile: f"{tile.rows}x{tile.columns}")
-def test_each_wgmma_tile(tile):
-    if torch.cuda.get_device_capability(GPU) != (9, 0):
-        pytest.skip("needs Hopper")
+@pytest.mark.parametrize("tile", EVERY_TILE, ids=str)
+def test_each_tile(tile):
     for m, n, k in [*SHAPES, (4200, 3080, 1152), (4230, 8000, 128)]:
         layer, x = Layer(random_weight("int8_tensorwise", n, k)), normal(m, k).to(GPU)
-        request = Request(layer.weight, BF16, describe(GPU), Arithmetic("int8", ""))
-        plan = native.plan_with(HopperGemm(native.operands_of(request), request.card, (tile,)), request)
+        plan = plan_of_tile(layer.weight, tile)
         expected = layer.bind(plan_linear(layer.weight, BF16, GPU, kernels="native", capability=(7, 5)), GPU)(
             x
         )
         linear = layer.bind(plan, GPU)
         for _ in range(3):  # A race need not show every time.
             assert_same_bits(linear(x), expected)
+
+
+def test_a_lora_gets_the_same_bits_from_either_mma_tile():
+    layer, x = Layer(random_weight("int8_tensorwise", 776, 256), rank=48), normal(300, 256).to(GPU)
+    assert_same_bits(*(layer.bind(plan_of_tile(layer.weight, ring), GPU)(x) for ring in RINGS))
