@@ -38,15 +38,20 @@ class Tiling(NamedTuple):
     keys: int
     threads: int
     stages: int
-    #: For barriers, with the padding that they cause.
-    more_bytes: int = 0
 
     def shared_bytes(self, head: int) -> int:
-        return self.rows * head + self.stages * self.keys * (2 * head + 8) + self.more_bytes
+        """The size of the kernel's `Shared`. For wgmma, each stage and the barriers are padded to 1024."""
+        stage = self.keys * (2 * head + 8)
+        ring = self.stages * stage if self.name == "mma" else self.stages * round_up(stage, 1024) + 1024
+        return self.rows * head + ring
 
 
 MMA = Tiling("mma", "attention_sm80", 128, 64, 128, 2)
-WGMMA = Tiling("wgmma", "attention_sm90", 192, 128, 384, 4, 1024)
+#: By the size of a head. Fewer keys in a tile are more accurate, but add more often to a wide head's sums.
+WGMMA = {
+    64: Tiling("wgmma", "attention_sm90", 256, 64, 512, 6),
+    128: Tiling("wgmma", "attention_sm90", 192, 128, 384, 4),
+}
 
 
 class RowsKind(NamedTuple):
@@ -86,7 +91,7 @@ class AttentionKernels:
             raise Unsupported("our int8 attention needs an RTX 30 or a later card")
         if dtype not in (torch.bfloat16, torch.float16):
             raise Unsupported(f"there is no int8 attention for {dtype}")
-        self.tiling = WGMMA if card.generation == card.target == HOPPER else MMA
+        self.tiling = WGMMA[head] if card.generation == card.target == HOPPER else MMA
         self.name, self.card = self.tiling.name, card
         self.survey, self.range, self.values, self.attend = (
             kernel.launch for kernel in load_all(sources(head, dtype, self.tiling), card)

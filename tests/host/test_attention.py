@@ -408,6 +408,9 @@ def test_cudnn_serves_large_exact_calls_on_hopper(host):
     result = host.result(name)
     assert {row["kernel"] for row in rows(name, result)} == {"cuDNN"}
     host.assert_matches(result.tensor, host.latent(name, attention="host"))
+    name = host.flux_file("fp8")
+    assert set(reasons(name, host.result(name)).values()) == {"cuDNN is faster at this size"}
+    assert reasons(name, host.result(name, attention="int8")) == ALL_INT8
 
 
 @pytest.mark.gpu

@@ -29,7 +29,7 @@ class Route:
         return plan
 
     def twin(self, head, dtype):
-        keys = (WGMMA if self.name == "wgmma" else MMA).keys
+        keys = (WGMMA[head] if self.name == "wgmma" else MMA).keys
         return Int8Attention("twin", head, dtype, lambda problem: TwinCodes(problem, keys))
 
     def __call__(self, q, k, v, scale=None, bias=None):

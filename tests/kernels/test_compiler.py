@@ -74,13 +74,13 @@ def sources_for(target):
     yield passes.PrepareKind(dtype, form, 768, 256, activation="silu", times_span=1, saturate=True).source()
     yield passes.RopeKind(dtype, 384, 128, (128, 384)[index % 2], pairs=48, split=index % 3 == 0).source()
     if target >= 80:
-        yield gemm.AmpereGemm.source(fp8 if target in (89, 120) else int8)
+        yield gemm.AmpereGemm.source(fp8 if target in (89, 120) else int8, gemm.RINGS[index % 2])
         yield project.source(dtype, form and form.codes)
         head = (64, 128)[target in (86, 90, 120)]
         yield from attention.sources(head, dtype, attention.MMA)
         yield attention.RowsKind((dtype, 384, head, head * (index % 2)), index % 2 == 0, 1).source()
     if target == 90:
-        yield attention.sources(128, dtype, attention.WGMMA)[-1]
+        yield from (attention.sources(head, dtype, tiling)[-1] for head, tiling in attention.WGMMA.items())
         yield gemm_hopper.HopperGemm.source(int8, gemm_hopper.TILES[0])
         yield gemm_hopper.HopperGemm.source(fp8, gemm_hopper.TILES[-1], residual=True)
 

@@ -27,6 +27,7 @@ WHOLE_BYTES = 192 << 20
 #: operations than this would not earn that back in a short run.
 CUDNN_OPERATIONS = 2 * 10**11
 
+_KEYS_TO_BEAT_CUDNN = 8192
 _SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 # By all that cuDNN was asked, so that one prompt's failure cannot change another's kernel.
 _cudnn_failures: set[Hashable] = set()
@@ -134,6 +135,11 @@ def cudnn_gains(form: Form, device: torch.device) -> bool:
     is_large = 4 * form.queries * form.keys * form.heads * form.head >= CUDNN_OPERATIONS
     is_plain = form.mask is None and form.dtype in _SIXTEEN_BITS and form.head in (64, 128)
     return is_long and is_large and is_plain and has_cudnn(device)
+
+
+def cudnn_is_faster(form: Form, device: torch.device) -> bool:
+    """Than int8, which on Hopper is bound by its softmax and gains only with wide heads and many keys."""
+    return cudnn_gains(form, device) and (form.head < 128 or form.keys < _KEYS_TO_BEAT_CUDNN)
 
 
 def cudnn(operands: Operands) -> Tensor | None:

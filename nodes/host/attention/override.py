@@ -164,6 +164,8 @@ class Override:
     def _int8(self, name: str, form: Form) -> kernels.Int8:
         if reason := self._rules.bar(name):
             raise Unsupported(reason)
+        if not self._rules.forced and kernels.cudnn_is_faster(form, self._rules.device):
+            raise Unsupported("cuDNN is faster at this size")
         return kernels.choose_int8(form, self._rules.device, self._rules.kernels)
 
     def _serve(self, name: str, call: Call) -> Tensor:

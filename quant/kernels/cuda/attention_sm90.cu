@@ -6,7 +6,7 @@
 constexpr int GROUP_ROWS = 64, STEP_BYTES = 32;
 // A stage is refilled this many tiles after its use, when the slowest warpgroup has nearly always left it.
 constexpr int LAG = 2;
-static_assert(TILE_KEYS == PADDING && THREADS == 2 * TILE_ROWS && STAGES > LAG);
+static_assert(PADDING % TILE_KEYS == 0 && THREADS == 2 * TILE_ROWS && STAGES > LAG);
 
 struct alignas(1024) Stage {
     u8 keys[TILE_KEYS * HEAD], values[HEAD * TILE_KEYS];
@@ -33,11 +33,18 @@ using Rows16 = Softmax<1, false>;
     "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
     "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
+#if TILE_KEYS == 64
+#define SCORE_STEP(KIND, KEEP, d, q, k)                                                                \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.s8 {" FIRST_32 "}, %32, %33, " KEEP ";" \
+                 : THIRTY_TWO(KIND, d, 0)                                                              \
+                 : "l"(q), "l"(k))
+#else
 #define SCORE_STEP(KIND, KEEP, d, q, k)                              \
     asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8" \
                  " {" FIRST_32 ", " NEXT_32 "}, %64, %65, " KEEP ";" \
                  : THIRTY_TWO(KIND, d, 0), THIRTY_TWO(KIND, d, 32)   \
                  : "l"(q), "l"(k))
+#endif
 #define VALUE_STEP(KIND, KEEP, d, a, v)                                  \
     asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.u8.u8"      \
                  " {" FIRST_32 "}, {%32, %33, %34, %35}, %36, " KEEP ";" \
@@ -99,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_sm90(const Pa
         if (shared_address(memory) % 1024) __trap();  // The swizzle follows address bits.
         UNROLL for (int stage = 0; stage < STAGES; ++stage) {
             barrier(shared.filled[stage]).initialize(1);
-            barrier(shared.drained[stage]).initialize(THREADS / WARP);
+            barrier(shared.drained[stage]).initialize(THREADS);
         }
         publish_barriers();
         publish_to_copies();
@@ -127,7 +134,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_sm90(const Pa
         score(scores[0], queries, matrix_descriptor<HEAD>(shared_address(stage.keys)));
         softmax.weigh(scores, stage.notes, bytes);
         add_values(softmax, bytes[0], matrix_descriptor<VALUE_KEYS>(shared_address(stage.values)));
-        if (threadIdx.x % WARP == 0) barrier(shared.drained[tile % STAGES]).arrive();
+        barrier(shared.drained[tile % STAGES]).arrive();
     }
     softmax.write(p, task);
 }
