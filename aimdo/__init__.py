@@ -1,10 +1,12 @@
 """Pages bytes through device memory. Knows no weight format and no ComfyUI."""
 
 from .allocator import get_torch_allocator
+from .arbiter import ram_arbiter
 from .arena import set_device_budget
 from .backends import Backend, device_memory, get_backend, resolve_device
 from .errors import AimdoError, CorruptPage, DriverError, OutOfDeviceMemory, ReadError, UnsupportedDevice
 from .pager import Pager
+from .policy.tiers import Tier
 from .ram import DEFAULT_LOCK_BUDGET, LockBudget
 from .sources import Block, Extent
 from .tensors import HostBuffer, aimdo_to_tensor, get_tensor_from_raw_ptr, hostbuf_to_tensor
@@ -35,6 +37,7 @@ __all__ = [
     "OutOfDeviceMemory",
     "Pager",
     "ReadError",
+    "Tier",
     "UnsupportedDevice",
     "aimdo_to_tensor",
     "device_memory",
@@ -42,6 +45,7 @@ __all__ = [
     "get_tensor_from_raw_ptr",
     "get_torch_allocator",
     "hostbuf_to_tensor",
+    "ram_arbiter",
     "resolve_device",
     "set_device_budget",
     "vbar_fault",

@@ -28,6 +28,10 @@ class OutOfDeviceMemory(DriverError):
     """The call failed for lack of memory; it may succeed after an eviction."""
 
 
+class MissingCall(DriverError):
+    """The driver is older than the version of the call that the bindings ask for."""
+
+
 class CorruptPage(AimdoError):
     """Verification found resident bytes that differ from their source."""
 

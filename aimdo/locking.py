@@ -1,27 +1,46 @@
-"""Pins the RAM that blocks are copied from, in the background and within a budget."""
+"""Brings one pager's extents to the tiers that they were given, in the background."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import mmap
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from .backends import Backend, address_space
+from .backends.file_calls import SECTOR
 from .errors import AimdoError
+from .files import OpenFile
 from .policy.pages import round_up
+from .policy.tiers import Tier
 from .ram import LockBudget
-from .sources import Extent, OpenFile
+from .sources import Extent
+from .workers import LOCKING, run_off_workers
 
 log = logging.getLogger("paged_quant")
 
 # An extent has two neighbours in its file, so one of three views is free of both.
 _VIEWS_PER_FILE = 3
 _TINY = 2 * mmap.PAGESIZE
-_READ_AT_ONCE = 1 << 20
-_THREAD_NAME = "paged-quant-lock"
+_READ_AT_ONCE = 4 << 20
+# Most of a copy's time goes to the system clearing fresh pages, which several threads do side by side.
+_COPYING_THREADS = 4
+
+
+class Chores(NamedTuple):
+    """What the background thread is to do, each list in its order."""
+
+    uncache: Sequence[Extent] = ()
+    lock: Sequence[Extent] = ()
+    #: Those of `lock` that are worth a copy where they cannot be locked in place.
+    copy: frozenset[Extent] = frozenset()
+    cache: Sequence[Extent] = ()
+    #: RAM is too short to hold a copy's bytes in the system's cache as well.
+    short: bool = False
 
 
 class _FileView:
@@ -37,115 +56,159 @@ class _FileView:
         self.edge_pages: set[int] = set()
 
 
-def _read_through(extent: Extent) -> None:
-    """Leaves the extent in the operating system's cache."""
-    scratch = np.empty(_READ_AT_ONCE, dtype=np.uint8)
-    for start in range(0, extent.size, _READ_AT_ONCE):
-        extent.read(scratch.ctypes.data, start, min(_READ_AT_ONCE, extent.size - start))
-
-
 class Locker:
     """Prefers to lock bytes where they lie, which needs no second copy of them in RAM."""
 
     def __init__(self, backend: Backend, budget: LockBudget) -> None:
         self._backend = backend
         self._budget = budget
-        self._in_place = backend.locks_files
+        self.in_place = backend.locks_files
         self._views: dict[OpenFile, list[_FileView]] = {}
         self._undo: dict[Extent, Callable[[], None]] = {}
-        self._charged = 0
+        #: Where this locker last put each extent, as far as the system's cache goes.
+        self._settled: dict[Extent, Tier] = {}
+        self._chores = Chores()
         self._thread: threading.Thread | None = None
         self._stopping = False
-        self.locked_bytes = 0
+        self._closed = False
+        self._guard = threading.RLock()  # the collector and the watch on RAM have threads of their own
+        self.charged = 0
+        #: Every stream that may have copies from locked RAM queued.
+        self.streams = {backend.copy_stream}
+        #: Counts the times that locked addresses have become invalid.
+        self.unlocks = 0
 
-    def keep(self, streamed: Sequence[Extent], others: Sequence[Extent]) -> bool:
-        """Locks as much as the budget allows, `streamed` first, in the background.
+    @property
+    def locked_bytes(self) -> int:
+        return sum(extent.size for extent in list(self._undo))
 
-        The rest is unlocked now; the result says whether there was any.
-        """
-        self._stop()
-        room = self._charged + self._budget.room()
-        wanted = []
-        # What is copied only once is worth locking in place, but not worth a pinned copy.
-        for extent in [*streamed, *(others if self._in_place else ())]:
-            if extent.size <= room:
-                wanted.append(extent)
-                room -= extent.size
-        unwanted = self._undo.keys() - set(wanted)
-        self._unlock(unwanted)
-        self._set_charge(sum(extent.size for extent in wanted))
-        if pending := [extent for extent in wanted if extent not in self._undo]:
-            self._thread = threading.Thread(
-                target=self._lock_all, args=(pending, set(streamed)), name=_THREAD_NAME, daemon=True
-            )
-            self._thread.start()
-        return bool(unwanted)
+    @property
+    def locked_without_files(self) -> int:
+        """These bytes would be in RAM anyway, so unlocking them frees none."""
+        return sum(extent.size for extent in list(self._undo) if extent.file is None)
+
+    def keep_only(self, wanted: Iterable[Extent]) -> None:
+        """Unlocks the rest now."""
+        with self._guard:
+            kept = set(wanted)
+            if kept.issuperset(self._chores.lock) and kept.issuperset(list(self._undo)):
+                return
+            self._stop()
+            self._unlock(self._undo.keys() - kept)
+            self._charge()
+
+    def start(self, chores: Chores) -> None:
+        """Takes the place of the chores that are under way."""
+        with self._guard:
+            if self._closed or self._covers(chores):
+                return
+            self._stop()
+            self._settled = {
+                extent: tier
+                for extent, tier in self._settled.items()
+                if (tier is Tier.DISK) == (extent.tier is Tier.DISK)
+            }
+            self._chores = self._undone(chores)
+            self._charge()
+            if self._chores.uncache or self._chores.lock or self._chores.cache:
+                self._thread = threading.Thread(target=self._work, name=LOCKING, daemon=True)
+                self._thread.start()
 
     def wait(self) -> None:
-        """Returns once everything asked for is locked or given up."""
-        if self._thread is not None:
-            self._thread.join()
-        self._thread = None
+        """Returns once every chore is done or given up."""
+        if (thread := self._thread) is not None:
+            thread.join()
 
     def release(self) -> None:
-        if self._thread is threading.current_thread():
-            # The collector closed the pager from here, with a lock half made. It has to be undone afterwards.
-            threading.Thread(target=self.release, name=_THREAD_NAME, daemon=True).start()
-            return
-        self._stop()
-        self._unlock(set(self._undo))
-        self._set_charge(0)
-        self._views.clear()
+        with self._guard:
+            self._stop()
+            self._unlock(set(self._undo))
+            self._charge()
+            self._views.clear()
+            self._settled.clear()
+
+    def close(self) -> None:
+        self._closed = True
+        run_off_workers(self.release)
+
+    def _undone(self, chores: Chores) -> Chores:
+        return chores._replace(
+            uncache=[extent for extent in chores.uncache if self._settled.get(extent) is not Tier.DISK],
+            lock=[extent for extent in chores.lock if extent not in self._undo],
+            cache=[extent for extent in chores.cache if self._settled.get(extent) is not Tier.CACHED],
+        )
+
+    def _covers(self, chores: Chores) -> bool:
+        """Whether the thread is at these very chores. Stopping it would mean waiting for its read."""
+        running = self._thread is not None and self._thread.is_alive()
+        return running and self._undone(chores) == self._undone(self._chores)
 
     def _stop(self) -> None:
         self._stopping = True
         self.wait()
-        self._stopping = False
+        self._thread, self._stopping, self._chores = None, False, Chores()
 
-    def _set_charge(self, size: int) -> None:
-        self._budget.charge(size - self._charged)
-        self._charged = size
+    def _charge(self) -> None:
+        size = sum(extent.size for extent in {*self._undo, *self._chores.lock})
+        self._budget.charge(size - self.charged)
+        self.charged = size
 
     def _unlock(self, extents: set[Extent]) -> None:
         if extents:
-            self._backend.fence({self._backend.copy_stream, self._backend.current_stream()})
+            self.unlocks += 1
+            self._backend.fence(self.streams | {self._backend.current_stream()})
         for extent in extents:
             extent.locked_address = 0
             self._undo[extent]()
             del self._undo[extent]
-            self.locked_bytes -= extent.size
 
-    def _lock_all(self, extents: list[Extent], streamed: set[Extent]) -> None:
-        for extent in extents:
+    def _until_stopped(self, extents: Iterable[Extent]) -> Iterator[Extent]:
+        return (extent for extent in extents if not self._stopping)
+
+    def _work(self) -> None:
+        chores = self._chores
+        # Only speed depends on the cache. If the disk is failing, the step that reads from it will say so.
+        with contextlib.suppress(AimdoError, OSError):
+            for extent in self._until_stopped(chores.uncache):
+                self._uncache(extent)
+        refused = [extent for extent in self._until_stopped(chores.lock) if not self._lock_in_place(extent)]
+        self._copy_all([extent for extent in refused if extent in chores.copy or extent.size < _TINY])
+        with contextlib.suppress(AimdoError, OSError):
+            for extent in self._until_stopped(chores.cache):
+                self._cache(extent)
+
+    def _uncache(self, extent: Extent) -> None:
+        # The system keeps whatever is mapped anywhere.
+        for view in self._views.get(extent.file, ()) if extent.file else ():
+            address_space.let_go(view.address + extent.file_offset, extent.size)
+        extent.uncache()
+        self._settled[extent] = Tier.DISK
+
+    def _cache(self, extent: Extent) -> None:
+        scratch = np.empty(_READ_AT_ONCE, dtype=np.uint8)
+        for start, size in _pieces(extent):
             if self._stopping:
                 return
-            address = self._lock_in_place(extent)
-            if not address and (extent in streamed or extent.size < _TINY):
-                try:
-                    address = self._lock_a_copy(extent)
-                except (AimdoError, OSError) as error:
-                    log.warning("PagedQuant cannot pin more RAM (%s), so streaming will be slower.", error)
-                    return
-            if address:
-                self.locked_bytes += extent.size
-                extent.locked_address = address
+            if not extent.is_cached(start, size):
+                extent.read(scratch.ctypes.data, start, size)
+        self._settled[extent] = Tier.CACHED
 
-    def _lock_in_place(self, extent: Extent) -> int:
+    def _lock_in_place(self, extent: Extent) -> bool:
         if extent.size < _TINY:  # it may share a page with any number of others
-            return 0
+            return False
         try:
             if extent.file is None:
                 self._backend.lock(extent.address, extent.size, read_only=False)
-                self._undo[extent] = lambda: self._backend.unlock(extent.address)
-                return extent.address
-            return self._lock_in_file(extent, extent.file) if self._in_place else 0
+                self._note_locked(extent, extent.address, lambda: self._backend.unlock(extent.address))
+            elif self.in_place:
+                self._lock_in_file(extent, extent.file)
         except (AimdoError, OSError, ValueError) as error:
             if extent.file is not None:
                 log.info("PagedQuant cannot lock the file's own pages (%s); it pins copies instead.", error)
-                self._in_place = False
-            return 0
+                self.in_place = False
+        return extent in self._undo
 
-    def _lock_in_file(self, extent: Extent, file: OpenFile) -> int:
+    def _lock_in_file(self, extent: Extent, file: OpenFile) -> None:
         start = extent.file_offset // mmap.PAGESIZE * mmap.PAGESIZE
         end = round_up(extent.file_offset + extent.size, mmap.PAGESIZE)
         edges = {start, end - mmap.PAGESIZE}
@@ -153,12 +216,14 @@ class Locker:
         view = next((view for view in views if view.edge_pages.isdisjoint(edges)), None)
         if view is None:
             if len(views) == _VIEWS_PER_FILE:
-                return 0
+                return
             view = _FileView(file)
             views.append(view)
         # The driver holds up every CUDA call of the process while it locks, so it must not wait for the disk.
         if not address_space.populate(view.address + start, end - start):
-            _read_through(extent)
+            self._cache(extent)
+        if self._stopping:
+            return
         self._backend.lock(view.address + start, end - start, read_only=True)
         view.edge_pages |= edges
 
@@ -166,15 +231,66 @@ class Locker:
             self._backend.unlock(view.address + start)
             view.edge_pages -= edges
 
-        self._undo[extent] = undo
-        return view.address + extent.file_offset
+        self._note_locked(extent, view.address + extent.file_offset, undo)
 
-    def _lock_a_copy(self, extent: Extent) -> int:
-        address = self._backend.allocate_host(max(extent.size, 1))
-        try:
-            extent.read(address, 0, extent.size)
-        except BaseException:
-            self._backend.free_host(address)
-            raise
-        self._undo[extent] = lambda: self._backend.free_host(address)
-        return address
+    def _copy_all(self, extents: Sequence[Extent]) -> None:
+        errors: list[str] = []
+        queue = iter(extents)
+
+        def copy() -> None:
+            try:
+                for extent in self._until_stopped(queue):
+                    if not errors:
+                        self._lock_a_copy(extent)
+            except (AimdoError, OSError) as error:
+                errors.append(str(error))
+
+        # Not a pool, which would finish every copy before the process could end.
+        count = min(_COPYING_THREADS, len(extents))
+        threads = [threading.Thread(target=copy, name=LOCKING, daemon=True) for _ in range(count)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        if errors:
+            log.warning("PagedQuant cannot pin more RAM (%s), so streaming will be slower.", errors[0])
+
+    def _lock_a_copy(self, extent: Extent) -> None:
+        """Fills ordinary RAM, and locks it afterwards.
+
+        The driver would take ten times as long to allocate pinned RAM, and hold up the steps meanwhile.
+        """
+        span = round_up(extent.lead(0) + extent.size + 1, max(SECTOR, mmap.PAGESIZE))
+        base = address_space.allocate(span)
+        address = base + extent.lead(0)
+        spare_cache = self._chores.short and self._settled.get(extent) is not Tier.CACHED
+        with contextlib.ExitStack() as unless_locked:
+            unless_locked.callback(address_space.release, base, span)
+            for start, size in _pieces(extent):
+                if self._stopping:
+                    return
+                direct = spare_cache and not extent.is_cached(start, size)
+                (extent.read_past_cache if direct else extent.read)(address + start, start, size)
+            self._backend.lock(base, span, read_only=False)
+            unless_locked.pop_all()
+        self._budget.note_copied(extent.size)
+
+        def undo() -> None:
+            self._backend.unlock(base)
+            address_space.release(base, span)
+            self._budget.note_copied(-extent.size)
+
+        self._note_locked(extent, address, undo)
+        if self._chores.short:
+            extent.uncache()
+
+    def _note_locked(self, extent: Extent, address: int, undo: Callable[[], None]) -> None:
+        self._undo[extent] = undo
+        self._settled.pop(extent, None)
+        extent.locked_address = address
+
+
+def _pieces(extent: Extent) -> Iterator[tuple[int, int]]:
+    return (
+        (start, min(_READ_AT_ONCE, extent.size - start)) for start in range(0, extent.size, _READ_AT_ONCE)
+    )

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from .backends import Backend
+from .errors import MissingCall
+
+log = logging.getLogger("paged_quant")
 
 HISTORY = 64
 
@@ -21,6 +26,8 @@ class StepRecord:
     stall_seconds: float = 0.0
     ram_bytes: int = 0
     disk_bytes: int = 0
+    #: The part of `disk_bytes` that was read past the system's cache.
+    uncached_bytes: int = 0
 
 
 @dataclass
@@ -28,6 +35,36 @@ class _Running:
     record: StepRecord
     #: Pairs of events: the step's start and end, then each span in which compute may have waited.
     events: list[int] = field(default_factory=list)
+
+
+class DiskMeter:
+    """The disk's rate, over the time in which it had at least one read to serve. Any thread may call."""
+
+    def __init__(self) -> None:
+        self._guard = threading.Lock()
+        self._reads = 0
+        self._since = 0.0
+        self._bytes = 0
+        self._seconds = 0.0
+
+    @property
+    def bytes_per_second(self) -> float | None:
+        return self._bytes / self._seconds if self._bytes and self._seconds else None
+
+    @contextlib.contextmanager
+    def reading(self, size: int) -> Iterator[None]:
+        self._note(1, 0)
+        try:
+            yield
+        finally:
+            self._note(-1, size)
+
+    def _note(self, reads: int, size: int) -> None:
+        with self._guard:
+            now = time.perf_counter()
+            if self._reads:
+                self._seconds += now - self._since
+            self._reads, self._since, self._bytes = self._reads + reads, now, self._bytes + size
 
 
 class Meter:
@@ -42,6 +79,8 @@ class Meter:
         self.bytes_loaded = 0
         self.bytes_streamed = 0
         self.stall_seconds = 0.0
+        self.disk = DiskMeter()
+        self._has_clock = True
 
     def stamp(self, stream: int) -> int:
         """An event recorded now. Hand it back through `stall` or `recycle`."""
@@ -65,7 +104,7 @@ class Meter:
         else:
             self._current.events += (since, until)
 
-    def count(self, size: int, into_page: bool, locked: bool) -> None:
+    def count(self, size: int, into_page: bool, locked: bool, uncached: int = 0) -> None:
         if into_page:
             self.bytes_loaded += size
         else:
@@ -75,6 +114,7 @@ class Meter:
                 self._current.record.ram_bytes += size
             else:
                 self._current.record.disk_bytes += size
+                self._current.record.uncached_bytes += uncached
 
     def begin_step(self) -> None:
         self.collect()
@@ -107,13 +147,22 @@ class Meter:
                 backend.synchronize(events[1])
             elif not backend.is_done(events[1]):
                 return
-            spans = [backend.seconds_between(a, b) for a, b in zip(events[::2], events[1::2], strict=True)]
+            spans = self._spans(events)
             record.seconds = spans[0]
             record.stall_seconds = sum(span for span in spans[1:] if span > 0)
             self.stall_seconds += record.stall_seconds
             self.history.append(record)
             self._unread.popleft()
             self.recycle(*events)
+
+    def _spans(self, events: list[int]) -> list[float]:
+        if self._has_clock:
+            try:
+                return list(map(self._backend.seconds_between, events[::2], events[1::2]))
+            except MissingCall as error:
+                log.warning("PagedQuant cannot time steps (%s). Update the NVIDIA driver.", str(error))
+                self._has_clock = False
+        return [0.0]
 
     def close(self) -> None:
         """Destroys every event, handed out or not. The counters stay."""

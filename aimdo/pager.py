@@ -6,10 +6,11 @@ import contextlib
 import logging
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from .arbiter import Holding, ram_arbiter
 from .backends import DeviceLike, get_backend
 from .errors import AimdoError, CorruptPage, OutOfDeviceMemory
 from .locking import Locker
@@ -18,9 +19,10 @@ from .policy import placement
 from .policy.loops import Loop, find_loops, number_loops
 from .policy.order import first_rounds, without_repeats
 from .policy.pages import round_up
+from .policy.tiers import Need, Tier
 from .prefetch import Prefetcher
 from .ram import DEFAULT_LOCK_BUDGET, LockBudget
-from .sources import Block, Extent
+from .sources import Block
 from .vbar import PAGE_SIZE, ModelVBAR, Signature
 
 log = logging.getLogger("paged_quant")
@@ -31,7 +33,7 @@ def _give_back(prefetcher: Prefetcher, meter: Meter, locker: Locker) -> None:
         prefetcher.close()
         meter.close()
     finally:
-        locker.release()
+        locker.close()
 
 
 class Pager:
@@ -67,14 +69,21 @@ class Pager:
         self._prefetcher = Prefetcher(self.backend, self.blocks, self.meter, lock_budget)
         self._ready = self._prefetcher.ready
         self.offsets = placement.place(self._sizes, self._prefetcher.order.blocks, self._sizes)
-        self.full_ring_bytes = placement.ring_size(block.size for block in blocks if block.streamable)
+        #: The blocks that steps have used, or until the first step, are guessed to use. They size the ring.
+        self._called: set[int] = set()
+        self._called_changed = False
+        self.full_ring_bytes = 0
+        self._note_called(self._prefetcher.order.blocks)
         #: Changes when blocks move to other offsets.
         self.layout_version = 0
-        #: Changes when any block's address, in the pages, the ring or locked RAM, may have.
-        self.address_version = 0
+        self._address_changes = 0
         self._placed_by_work = not self.backend.asynchronous
         self._signature: Signature | None = None
         self._pinned_bytes = 0
+        #: The pages of the latest step, which the next will probably have too.
+        self._kept_bytes = self.page_bytes
+        self._arbiter = ram_arbiter(lock_budget)
+        self._tenant = self._arbiter.admit(self.locker, self._holdings)
         self._trace: list[int] = []
         self._taken = False
         self._seen_loops: list[Loop] = []
@@ -83,6 +92,11 @@ class Pager:
         # RAM that stayed locked after its owner went would give stale bytes to whatever lay there next.
         self._cleanup = weakref.finalize(self, _give_back, self._prefetcher, self.meter, self.locker)
         self._cleanup.atexit = False
+
+    @property
+    def address_version(self) -> int:
+        """Changes when any block's address, in the pages, the ring or locked RAM, may have."""
+        return self._address_changes + self.locker.unlocks
 
     @property
     def ring_bytes(self) -> int:
@@ -95,31 +109,37 @@ class Pager:
 
     def needs_ring(self, resident_bytes: int) -> bool:
         return resident_bytes < self.total_bytes and any(
-            block.streamable and offset + block.size > resident_bytes
-            for block, offset in zip(self.blocks, self.offsets, strict=True)
+            self.offsets[block] + self._sizes[block] > resident_bytes for block in self._called
         )
 
-    def lock_sources(self) -> None:
-        """Starts locking the RAM that copies come from. Worth calling well ahead of the first step."""
-        streamed: list[Extent] = []
-        others: list[Extent] = []
-        for block, home in zip(self.blocks, self._prefetcher.homes, strict=True):
-            if block.streamable:
-                known = self._signature is not None
-                (streamed if known and not home else others).extend(extent for _, extent in block.parts)
-        if self.locker.keep(streamed, others):
-            self.address_version += 1
+    def lock_sources(self, resident_bytes: int | None = None) -> None:
+        """Starts bringing what copies come from into RAM. Worth calling well ahead of the first step.
+
+        `resident_bytes` is a guess at that step's pages. What lies above them is the first to be locked.
+        """
+        if resident_bytes is not None:
+            self._kept_bytes = resident_bytes
+        self._arbiter.share(self._tenant)
 
     def unlock_sources(self) -> None:
-        """Between steps: gives the locked RAM back."""
-        self.address_version += 1
-        self.locker.release()
+        """Between steps: gives the locked RAM back, until the next step."""
+        self._arbiter.release(self._tenant)
+
+    def take_turn(self) -> None:
+        """The coming steps are this pager's. Where RAM is short, the others' goes to it."""
+        self._arbiter.take_turn(self._tenant)
+
+    def block_tiers(self) -> list[Tier]:
+        """Where each block waits now, going by its first extent. Any thread may call."""
+        firsts = (block.parts[0][1] for block in list(self.blocks))
+        return [Tier.LOCKED if first.locked_address else min(first.tier, Tier.CACHED) for first in firsts]
 
     def begin(
         self, resident_bytes: int, cause: str = "watermark", prefetch: bool = True, timed: bool = True
     ) -> None:
         """Starts a step with at most `resident_bytes` in pages. `end` follows even if this raises."""
         self._trace, self._taken = [], False
+        self._arbiter.begin_step(self._tenant)
         if timed:
             self.meter.begin_step()
         self.resize(resident_bytes, cause)
@@ -132,8 +152,11 @@ class Pager:
             self._unpin()
             signature = self._pin(resident_bytes, cause)
             self._improve_placement()
-            if signature != self._signature:
+            moved, self._kept_bytes = signature != self._signature, self._pinned_bytes
+            if moved:
                 self._rehome(signature)
+            self._arbiter.settle(self._tenant, moved or self._called_changed)
+            self._called_changed = False
         except BaseException:
             self._signature = None
             self._prefetcher.forget()
@@ -151,8 +174,10 @@ class Pager:
         address = self._ready[block]
         if address:
             return address
-        if not self._prefetcher.homes[block] and not self.blocks[block].streamable:
-            return 0
+        if not self._prefetcher.homes[block] and block not in self._called:
+            if not self.blocks[block].streamable:
+                return 0
+            self._make_way_for(block)
         self._taken = True
         return self._prefetcher.take(block)
 
@@ -169,7 +194,11 @@ class Pager:
                 self._learn()
             self.meter.end_step()
         finally:
-            self._unpin()
+            try:
+                self._unpin()
+            finally:
+                self.locker.streams.add(self.backend.current_stream())
+                self._arbiter.end_step(self._tenant)
 
     def in_loop(self, block: int) -> bool:
         return bool(self._prefetcher.loops[block])
@@ -237,11 +266,11 @@ class Pager:
         """Between steps: frees the ring and the other means of copying. The next step makes them again."""
         self._prefetcher.close()
         self.meter.close()
-        self.address_version += 1
+        self._address_changes += 1
 
     def close(self) -> None:
         """Frees everything now. If a call fails, the rest is freed when the pager is collected."""
-        self.address_version += 1
+        self._address_changes += 1
         _give_back(self._prefetcher, self.meter, self.locker)
         self.vbar.close()
         self._cleanup.detach()
@@ -258,8 +287,44 @@ class Pager:
                 return True
         return False
 
+    def _holdings(self) -> list[Holding]:
+        if not self._cleanup.alive:
+            return []
+        positions = {block: position for position, block in enumerate(self._prefetcher.order.blocks)}
+        loaded = self.vbar.loaded_size()
+        holdings: list[Holding] = []
+        for index, block in sorted(enumerate(self.blocks), key=lambda pair: self.offsets[pair[0]]):
+            end = self.offsets[index] + block.size
+            if index not in self._called:
+                need = Need.UNUSED
+            elif end > self._kept_bytes:
+                need = Need.STREAMED
+            else:
+                need = Need.RESIDENT if self._ready[index] and end <= loaded else Need.TO_FILL
+            if block.streamable:
+                holdings += (Holding(extent, need, positions.get(index, 0)) for _, extent in block.parts)
+        return holdings
+
+    def _note_called(self, blocks: Iterable[int]) -> None:
+        called = {block for block in blocks if self.blocks[block].streamable}
+        if called != self._called:
+            self._called, self._called_changed = called, True
+            self.full_ring_bytes = placement.ring_size(self._sizes[block] for block in called)
+
+    def _make_way_for(self, block: int) -> None:
+        """Fits the ring to a block that is to be streamed and was not expected."""
+        self._note_called({*self._called, block})
+        if (growth := self.full_ring_bytes - self.ring_bytes) > 0:
+            # The rest of the free memory is for the step's activations.
+            lack = max(0, growth - self.backend.memory()[0] // 2)
+            self.resize(max(0, self._pinned_bytes - lack), f"room to stream {self.blocks[block].name}")
+
     def _learn(self) -> None:
         trace, used = self._trace, set(self._trace)
+        if trace and not self._prefetcher.order.learned:
+            self._note_called(used)
+        elif not used <= self._called:
+            self._note_called(used | self._called)
         if len(used) < len(trace) or self._seen_loops:
             # A step that a cache cut short says nothing about the blocks that it skipped.
             skipped = [loop for loop in self._seen_loops if loop.isdisjoint(used)]
@@ -306,7 +371,7 @@ class Pager:
             cause = "out of memory"
 
     def _restart(self) -> None:
-        self.address_version += 1
+        self._address_changes += 1
         self._prefetcher.restart()
 
     def _set_ring(self, resident_bytes: int) -> None:
@@ -349,4 +414,3 @@ class Pager:
         prefetcher.follow(self.backend.copy_stream, self.backend.current_stream())
         self._restart()
         self._signature = signature
-        self.lock_sources()

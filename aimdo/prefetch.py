@@ -7,16 +7,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .backends import Backend
-from .bounce import Bounce
 from .errors import AimdoError
 from .meter import Meter
 from .policy.loops import visits
-from .policy.order import ExecutionOrder
+from .policy.order import ExecutionOrder, first_guess
 from .policy.placement import ring_offsets
+from .policy.tiers import Tier
 from .ram import LockBudget
+from .reader import Reader
 from .sources import Block
 
-# Reading unlocked bytes holds up the thread that queues the compute, so it runs only a little ahead.
+# Waiting for a read holds up the thread that queues the compute, so it does so only a little ahead.
 _BLOCKING_AHEAD = 2
 _MOST_AHEAD = 64
 # A use this close to its predicted place is a local reordering: what was copied for its neighbours is kept.
@@ -38,8 +39,10 @@ class Prefetcher:
         self._backend = backend
         self._blocks = blocks
         self._meter = meter
-        self._bounce = Bounce(backend, budget)
-        self.order = ExecutionOrder([index for index, block in enumerate(blocks) if block.streamable])
+        self._reader = Reader(backend, budget, meter.disk)
+        self.order = ExecutionOrder(
+            first_guess([block.size if block.streamable else None for block in blocks])
+        )
         #: Each block's address in its pages, or 0 if it is streamed.
         self.homes = [0] * len(blocks)
         #: The same, once the bytes are there and compute has waited for them.
@@ -54,9 +57,10 @@ class Prefetcher:
         self.ring_bytes = 0
         self._ring_offsets: list[int] = []
         self._queue: list[_Transfer] = []
-        # Positions in the order, counted on through later steps: the next to be used, the next to copy.
+        # Positions in the order, counted on through later steps: the next to use, to copy and to read.
         self._used = 0
         self._cursor = 0
+        self._read_cursor = 0
         self._served_early: set[int] = set()
         self._handover = 0
 
@@ -108,6 +112,7 @@ class Prefetcher:
         self._meter.recycle(*(transfer.arrived for transfer in self._queue))
         self._queue.clear()
         self.held.clear()
+        self._rewind()
         self.ready[:] = self.homes[:] = [0] * len(self.homes)
 
     def take(self, block: int) -> int:
@@ -145,8 +150,10 @@ class Prefetcher:
                     return
                 if self.held and self._held_in_the_way(block, address):
                     return
-                if len(queue) >= _BLOCKING_AHEAD and not self.is_locked(block):
-                    return
+                if not self.is_locked(block):
+                    self._read_ahead(stop)
+                    if len(queue) >= _BLOCKING_AHEAD:
+                        return
                 if not followed and not self.homes[block]:
                     # The ring's last tenant must be done before it is overwritten.
                     self.follow(backend.copy_stream, backend.current_stream())
@@ -162,7 +169,7 @@ class Prefetcher:
         self.set_ring(0)
         self._drop(list(self._queue))
         self._rewind()
-        self._bounce.close()
+        self._reader.close()
         if self._handover:
             self._backend.destroy_event(self._handover)
             self._handover = 0
@@ -171,8 +178,23 @@ class Prefetcher:
         return self._blocks[block].size if self._blocks[block].streamable and not self.homes[block] else 0
 
     def _rewind(self) -> None:
-        self._used = self._cursor = 0
+        self._used = self._cursor = self._read_cursor = 0
         self._served_early.clear()
+        self._reader.forget()
+
+    def _read_ahead(self, stop: int) -> None:
+        """Has the unlocked blocks read from the cursor on, further ahead than the ring has room for."""
+        order, reader = self.order.blocks, self._reader
+        reader.skip_to(self._cursor)
+        self._read_cursor = max(self._read_cursor, self._cursor)
+        while self._read_cursor < stop and reader.has_room:
+            block = order[self._read_cursor % len(order)]
+            for _, extent in () if self.ready[block] else self._blocks[block].parts:
+                if not extent.locked_address and (self.homes[block] or self._blocks[block].streamable):
+                    recurs = not self.homes[block] and extent.tier is not Tier.LOCKED
+                    reader.request(extent, self._read_cursor, recurs)
+            self._read_cursor += 1
+        reader.read_on()
 
     def _address(self, block: int, position: int) -> int:
         return self.homes[block] or self.ring + self._ring_offsets[position % len(self._ring_offsets)]
@@ -225,15 +247,19 @@ class Prefetcher:
     def _send(self, block: int, position: int, address: int) -> None:
         backend, meter = self._backend, self._meter
         for offset, extent in self._blocks[block].parts:
-            source = extent.locked_address
+            source, uncached = extent.locked_address, 0
             blocking = meter.timing and not (source and backend.asynchronous)
             since = meter.stamp(backend.current_stream()) if blocking else 0
             if source:
                 backend.copy_to_device(address + offset, source, extent.size, backend.copy_stream)
             else:
-                self._bounce.copy(address + offset, extent)
+                uncached = self._reader.copy(address + offset, extent)
             if blocking:
                 meter.stall(since, meter.stamp(backend.current_stream()))
-            meter.count(extent.size, into_page=bool(self.homes[block]), locked=bool(source))
+            meter.count(extent.size, bool(self.homes[block]), bool(source), uncached)
         end = address + self._blocks[block].size
         self._queue.append(_Transfer(position, block, address, end, meter.stamp(backend.copy_stream)))
+        if backend.batches and self.wraps:  # a stream that is being captured may not be asked
+            # The copy waits for the ring's last tenant, which may itself still be held back.
+            backend.flush(backend.current_stream())
+            backend.flush(backend.copy_stream)

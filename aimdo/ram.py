@@ -11,8 +11,11 @@ from typing import NamedTuple
 
 import psutil
 
+from .policy.tiers import Room
+
 GIB = 1 << 30
-_KEPT_FREE = 2 * GIB
+# The system also caches programs and libraries, and would drop weights to bring those back.
+_LEFT_OF_CACHE = GIB
 
 
 class _Controller(NamedTuple):
@@ -73,12 +76,19 @@ def system_ram() -> tuple[int, int]:
 
 
 class LockBudget:
-    """Counts the RAM that all pagers lock. It cannot be reclaimed, so too much starves the machine."""
+    """The RAM that all pagers may use, and the count of what they lock. Too much of that starves the machine.
 
-    def __init__(self, limit: int | None = None) -> None:
+    `limit` bounds what is locked, and `ram` all that is held of files, locked or cached.
+    """
+
+    def __init__(self, limit: int | None = None, ram: int | None = None) -> None:
         self._limit = limit
+        self._ram = ram
         self._guard = threading.RLock()  # the collector may close a pager at any moment
+        #: Locked, or about to be.
         self.used = 0
+        #: The part of it that is copies, and so already missing from the available RAM.
+        self.copied = 0
 
     def limit(self) -> int:
         """0 forbids pinned memory altogether."""
@@ -87,15 +97,35 @@ class LockBudget:
         # Windows refuses to lock more than half of the RAM.
         return int(system_ram()[1] * (0.4 if sys.platform == "win32" else 0.8))
 
+    def pins(self) -> int:
+        """The part of the limit that the application leaves to the pagers now."""
+        return self.limit()
+
+    def kept_free(self) -> int:
+        """The available RAM that locking never takes."""
+        return 2 * GIB
+
+    def make_room(self, size: int) -> None:
+        """Asks the application for its idle pins, so that `size` bytes in all can be locked."""
+
+    def measure(self) -> Room:
+        # Locked pages of a file still count as page cache, and so as available.
+        usable = system_ram()[0] + self.copied
+        ram = usable - _LEFT_OF_CACHE if self._ram is None else min(self._ram, usable - _LEFT_OF_CACHE)
+        return Room(max(0, ram), max(0, min(ram, usable - self.kept_free())), self.pins())
+
     def room(self) -> int:
         """How much more may be locked now."""
-        # Locked pages of a file still count as page cache, and so as available.
-        return max(0, min(self.limit(), system_ram()[0] - _KEPT_FREE) - self.used)
+        return max(0, min(self.measure()) - self.used)
 
     def charge(self, size: int) -> None:
         """A negative size refunds."""
         with self._guard:
             self.used += size
+
+    def note_copied(self, size: int) -> None:
+        with self._guard:
+            self.copied += size
 
 
 DEFAULT_LOCK_BUDGET = LockBudget()

@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Protocol
 
-from .errors import ReadError
+from .backends import file_calls
+from .files import OpenFile, reads_of
 from .policy.pages import round_up
+from .policy.tiers import Tier
 from .vbar import ALIGNMENT
 
 
-class OpenFile(Protocol):
-    path: Path
-
-    def fileno(self) -> int: ...
-
-
 class Extent:
-    """`size` bytes of RAM at `address`, kept alive by `owner`. If they map a file, it is named too."""
+    """`size` bytes of RAM at `address`, kept alive by `owner`. If they map a file, it is named too.
+
+    Such a file is read, and its mapping is never touched. Several threads may read at once.
+    """
 
     def __init__(
         self, address: int, size: int, owner: object, file: OpenFile | None = None, file_offset: int = 0
@@ -30,27 +26,39 @@ class Extent:
         self.owner = owner
         self.file = file
         self.file_offset = file_offset
+        self._reads = None if file is None else reads_of(file)
+        #: Where the bytes are meant to wait. Locking follows in the background.
+        self.tier = Tier.CACHED
         #: Where the same bytes lie pinned, or 0.
         self.locked_address = 0
 
     def read(self, target: int, start: int, size: int) -> None:
-        """Copies part of the extent to RAM at `target`. Several threads may read at once."""
-        if self.file is None or not hasattr(os, "preadv"):
-            # Windows lets nobody shorten a mapped file, so its mapping is safe to touch.
+        """Copies part of the extent to RAM at `target`."""
+        if self._reads is None:
             ctypes.memmove(target, self.address + start, size)
-            return
-        rest = memoryview((ctypes.c_char * size).from_address(target))
-        position = self.file_offset + start
-        while rest:
-            try:
-                count = os.preadv(self.file.fileno(), [rest], position)
-            except OSError as error:
-                raise ReadError(
-                    f"{self.file.path} could not be read ({error.strerror}). Check its disk, and run again."
-                ) from error
-            if not count:
-                raise ReadError(f"{self.file.path} was shortened while it was being read. Load it again.")
-            rest, position = rest[count:], position + count
+        else:
+            self._reads.read(target, self.file_offset + start, size)
+
+    def read_past_cache(self, target: int, start: int, size: int) -> None:
+        """The same, leaving the system's cache alone. `target` lies `lead(start)` into whole sectors."""
+        if self._reads is None:
+            self.read(target, start, size)
+        else:
+            self._reads.read_past_cache(target, self.file_offset + start, size)
+
+    def lead(self, start: int) -> int:
+        """How far into a sector of its file a byte lies."""
+        return 0 if self._reads is None else (self.file_offset + start) % file_calls.SECTOR
+
+    def is_cached(self, start: int, size: int) -> bool:
+        """Whether reading these bytes is known to need no disk."""
+        reads = self._reads
+        return reads is None or (reads.shows_cache and file_calls.is_cached(self.address + start, size))
+
+    def uncache(self) -> None:
+        """Offers the system the RAM in which it has cached the extent."""
+        if self._reads is not None and self.size:
+            self._reads.uncache(self.file_offset, self.size)
 
 
 class Block:

@@ -9,10 +9,16 @@ from typing import Any
 from .. import runtime
 from .host import safe_point, stock_pager
 
+
+def _release(model: runtime.PagedModel) -> None:
+    model.release("released on request")
+    model.pager.unlock_sources()
+
+
 # What each does to one of our models, and to one in the host's pager.
 ACTIONS: dict[str, tuple[Callable[[runtime.PagedModel], object], Callable[[int], None]]] = {
     "prioritize": (lambda model: model.prioritize(), stock_pager.prioritize),
-    "release": (lambda model: model.release("released on request"), stock_pager.release),
+    "release": (_release, stock_pager.release),
 }
 
 _last: dict[int, tuple[str, Future[None]]] = {}

@@ -82,7 +82,7 @@ class PagedModel:
         self.pager = aimdo.Pager(blocks, device, self._page_size, self.surroundings.lock_budget)
         self.device = device
         self.share = Share(self)
-        self.pager.lock_sources()
+        self.pager.lock_sources(self.share.most_resident())
         try:
             self.plans = self._plan_kernels()
         except BaseException:

@@ -7,8 +7,15 @@ import torch
 from .. import aimdo
 from .sizes import size_text
 
-# Libraries that allocate outside torch report the same condition in their own words.
-_PHRASES = ("out of memory", "_alloc_failed", "allocation_failed", "can't allocate memory")
+# Libraries that allocate outside torch report the same condition in their own words. The last is torch's
+# for RAM on Windows.
+_PHRASES = (
+    "out of memory",
+    "_alloc_failed",
+    "allocation_failed",
+    "can't allocate memory",
+    "not enough memory",
+)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

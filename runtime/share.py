@@ -38,6 +38,12 @@ class Share:
         page = pager.vbar.page_size
         return pager.page_bytes if cap is None else min(cap // page * page, pager.page_bytes)
 
+    def most_resident(self) -> int:
+        """Before the first step: the pages that it could have at best, going by the card as it is now."""
+        model = self._model
+        ours = sum(other.held_bytes for other in self._others())
+        return max(0, aimdo.device_memory(model.device)[0] + ours - model.surroundings.headroom(model.device))
+
     def plan(self, shape: Hashable, estimate: int, unstaged_bytes: int) -> int:
         """Makes what room it may, and returns the bytes of pages for the coming step."""
         model, pager, cap = self._model, self._model.pager, self.cap()
@@ -76,7 +82,7 @@ class Share:
         if pages_in(lasting - _WORTH_GROWING) > resident:
             target = pages_in(lasting - _BRIM)
         if fresh:
-            self._take_locked_ram(pager.total_bytes - target)
+            pager.take_turn()
         return target
 
     def begin_step(self) -> None:
@@ -150,11 +156,3 @@ class Share:
         size -= registry.evict(outranked, size, f"room for {model.name}", staging_too=fresh)
         if size > 0 and model.limits.priority != "low":
             model.surroundings.make_room(model.device, size)
-
-    def _take_locked_ram(self, streamed_bytes: int) -> None:
-        """Where locked RAM is scarce, it goes to the model that is about to stream."""
-        pager, budget = self._model.pager, self._model.surroundings.lock_budget
-        for other in self._others():
-            if budget.room() + pager.locker.locked_bytes < streamed_bytes and not other.stepping:
-                other.pager.unlock_sources()
-        pager.lock_sources()

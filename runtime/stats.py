@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 from typing import TYPE_CHECKING, Any
+
+from .. import aimdo
 
 if TYPE_CHECKING:
     from .model import PagedModel
@@ -35,6 +38,8 @@ def describe(model: PagedModel) -> dict[str, Any]:
         "adapter_bytes": model.adapter_bytes,
         "merged_bytes": sum(layer.merged_bytes for layer in list(model.paged_layers)),
         "locked_bytes": pager.locker.locked_bytes,
+        "page_tiers": _page_tiers(pager),
+        "disk_bytes_per_second": meter.disk.bytes_per_second,
         "layout": pager.layout_version,
         "fallback_layers": len(fallbacks),
         "fallback_reason": fallbacks[0].reason if fallbacks else None,
@@ -47,6 +52,13 @@ def describe(model: PagedModel) -> dict[str, Any]:
         "attention": model.attention_report,
         "replay": model.replayer.describe(),
     }
+
+
+def _page_tiers(pager: aimdo.Pager) -> list[int]:
+    """For each page, the tier of the block that it begins in."""
+    starts = sorted(zip(pager.offsets, pager.block_tiers(), strict=False))
+    places = range(0, pager.page_bytes if starts else 0, pager.vbar.page_size)
+    return [int(starts[bisect.bisect(starts, (place + 1,)) - 1][1]) for place in places]
 
 
 def describe_layers(model: PagedModel) -> list[dict[str, Any]]:

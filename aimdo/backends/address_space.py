@@ -13,7 +13,8 @@ from ..errors import DriverError, OutOfDeviceMemory
 if sys.platform == "win32":
     _COMMIT, _RESERVE, _DECOMMIT, _RELEASE = 0x1000, 0x2000, 0x4000, 0x8000
     _NO_ACCESS, _READ_WRITE = 0x01, 0x04
-    _SHORT_OF_MEMORY = (8, 14, 1455)  # no memory, out of memory, paging file too small
+    # No memory, out of memory, a size beyond the address space, and a paging file that is too small.
+    _SHORT_OF_MEMORY = (8, 14, 87, 1455)
 
     _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
     _kernel.VirtualAlloc.argtypes = (c_void_p, c_size_t, ctypes.c_ulong, ctypes.c_ulong)
@@ -42,8 +43,14 @@ if sys.platform == "win32":
     def populate(address: int, size: int) -> bool:
         return False
 
+    def allocate(size: int) -> int:
+        return _checked("VirtualAlloc", _kernel.VirtualAlloc(None, size, _RESERVE | _COMMIT, _READ_WRITE))
+
+    def let_go(address: int, size: int) -> None:
+        """Windows trims a process's mapped pages by itself."""
+
 else:
-    _PROT_NONE, _MAP_FIXED, _MADV_POPULATE_READ = 0, 0x10, 22
+    _PROT_NONE, _MAP_FIXED, _MADV_HUGEPAGE, _MADV_POPULATE_READ = 0, 0x10, 14, 22
     _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 
     _libc = ctypes.CDLL(None, use_errno=True)
@@ -76,3 +83,19 @@ else:
     def populate(address: int, size: int) -> bool:
         """Brings a mapped file's pages into RAM. False if that failed, as it does before Linux 5.14."""
         return sys.platform == "linux" and _libc.madvise(address, size, _MADV_POPULATE_READ) == 0
+
+    def allocate(size: int) -> int:
+        """Ordinary RAM, which `release` frees. Huge pages are quicker both to fill and to lock."""
+        address = _checked(
+            "mmap", _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, _ANONYMOUS, -1, 0)
+        )
+        if sys.platform == "linux":
+            _libc.madvise(address, size, _MADV_HUGEPAGE)
+        return address
+
+    def let_go(address: int, size: int) -> None:
+        """Takes the whole pages in a range of a mapped file out of this process. They stay in the cache."""
+        lead = -address % mmap.PAGESIZE
+        _libc.madvise(
+            address + lead, max(0, size - lead) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_DONTNEED
+        )

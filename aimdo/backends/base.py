@@ -18,6 +18,8 @@ class Backend(ABC):
     granularity: int
     #: A read-only file mapping can be locked where it lies.
     locks_files: bool
+    #: The driver holds queued work back until it has a batch of it, as Windows' does.
+    batches = False
     #: The side stream that carries every copy of weights.
     copy_stream: int
 
@@ -77,7 +79,8 @@ class Backend(ABC):
         """The stream on which torch queues this thread's work."""
 
     @abstractmethod
-    def create_event(self, timed: bool = False) -> int: ...
+    def create_event(self, timed: bool = False, sleeps: bool = False) -> int:
+        """A thread that waits for an event that `sleeps` leaves its core to others."""
 
     @abstractmethod
     def destroy_event(self, event: int) -> None: ...
@@ -97,8 +100,11 @@ class Backend(ABC):
 
     @abstractmethod
     def seconds_between(self, first: int, second: int) -> float:
-        """Negative if the second came first. Both are timed events, and done."""
+        """Negative if the second came first. Both are timed events, and done. May raise `MissingCall`."""
 
     @abstractmethod
     def fence(self, streams: Iterable[int]) -> None:
         """Returns once the work queued so far on these streams is done. Other streams run on."""
+
+    def flush(self, stream: int) -> None:  # noqa: B027 (only a backend that batches has anything to do)
+        """Sends the device what has been held back of the stream's work, and does not wait for it."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from ..errors import DriverError, OutOfDeviceMemory
+from ..errors import DriverError, MissingCall, OutOfDeviceMemory
 from .base import Backend
 from .nvml import FreeMemoryBound
 
@@ -33,6 +33,7 @@ def free_function() -> int:
 
 class CudaBackend(Backend):
     asynchronous = True
+    batches = sys.platform == "win32"
 
     def __init__(self, index: int, ask_nvml: bool = sys.platform == "win32") -> None:
         self.device = torch.device("cuda", index)
@@ -136,11 +137,10 @@ class CudaBackend(Backend):
         # The public call builds a Stream object, which costs more than a copy takes to queue.
         return int(torch._C._cuda_getCurrentRawStream(self._index))
 
-    def create_event(self, timed: bool = False) -> int:
-        flags = (
-            driver.CUevent_flags.CU_EVENT_DEFAULT if timed else driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
-        )
-        return int(self._call("cuEventCreate", int(flags)))
+    def create_event(self, timed: bool = False, sleeps: bool = False) -> int:
+        kinds = driver.CUevent_flags
+        flags = int(kinds.CU_EVENT_DEFAULT if timed else kinds.CU_EVENT_DISABLE_TIMING)
+        return int(self._call("cuEventCreate", flags | (int(kinds.CU_EVENT_BLOCKING_SYNC) if sleeps else 0)))
 
     def destroy_event(self, event: int) -> None:
         self._call("cuEventDestroy", event)
@@ -155,8 +155,14 @@ class CudaBackend(Backend):
         self._call("cuEventSynchronize", event)
 
     def is_done(self, event: int) -> bool:
+        return self._query("cuEventQuery", event)
+
+    def flush(self, stream: int) -> None:
+        self._query("cuStreamQuery", stream)
+
+    def _query(self, name: str, handle: int) -> bool:
         try:
-            self._call("cuEventQuery", event)
+            self._call(name, handle)
         except DriverError as error:
             if error.status == driver.CUresult.CUDA_ERROR_NOT_READY:
                 return False
@@ -164,7 +170,13 @@ class CudaBackend(Backend):
         return True
 
     def seconds_between(self, first: int, second: int) -> float:
-        return float(self._call("cuEventElapsedTime", first, second)) / 1000
+        try:
+            return float(self._call("cuEventElapsedTime", first, second)) / 1000
+        except DriverError:
+            raise
+        except RuntimeError as error:  # cuda-bindings 13 wants the call as CUDA 12.8 has it
+            status = driver.CUresult.CUDA_ERROR_NOT_FOUND
+            raise MissingCall("cuEventElapsedTime", int(status), status.name) from error
 
     def fence(self, streams: Iterable[int]) -> None:
         for stream in streams:

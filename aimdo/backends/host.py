@@ -76,7 +76,7 @@ class HostBackend(Backend):
     def current_stream(self) -> int:
         return 0
 
-    def create_event(self, timed: bool = False) -> int:
+    def create_event(self, timed: bool = False, sleeps: bool = False) -> int:
         event = next(self._event_ids)
         self._event_times[event] = 0.0
         return event

@@ -8,6 +8,13 @@ from .loops import visits
 
 # A text generator loops over its layers thousands of times in one step; a few rounds predict the rest.
 _MAX_ROUNDS = 32
+# No layer of a transformer's blocks is this large, and a vocabulary's head, which is, is seldom called.
+_OUTSIZED = 512 << 20
+
+
+def first_guess(sizes: Sequence[int | None]) -> list[int]:
+    """The blocks as they were declared, without those that are never streamed, whose size is None."""
+    return [block for block, size in enumerate(sizes) if size is not None and size <= _OUTSIZED]
 
 
 def first_rounds(trace: list[int]) -> list[int]:

@@ -27,12 +27,47 @@ class _SharedLockBudget(aimdo.LockBudget):
     def limit(self) -> int:
         return max(0, min(super().limit(), int(management.MAX_PINNED_MEMORY)))
 
-    def room(self) -> int:
-        return max(0, min(super().room(), int(management.MAX_PINNED_MEMORY - management.TOTAL_PINNED_MEMORY)))
+    def pins(self) -> int:
+        """What the host has pinned is its own, and so is what the models that it is running must stream."""
+        hosts = max(management.TOTAL_PINNED_MEMORY - self.used, _streamed_by_the_host())
+        return max(0, min(self.limit(), int(management.MAX_PINNED_MEMORY - hosts)))
+
+    def kept_free(self) -> int:
+        """With less than its headroom available, the host drops what nodes have made, our models too."""
+        headroom = getattr(sys.modules.get("comfy.memory_management"), "RAM_CACHE_HEADROOM", 0)
+        return max(super().kept_free(), int(headroom) + GIB)
+
+    def make_room(self, size: int) -> None:
+        """Older hosts pin only what a loaded model needs, and have no idle pins to give."""
+        if not hasattr(management, "free_pins") or not hasattr(management, "ensure_pin_registerable"):
+            return
+        size, room = min(size, self.limit()), self.measure()
+        if size > room.lockable:
+            management.free_pins(size - room.lockable)
+        if size > room.pins:
+            management.ensure_pin_registerable(size - self.used, evict_active=False)
 
     def charge(self, size: int) -> None:
         super().charge(size)
         management.TOTAL_PINNED_MEMORY += size
+
+
+def _streamed_by_the_host() -> int:
+    """The weights of its models in use that have no room on the card, while none of ours is in use.
+
+    The host cannot take our pins, so they have to be offered. Any thread may ask, so this reads only sizes
+    that never change, and takes half of the card as the room.
+    """
+    in_use = [
+        (entry.model, entry.device) for entry in management.current_loaded_models[:] if entry.currently_used
+    ]
+    if any(hasattr(patcher, "paged") for patcher, _ in in_use):
+        return 0
+    return sum(
+        max(0, getattr(patcher, "size", 0) - torch.cuda.get_device_properties(device).total_memory // 2)
+        for patcher, device in in_use
+        if device.type == "cuda"
+    )
 
 
 class HostSurroundings(Surroundings):
@@ -86,6 +121,8 @@ class PagedEntry(management.LoadedModel):
             freed = patcher.partially_unload(patcher.offload_device, memory_to_free)
             if freed >= memory_to_free or patcher.paged.limits.floor_bytes or patcher.paged.stepping:
                 return False
+        elif not management.DISABLE_SMART_MEMORY:  # that asks for everything at each load, and means the card
+            aimdo.ram_arbiter(HostSurroundings.lock_budget).release()
         return bool(super().model_unload(None, *args, **kwargs))
 
 

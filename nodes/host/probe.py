@@ -31,6 +31,7 @@ INTERNALS: dict[str, tuple[str, ...]] = {
     "comfy.model_management:throw_exception_if_processing_interrupted": (),
     "comfy.model_management:extra_reserved_memory": (),
     "comfy.model_management:LoadedModel.model_unload": (),
+    "comfy.model_management:DISABLE_SMART_MEMORY": (),
     "comfy.model_management:MAX_PINNED_MEMORY": (),
     "comfy.model_management:TOTAL_PINNED_MEMORY": (),
     _PATCHER + "_load_list": (),

@@ -6,6 +6,7 @@ late as the events allow.
 
 import ctypes
 import random
+import threading
 from collections import defaultdict, deque
 
 from paged_quant.aimdo import DriverError
@@ -32,12 +33,14 @@ class QueuedBackend(HostBackend):
         self._recorded = {}
         self._pinned = {}
         self._hurried = None
+        self._guard = threading.RLock()  # readers wait for events on their own threads
 
     def hold_up(self, stream):
         self._hurried = self.copy_stream if stream == self.current_stream() else self.current_stream()
 
     def _queue(self, work):
-        self._queues[work.stream].append(work)
+        with self._guard:
+            self._queues[work.stream].append(work)
         if self._random.random() < 0.02:
             self._hurried = self._random.choice([self.current_stream(), self.copy_stream, None])
         if work.action and work.stream == self._hurried:
@@ -45,15 +48,17 @@ class QueuedBackend(HostBackend):
         return work
 
     def _finish(self, work):
-        while work and not work.done:
-            first = self._queues[work.stream].popleft()
-            self._finish(first.after)
-            if first.action:
-                first.action()
-            first.done = True
+        with self._guard:
+            while work and not work.done:
+                first = self._queues[work.stream].popleft()
+                self._finish(first.after)
+                if first.action:
+                    first.action()
+                first.done = True
 
     def _assert_idle(self, address, size):
-        queued = [span for queue in self._queues.values() for work in queue for span in work.touches]
+        with self._guard:
+            queued = [span for queue in self._queues.values() for work in queue for span in work.touches]
         if any(overlap((address, size), span) for span in queued):
             self._queues.clear()  # running it later would crash the test run
             raise AssertionError("memory was given up under queued work")

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from paged_quant import aimdo
-from paged_quant.aimdo.backends import address_space
+from paged_quant.aimdo.backends import address_space, file_calls
+from paged_quant.aimdo.workers import CLOSING, LOCKING
 from paged_quant.quant import MappedFile
 from paged_quant.tests.aimdo.support import finish, hold_up, small_page, snapshot
 
@@ -22,8 +23,9 @@ PLENTY = 1 << 30
 class Model:
     """Blocks of random bytes, most in a file where they lie back to back, and some in RAM."""
 
-    def __init__(self, backend, folder, sizes, lock_limit, tables=()):
+    def __init__(self, backend, folder, sizes, lock_limit=PLENTY, tables=(), budget=None, in_files=False):
         self.backend, self.page = backend, small_page(backend)
+        folder.mkdir(exist_ok=True)
         self.data = torch.from_numpy(
             np.frombuffer(np.random.default_rng(0).bytes(sum(map(sum, sizes))), np.uint8).copy()
         )
@@ -35,10 +37,10 @@ class Model:
             for size in parts:
                 in_ram = aimdo.Extent(self.data.data_ptr() + offset, size, self.data, None, offset)
                 in_file = aimdo.Extent(file.address + offset, size, file, file, offset)
-                extents.append(in_ram if index % 5 == 4 else in_file)
+                extents.append(in_ram if index % 5 == 4 and not in_files else in_file)
                 offset += size
             blocks.append(aimdo.Block(f"block{index}", extents, streamable=index not in tables))
-        self.lock_budget = aimdo.LockBudget(lock_limit)
+        self.lock_budget, self.shares_budget = budget or aimdo.LockBudget(lock_limit), bool(budget)
         self.pager = aimdo.Pager(blocks, backend.device, self.page, self.lock_budget)
         self.reads = []
 
@@ -50,7 +52,7 @@ class Model:
             self.reads.append((block.name, extent, snapshot(self.backend, address + offset, extent.size)))
         self.pager.release()
 
-    def step(self, resident_bytes, order, slow=None):
+    def step(self, resident_bytes, order, slow=None, learn=True):
         try:
             self.pager.begin(resident_bytes)
             for index in order:
@@ -58,7 +60,7 @@ class Model:
                     hold_up(self.backend, slow)
                 self.use(index)
         finally:
-            self.pager.end()
+            self.pager.end(learn)
 
     def __enter__(self):
         return self
@@ -67,7 +69,8 @@ class Model:
         finish(self.backend)
         self.pager.close()
         if failure is None:
-            assert self.reads and self.lock_budget.used == 0
+            assert self.reads and not self.pager.locker.charged
+            assert self.shares_budget or self.lock_budget.used == self.lock_budget.copied == 0
             for name, extent, seen in self.reads:
                 assert torch.equal(seen, self.expected[extent.file_offset :][: extent.size]), name
 
@@ -86,8 +89,8 @@ def disturbed(order, chance):
     )
 
 
-@pytest.mark.parametrize("seed", range(9))
-def test_acquired_blocks_hold_their_bytes(backend, ledger, tmp_path, seed):
+@pytest.mark.parametrize("seed", range(12))
+def test_acquired_blocks_hold_their_bytes(backend, ledger, tmp_path, monkeypatch, seed):
     chance, page, count = random.Random(seed), small_page(backend), 36
     sizes = [
         [chance.choice([chance.randrange(1, 5000), chance.randrange(page // 4, page)]) for _ in range(parts)]
@@ -95,7 +98,12 @@ def test_acquired_blocks_hold_their_bytes(backend, ledger, tmp_path, seed):
     ]
     total = sum(map(sum, sizes))
     rival = aimdo.ModelVBAR(total, backend.device, page)
-    with Model(backend, tmp_path, sizes, [PLENTY, total // 3, 0][seed % 3], tables=(3,)) as model:
+    budget = aimdo.LockBudget([PLENTY, total // 3, 0][seed % 3], ram=[None, total // 2][seed % 2])
+    if seed >= 6:  # as on Windows
+        monkeypatch.setattr(backend, "locks_files", False)
+        monkeypatch.setattr(backend, "batches", True)
+        monkeypatch.setattr(file_calls, "shows_cache", lambda _: False)
+    with Model(backend, tmp_path, sizes, tables=(3,), budget=budget) as model:
         pager = model.pager
         aimdo.set_device_budget(backend.device, pager.page_bytes)
         for block in pager.blocks:
@@ -137,6 +145,7 @@ def test_acquired_blocks_hold_their_bytes(backend, ledger, tmp_path, seed):
             assert pager.locker.locked_bytes <= model.lock_budget.limit()
             aimdo.vbars_analyze(backend.device)
     rival.close()
+    assert budget.used == budget.copied == 0
 
 
 def test_a_steady_step_copies_each_streamed_byte_once_and_no_resident_one(backend, ledger, tmp_path):
@@ -238,7 +247,7 @@ def test_a_pager_may_be_collected_on_its_own_locking_thread(backend, ledger, tmp
     model.pager.lock_sources()
     del model.pager
     dropped.set()
-    while threads := [thread for thread in threading.enumerate() if thread.name == "paged-quant-lock"]:
+    while threads := [thread for thread in threading.enumerate() if thread.name in (LOCKING, CLOSING)]:
         threads[0].join()
     ledger.assert_empty()
     assert not last_reference and model.lock_budget.used == 0

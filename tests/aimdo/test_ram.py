@@ -52,3 +52,12 @@ def test_a_budget_is_bounded_by_its_limit_and_by_the_free_ram(monkeypatch):
     for budget in (tight, loose):
         budget.charge(3 * GIB)
     assert (tight.room(), loose.room(), LockBudget(0).room()) == (GIB, 5 * GIB, 0)
+
+
+def test_a_pinned_copy_is_counted_once(monkeypatch):
+    budget = LockBudget(32 * GIB)
+    monkeypatch.setattr(ram, "system_ram", lambda: (10 * GIB - budget.copied, 64 * GIB))
+    budget.charge(3 * GIB)
+    promised = budget.room()
+    budget.note_copied(3 * GIB)
+    assert promised == budget.room() == 5 * GIB

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from paged_quant import aimdo
-from paged_quant.aimdo import bounce
+from paged_quant.aimdo import reader
 from paged_quant.tests.aimdo.conftest import own_arenas  # noqa: F401 (a fixture)
 from paged_quant.tests.aimdo.ledger import Ledger
 from paged_quant.tests.faults.rig import Rig
@@ -14,8 +14,8 @@ from paged_quant.tests.faults.rig import Rig
 def rig(device, tmp_path, monkeypatch):
     """Fails the test if it leaves anything behind."""
     # Pinning the real slots would take most of each run.
-    monkeypatch.setattr(bounce, "_SLOT", 512 << 10)
-    monkeypatch.setattr(bounce, "_SLOTS", 2)
+    monkeypatch.setattr(reader, "_SLOT", 512 << 10)
+    monkeypatch.setattr(reader, "_SLOTS", 2)
     made = Rig(device, tmp_path, Ledger(aimdo.get_backend(device), monkeypatch))
     gc.freeze()  # collections then look only at what the test makes
     yield made

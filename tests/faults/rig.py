@@ -10,6 +10,7 @@ from torch import nn
 
 from paged_quant import aimdo, quant, runtime
 from paged_quant.aimdo.arena import get_arena
+from paged_quant.aimdo.workers import LOCKING
 from paged_quant.tests.aimdo.support import small_page
 
 FORMATS = ("float8_e4m3fn", "int8_convrot", "float8_e5m2", "mxfp8")
@@ -76,5 +77,5 @@ class Rig:
     def assert_clean(self):
         self.ledger.assert_empty()
         assert not get_arena(self.device).ranges
-        assert self.surroundings.lock_budget.used == 0
-        assert "paged-quant-lock" not in [thread.name for thread in threading.enumerate()]
+        assert self.surroundings.lock_budget.used == self.surroundings.lock_budget.copied == 0
+        assert not any(thread.name.startswith(LOCKING) for thread in threading.enumerate())

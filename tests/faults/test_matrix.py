@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from paged_quant import aimdo, runtime
+from paged_quant.aimdo.backends import file_calls
 from paged_quant.quant.kernels import launcher
 from paged_quant.quant.kernels.errors import BuildError
 from paged_quant.tests.aimdo.ledger import CALLS
@@ -60,6 +61,7 @@ class Run:
         rig.ledger.before = self.before
         module, model = self.attempt(rig.load)
         self.attempt(lambda: rig.check(module))
+        model.pager.locker.wait()  # for the copies, which begin only when a step shows what is streamed
         self.attempt(lambda: rig.check(module))
         self.attempt(model.release)
         self.attempt(lambda: model.set_limits(runtime.Limits(2 * rig.page)))
@@ -77,15 +79,15 @@ def count(rig, record_property):
 
 @pytest.fixture
 def play_every_fault(rig, count, monkeypatch):
-    if real_read := getattr(os, "preadv", None):
-        monkeypatch.setattr(os, "preadv", lambda *args: rig.ledger.before("read") or real_read(*args))
+    real_read = file_calls.read
+    monkeypatch.setattr(file_calls, "read", lambda *args: rig.ledger.before("read") or real_read(*args))
 
     def play(kind, call):
         clean = Run(rig)
         clean.play()
         assert clean.calls.keys() <= {*STREAMING_CALLS, "read"}
         turns = range(1, clean.calls[call] + 1)
-        assert turns or not real_read, f"the run never calls {call}"
+        assert turns, f"the run never calls {call}"
         if rig.device.type == "cuda" and not EXHAUSTIVE:
             turns = turns[:: len(turns) // 3 + 1]
         for turn in turns:
@@ -119,12 +121,24 @@ def test_every_backend_call_and_read_may_fail(rig, play_every_fault, kind, call)
 
 
 @pytest.mark.parametrize("kind", READ_ERRORS)
-@pytest.mark.parametrize("call", ["allocate_host", "free_host", "read"])
+@pytest.mark.parametrize("call", ["lock", "unlock", "read"])
 def test_every_pinned_copy_may_fail_where_files_cannot_be_locked(
     rig, play_every_fault, kind, call, monkeypatch
 ):
     monkeypatch.setattr(aimdo.get_backend(rig.device), "locks_files", False)
     monkeypatch.setattr(rig, "load", functools.partial(rig.load, pages=0))
+    play_every_fault(kind, call)
+
+
+@pytest.mark.parametrize("kind", READ_ERRORS)
+@pytest.mark.parametrize("call", ["read", "synchronize", "copy_to_device", "allocate_host", "lock"])
+def test_every_read_and_copy_may_fail_with_all_three_tiers_in_use(
+    rig, play_every_fault, kind, call, monkeypatch
+):
+    monkeypatch.setattr(aimdo.get_backend(rig.device), "locks_files", False)
+    monkeypatch.setattr(file_calls, "shows_cache", lambda _: False)
+    monkeypatch.setattr(rig, "load", functools.partial(rig.load, pages=0))
+    rig.surroundings.lock_budget = aimdo.LockBudget(rig.page * 3 // 4, ram=rig.page * 5 // 4)
     play_every_fault(kind, call)
 
 

@@ -60,6 +60,7 @@ def test_unloading_frees_even_a_floor_and_the_model_comes_back(host):
     for entry in host.server.stats()["models"]:
         if entry["owner"] == "paged_quant":
             assert (entry["resident_bytes"], entry["staging_bytes"], entry["adapter_bytes"]) == (0, 0, 0)
+            assert entry["locked_bytes"] == 0
     after = host.run(floored)
     assert_same_bits(after.tensor, before.tensor)
     assert host.entry(name, after)["resident_bytes"] == host.entry(name, before)["resident_bytes"] > 0
@@ -83,7 +84,8 @@ def test_a_released_model_fills_again(host):
     name = host.copy_of(host.flux_file("fp8")).name
     before = host.result(name)
     host.server.post(f"/paged_quant/release/{host.entry(name)['id']}", {})
-    assert host.entry(name)["resident_bytes"] == 0
+    assert host.entry(name, before)["locked_bytes"] > 0 or not host.on_gpu
+    assert (host.entry(name)["resident_bytes"], host.entry(name)["locked_bytes"]) == (0, 0)
     after = host.result(name)
     assert_same_bits(after.tensor, before.tensor)
     assert host.entry(name, after)["bytes_loaded"] == 2 * host.entry(name, before)["bytes_loaded"]

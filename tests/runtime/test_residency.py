@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from paged_quant import aimdo, quant, runtime
+from paged_quant.aimdo.backends import file_calls
 from paged_quant.runtime import Limits
 
 PAGE = 2 << 20
@@ -25,6 +26,43 @@ def test_bits_are_the_same_at_every_watermark(paged, network, tokens, error, for
         stats = model.stats()
         assert stats["resident_bytes"] == (len(stats["pages"]) * PAGE if cap is None else cap // PAGE * PAGE)
     assert model.stats()["bytes_streamed"] > 0
+
+
+@pytest.mark.parametrize("format", ["float8_e4m3fn", "int8_convrot"])
+def test_bits_are_the_same_from_every_tier(network, tokens, device, tmp_path, monkeypatch, format):
+    path = tmp_path / "net.safetensors"
+    quant.save_quantized(network().state_dict(), path, format)
+    monkeypatch.setattr(file_calls, "shows_cache", lambda _: False)
+
+    def run(watermark, budget):
+        module, surroundings = network(seed=1), runtime.Surroundings()
+        surroundings.lock_budget = budget
+        model = runtime.page_module(
+            module,
+            device,
+            weights=quant.open_checkpoint(path).entries,
+            watermark_bytes=watermark,
+            page_size=PAGE,
+            surroundings=surroundings,
+        )
+        outputs = []
+        for _ in range(3):
+            outputs.append(module(tokens))
+            model.pager.locker.wait()
+        model.pager.meter.collect(wait=True)
+        stats = model.stats()
+        model.close()
+        return outputs, stats
+
+    (resident, *_), _ = run(None, aimdo.LockBudget())
+    for in_place in (aimdo.get_backend(device).locks_files, False):
+        monkeypatch.setattr(aimdo.get_backend(device), "locks_files", in_place)
+        outputs, stats = run(PAGE, aimdo.LockBudget(PAGE, ram=2 * PAGE))
+        assert all(torch.equal(output, resident) for output in outputs)
+        step = stats["steps"][-1]
+        assert step["ram_bytes"] > 0 and step["disk_bytes"] > step["uncached_bytes"] > 0
+        assert len(stats["page_tiers"]) == len(stats["pages"])
+        assert set(stats["page_tiers"][1:]) == set(aimdo.Tier)
 
 
 def test_a_steady_step_copies_each_absent_layer_once(paged, tokens):

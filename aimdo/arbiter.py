@@ -1,0 +1,222 @@
+"""Shares RAM among all pagers: the one that works first, then those that are expected next."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .errors import AimdoError
+from .locking import Chores, Locker
+from .policy.tiers import Need, Room, Tier, Visit, Wish, assign, expected, urgency
+from .ram import LockBudget
+from .sources import Extent
+
+log = logging.getLogger("paged_quant")
+
+_WATCH_SECONDS = 0.5
+# Free RAM wavers, and each unlocking waits for the device.
+_TOLERANCE = 512 << 20
+
+
+class Holding(NamedTuple):
+    extent: Extent
+    need: Need
+    #: Its place in a step.
+    position: int
+
+
+@dataclass(eq=False)
+class Tenant:
+    """A pager, as the arbiter knows it."""
+
+    locker: Locker
+    #: Gives its extents by their addresses in the VBAR. It is weak, so that the arbiter keeps no pager alive.
+    holdings: Callable[[], Callable[[], Sequence[Holding]] | None]
+    visit: Visit
+    stepping: bool = False
+    #: It has stepped since the latest turn began.
+    working: bool = False
+
+
+class _Claim(NamedTuple):
+    tenant: Tenant
+    holding: Holding
+
+
+class RamArbiter:
+    """Any thread may call. A pager that is in mid-step is changed by its own thread alone."""
+
+    def __init__(self, budget: LockBudget) -> None:
+        self._budget = budget
+        self._guard = threading.RLock()
+        self._tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
+        self._clock = itertools.count(1)
+        self._turn_before = 0
+        #: RAM is to be shared out again when a step begins, and when one ends.
+        self._due = False
+        self._due_after_step = False
+        self._watching = False
+
+    def admit(self, locker: Locker, holdings: Callable[[], Sequence[Holding]]) -> Tenant:
+        """It is a tenant for as long as the result is kept."""
+        with self._guard:
+            tenant = Tenant(locker, weakref.WeakMethod(holdings), Visit(next(self._clock), 0))
+            self._tenants.add(tenant)
+        return tenant
+
+    def take_turn(self, tenant: Tenant) -> None:
+        """The coming steps are this tenant's, and the others have finished theirs."""
+        with self._guard:
+            for other in self._tenants:
+                other.working = other.stepping
+            self._turn_before = tenant.visit.turn
+
+    def begin_step(self, tenant: Tenant) -> None:
+        with self._guard:
+            tenant.stepping = True
+            if not tenant.working:
+                tenant.working = self._due = True
+                tenant.visit = tenant.visit._replace(turn=next(self._clock))
+
+    def settle(self, tenant: Tenant, changed: bool) -> None:
+        """In a step, once the tenant's pages are decided. `changed` says that its needs have."""
+        if changed or self._due:
+            with self._guard:
+                self._due = False
+                self._due_after_step = self._share(tenant, filling=True)
+
+    def end_step(self, tenant: Tenant) -> None:
+        with self._guard:
+            tenant.stepping = False
+            if self._due_after_step:
+                self._due_after_step = False
+                self._share(tenant, filling=False)
+
+    def share(self, tenant: Tenant) -> None:
+        """Starts bringing a tenant's weights into RAM before it steps, as far as those ahead of it allow."""
+        with self._guard:
+            self._share(tenant, filling=False)
+
+    def release(self, tenant: Tenant | None = None) -> None:
+        """Unlocks all the RAM of one tenant, or of each that is not in mid-step, until it is needed again."""
+        with self._guard:
+            for each in [tenant] if tenant else list(self._tenants):
+                if not each.stepping:
+                    each.working = False
+                    each.locker.release()
+
+    def relieve(self) -> None:
+        """Gives RAM back if the machine or the application has run short since it was locked."""
+        with self._guard:
+            room, used = self._budget.measure(), self._budget.used
+            if used <= min(room.pins, room.lockable + _TOLERANCE + self._locked_without_files()):
+                return
+            self._due = True
+            # A step may be recording a graph, which a fence from here would ruin.
+            if not any(tenant.stepping for tenant in self._tenants):
+                self._share(None, filling=False)
+
+    def _locked_without_files(self) -> int:
+        return sum(tenant.locker.locked_without_files for tenant in self._tenants)
+
+    def _share(self, asker: Tenant | None, filling: bool) -> bool:
+        """Says whether RAM was short. With no asker, it only takes away.
+
+        While the asker is `filling` its pages, a short machine reads nothing ahead and drops nothing from its
+        cache: the step needs the disk, and whatever happens to be cached.
+        """
+        places, awaited = self._places(asker)
+        claims = self._claims(places)
+        # What is copied only once is worth locking in place, but not worth a pinned copy.
+        wishes = [
+            Wish(extent.size, extent.file is not None, need is Need.STREAMED or tenant.locker.in_place)
+            for tenant, (extent, need, _) in claims
+        ]
+        if filling:
+            streamed = (h.extent.size for tenant, h in claims if tenant.working and h.need is Need.STREAMED)
+            self._budget.make_room(sum(streamed))
+        # Those that another thread is stepping keep what they have.
+        apart = sum(tenant.locker.charged for tenant in self._tenants if tenant not in places)
+        tiers = assign(wishes, Room(*(size - apart for size in self._budget.measure())))
+        short = Tier.DISK in tiers
+
+        own: dict[Tenant, list[Holding]] = {tenant: [] for tenant in places}
+        for (tenant, holding), tier in zip(claims, tiers, strict=True):
+            holding.extent.tier = tier
+            own[tenant].append(holding)
+        for tenant, holdings in own.items():  # all give before any takes
+            tenant.locker.keep_only(h.extent for h in holdings if h.extent.tier is Tier.LOCKED)
+        for tenant, holdings in own.items() if asker else ():
+            waits = short and filling
+            fetches = tenant.working or (tenant in awaited and not waits)
+            tenant.locker.start(_chores(tenant, holdings, short, fetches, drops=not waits))
+        self._watch()
+        return short
+
+    def _places(self, asker: Tenant | None) -> tuple[dict[Tenant, int], set[Tenant]]:
+        """Each tenant's place in the queue for RAM, and those whose weights are worth reading ahead."""
+        tenants = [each for each in self._tenants if each is asker or not each.stepping]
+        tenants.sort(key=lambda each: each.visit.loaded)
+        idle = [each for each in tenants if not each.working]
+        awaited = [idle[index] for index in expected([each.visit for each in idle], self._turn_before)]
+        if asker in idle and asker not in awaited:
+            awaited.append(asker)
+        rest = sorted((each for each in idle if each not in awaited), key=lambda each: -each.visit.turn)
+        places = {each: 0 for each in tenants if each.working}
+        return places | {each: place for place, each in enumerate(awaited + rest, 1)}, set(awaited)
+
+    def _claims(self, places: dict[Tenant, int]) -> list[_Claim]:
+        claims = [
+            _Claim(tenant, holding)
+            for tenant in places
+            if (holdings := tenant.holdings()) is not None
+            for holding in holdings()
+        ]
+        return sorted(claims, key=lambda claim: urgency(claim.holding.need, places[claim.tenant]))
+
+    def _watch(self) -> None:
+        if not self._watching and self._budget.used:
+            self._watching = True
+            threading.Thread(target=self._keep_watch, name="paged-quant-ram", daemon=True).start()
+
+    def _keep_watch(self) -> None:
+        """Other nodes and programs take RAM without asking, and the system cannot reclaim what is locked."""
+        while True:
+            time.sleep(_WATCH_SECONDS)
+            with self._guard:
+                if not self._budget.used:
+                    self._watching = False
+                    return
+            try:
+                self.relieve()
+            except AimdoError as error:
+                log.warning("PagedQuant could not give back locked RAM: %s.", str(error))
+
+
+def _chores(tenant: Tenant, holdings: list[Holding], short: bool, fetches: bool, drops: bool) -> Chores:
+    def at(tier: Tier, needs: Sequence[Need] = tuple(Need)) -> list[Extent]:
+        return [extent for extent, need, _ in in_step_order if extent.tier is tier and need in needs]
+
+    in_step_order = sorted(holdings, key=lambda holding: (holding.need, holding.position))
+    return Chores(
+        # Before its first step, a model may as well use whatever of it is cached.
+        uncache=at(Tier.DISK) if drops and tenant.visit.turn else (),
+        lock=at(Tier.LOCKED) if fetches else (),
+        copy=frozenset(at(Tier.LOCKED, [Need.STREAMED])),
+        cache=at(Tier.CACHED, [Need.STREAMED, Need.TO_FILL]) if fetches and not tenant.working else (),
+        short=short,
+    )
+
+
+_arbiters: weakref.WeakValueDictionary[int, RamArbiter] = weakref.WeakValueDictionary()
+
+
+def ram_arbiter(budget: LockBudget) -> RamArbiter:
+    """The pagers of one budget have one arbiter."""
+    return _arbiters.get(id(budget)) or _arbiters.setdefault(id(budget), RamArbiter(budget))

@@ -1,0 +1,339 @@
+"""Locked RAM, the cache and the disk give the same bytes, and RAM goes to the pager that needs it."""
+
+import errno
+import gc
+import os
+import sys
+import threading
+import time
+from collections import Counter
+
+import pytest
+
+from paged_quant import aimdo
+from paged_quant.aimdo import Tier, arbiter, ram
+from paged_quant.aimdo.backends import file_calls
+from paged_quant.aimdo.errors import MissingCall
+from paged_quant.aimdo.policy import order
+from paged_quant.aimdo.workers import CLOSING, READING
+from paged_quant.tests.aimdo.support import finish, small_page
+from paged_quant.tests.aimdo.test_pager import PLENTY, Model
+
+BLOCKS = 12
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="asks Linux what it has cached")
+
+
+@pytest.fixture
+def page(backend):
+    return small_page(backend)
+
+
+@pytest.fixture
+def build(backend, ledger, tmp_path, page):
+    def made(budget, name="model"):
+        return Model(backend, tmp_path / name, [[page]] * BLOCKS, budget=budget, in_files=True)
+
+    return made
+
+
+@pytest.fixture(params=["in place", "copies"])
+def locking(request, backend, monkeypatch):
+    if request.param == "copies":
+        monkeypatch.setattr(backend, "locks_files", False)
+
+
+@pytest.fixture
+def unseen_cache(monkeypatch):
+    """As on Windows. The files of these tests are fresh, and would otherwise be found in the cache."""
+    monkeypatch.setattr(file_calls, "shows_cache", lambda _: False)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The thread and the position of each read."""
+    made, real = [], file_calls.read
+
+    def read(handle, target, position, size):
+        made.append((threading.current_thread().name, position))
+        return real(handle, target, position, size)
+
+    monkeypatch.setattr(file_calls, "read", read)
+    return made
+
+
+def work(model, resident_pages, *others, steps=3):
+    """A turn, with the background at rest after each step."""
+    model.pager.take_turn()
+    for _ in range(steps):
+        model.step(resident_pages * model.page, range(BLOCKS))
+        for each in (model, *others):
+            each.pager.locker.wait()
+    model.pager.meter.collect(wait=True)
+    return model.pager.meter.history[-1]
+
+
+def tiers(model):
+    count = Counter(model.pager.block_tiers())
+    return count[Tier.LOCKED], count[Tier.CACHED], count[Tier.DISK]
+
+
+def extents(model):
+    return [block.parts[0][1] for block in model.pager.blocks]
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_step_takes_a_fixed_share_from_each_tier(build, page, locking, unseen_cache, reads):
+    with build(aimdo.LockBudget(3 * page, ram=5 * page)) as model:
+        step = work(model, 3, steps=4)
+        assert (step.ram_bytes, step.disk_bytes, step.uncached_bytes) == (3 * page, 6 * page, 4 * page)
+        assert tiers(model) == (3, 2, 4 + 3), "the resident blocks get no RAM"
+        assert model.pager.meter.disk.bytes_per_second > 0
+    assert reads and threading.current_thread().name not in {thread for thread, _ in reads}
+
+
+@pytest.mark.parametrize("lead", [0, 1, 4095])
+def test_direct_reads_fit_any_position_up_to_the_end_of_the_file(
+    backend, ledger, tmp_path, unseen_cache, lead
+):
+    sizes = [[lead + 4096], [(4 << 20) + 4097], [1], [4096], [333]]
+    with Model(backend, tmp_path, sizes, budget=aimdo.LockBudget(1, ram=0), in_files=True) as model:
+        file_reads = extents(model)[0]._reads
+        could = file_reads.reads_directly
+        model.step(0, range(len(sizes)))
+        assert file_reads.reads_directly == could, "the slots are fit for direct reads"
+
+
+def test_a_file_system_that_refuses_direct_reads_is_read_through_the_cache(build, unseen_cache, monkeypatch):
+    with build(aimdo.LockBudget(0, ram=0)) as model:
+        file_reads, real = extents(model)[0]._reads, file_calls.read
+        direct = file_reads._direct
+
+        def read(handle, *where):
+            if handle == direct:
+                raise OSError(errno.EINVAL, "Invalid argument")
+            return real(handle, *where)
+
+        monkeypatch.setattr(file_calls, "read", read)
+        work(model, 0, steps=1)
+        assert not file_reads.reads_directly
+
+
+def test_reads_go_on_while_the_step_does_not(build, page, reads):
+    with build(aimdo.LockBudget(0)) as model:
+        model.pager.begin(0)
+        until(lambda: len(reads) >= BLOCKS)
+        assert model.pager.meter.bytes_streamed == 2 * page
+        for index in range(BLOCKS):
+            model.use(index)
+        model.pager.end()
+
+
+def test_slots_that_are_made_after_a_failed_closing_lie_in_their_buffers(build, ledger):
+    def refuse(call):
+        if call == "free_host":
+            raise aimdo.DriverError(call, 999, "INJECTED")
+
+    with build(aimdo.LockBudget(1)) as model:
+        work(model, 0, steps=1)
+        ledger.before = refuse
+        with pytest.raises(aimdo.DriverError):
+            model.pager.drop_staging()
+        ledger.before, buffers = lambda call: None, ledger.count("allocate_host")
+        work(model, 0, steps=1)
+        assert ledger.count("allocate_host") == 2 * buffers
+
+
+def empty_the_cache(model):
+    file = extents(model)[0].file
+    os.fsync(file.fileno())
+    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if cached(model):
+        pytest.skip("this file system keeps everything in RAM")
+
+
+def cached(model):
+    return sum(extent.is_cached(0, extent.size) for extent in extents(model))
+
+
+@on_linux
+def test_the_disk_tier_stays_out_of_the_cache_and_uses_what_is_there(build, page):
+    with build(aimdo.LockBudget(0, ram=0)) as model:
+        empty_the_cache(model)
+        assert work(model, 0).uncached_bytes == BLOCKS * page and not cached(model)
+        extents(model)[0].file.path.read_bytes()
+        assert work(model, 0).uncached_bytes == 0
+
+
+@on_linux
+def test_the_next_model_is_read_ahead_into_the_ram_that_resident_weights_give_up(build, page, locking):
+    budget = aimdo.LockBudget(4 * page, ram=(BLOCKS + 2) * page)
+    with build(budget, "first") as first, build(budget, "second") as second:
+        for model in (first, second):
+            empty_the_cache(model)
+        work(first, BLOCKS - 2, second)
+        assert tiers(first) == (2, 0, BLOCKS - 2) and tiers(second)[2] == 0
+        assert cached(second) == BLOCKS and not second.pager.meter.bytes_loaded
+        first.pager.vbar.set_watermark(0)
+        assert work(second, BLOCKS - 2, first, steps=1).uncached_bytes == 0
+
+
+def test_scarce_pins_go_to_the_model_that_works(build, page, locking):
+    budget = aimdo.LockBudget(8 * page)
+    with build(budget, "first") as first, build(budget, "second") as second:
+        for model, other in [(first, second), (second, first)] * 2:
+            assert work(model, BLOCKS - 6, other).ram_bytes == 6 * page
+            assert budget.used <= 8 * page
+
+
+def test_blocks_that_only_later_steps_use_get_pins_too(build, page, monkeypatch, backend):
+    monkeypatch.setattr(backend, "locks_files", False)
+    with build(aimdo.LockBudget(PLENTY)) as model:
+        for used in (4, 4, BLOCKS, BLOCKS):
+            model.step(0, range(used))
+            model.pager.locker.wait()
+        assert tiers(model) == (BLOCKS, 0, 0)
+
+
+def test_models_that_alternate_steps_keep_their_pins(build, page, locking):
+    budget = aimdo.LockBudget(8 * page)
+    with build(budget, "first") as first, build(budget, "second") as second:
+        unlocks = []
+        for _ in range(5):
+            for model in (first, second):
+                model.step(6 * page, range(BLOCKS))
+                model.pager.locker.wait()
+            unlocks.append(first.pager.locker.unlocks + second.pager.locker.unlocks)
+        assert len(set(unlocks[2:])) == 1 and budget.used == 8 * page
+
+
+def test_a_step_inside_another_models_step_leaves_that_ones_pins_alone(build, page, locking):
+    budget = aimdo.LockBudget(6 * page)
+    with build(budget, "outer") as outer, build(budget, "inner") as inner:
+        work(outer, 0, inner)
+        outer.pager.begin(0)
+        work(inner, 0)
+        assert (tiers(outer)[0], tiers(inner)[0]) == (6, 0)
+        outer.use(0)
+        outer.pager.end()
+
+
+def test_copies_are_made_from_the_load_on_and_only_of_what_will_be_streamed(
+    build, backend, ledger, page, monkeypatch
+):
+    monkeypatch.setattr(backend, "locks_files", False)
+    budget = aimdo.LockBudget(PLENTY)
+    with build(budget) as model:
+        model.pager.lock_sources(resident_bytes=4 * page)
+        model.pager.locker.wait()
+        assert budget.used == budget.copied == 8 * page
+        assert not ledger.count("allocate_host"), "that call would hold up the steps"
+        work(model, 4)
+        assert not model.pager.locker.unlocks
+
+
+def test_locked_ram_is_given_back_unasked_when_the_machine_runs_short(build, page, locking, monkeypatch):
+    budget = aimdo.LockBudget(PLENTY)
+    monkeypatch.setattr(arbiter, "_TOLERANCE", 0)
+    with build(budget) as model:
+        work(model, 0)
+        version = model.pager.address_version
+        assert budget.used == BLOCKS * page
+        monkeypatch.setattr(
+            ram, "system_ram", lambda: (budget.kept_free() + 5 * page - budget.copied, PLENTY)
+        )
+        until(lambda: budget.used == 5 * page)
+        assert model.pager.address_version != version, "a graph that copies from there has to go"
+        assert work(model, 0).ram_bytes == 5 * page
+
+
+def test_a_shortage_in_mid_step_waits_for_the_next_step(build, page, monkeypatch):
+    budget = aimdo.LockBudget(PLENTY)
+    with build(budget) as model:
+        work(model, 0)
+        model.pager.begin(0)
+        monkeypatch.setattr(budget, "pins", lambda: page)
+        aimdo.ram_arbiter(budget).relieve()
+        assert budget.used == BLOCKS * page
+        model.pager.end()
+        model.step(0, range(BLOCKS))
+        assert budget.used == page
+
+
+def test_a_pager_may_be_collected_in_the_middle_of_one_of_its_reads(build, backend, ledger, monkeypatch):
+    model, dropped, real = build(aimdo.LockBudget(1, ram=0)), threading.Event(), file_calls.read
+    last_reference = [model.pager]
+
+    def read(handle, target, position, size):
+        if position == 5 * size and dropped.wait():
+            assert threading.current_thread().name.startswith(READING)
+            last_reference.clear()
+        return real(handle, target, position, size)
+
+    monkeypatch.setattr(file_calls, "read", read)
+    model.step(0, [0, 1], learn=False)
+    finish(backend)
+    del model.pager
+    dropped.set()
+    until(lambda: gc.collect() >= 0 and not last_reference and not ledger.held)
+    until(lambda: CLOSING not in [thread.name for thread in threading.enumerate()])
+
+
+@pytest.fixture
+def with_a_head(backend, ledger, tmp_path, page, monkeypatch):
+    """Small blocks, and last a vocabulary's head."""
+    monkeypatch.setattr(order, "_OUTSIZED", 4 * page)
+    with Model(backend, tmp_path, [[page]] * 8 + [[8 * page]]) as model:
+        yield model
+
+
+def test_a_head_that_is_never_called_is_neither_copied_nor_given_room_in_the_ring(with_a_head, page):
+    model = with_a_head
+    for _ in range(2):
+        model.step(0, range(8))
+        assert model.pager.ring_bytes == 6 * page
+    assert model.pager.meter.bytes_streamed <= (2 * 8 + 6) * page
+    model.step(8 * page, range(8))
+    assert model.pager.ring_bytes == 0
+
+
+@pytest.mark.parametrize("resident_pages", [0, 8])
+def test_the_ring_grows_when_the_head_is_called_after_all(with_a_head, page, resident_pages):
+    model = with_a_head
+    for blocks in (8, 9, 9, 8):
+        model.step(resident_pages * page, range(blocks))
+    assert model.pager.full_ring_bytes >= 2 * 8 * page
+
+
+def test_the_ring_shrinks_to_the_blocks_that_a_step_uses(backend, ledger, tmp_path, page):
+    with Model(backend, tmp_path, [[page]] * 8 + [[3 * page]]) as model:
+        for ring_pages in (18, 6, 6):
+            model.step(0, range(8))
+            assert model.pager.ring_bytes == ring_pages * page
+
+
+def test_a_driver_that_batches_is_flushed_after_each_copy(build, backend, ledger, monkeypatch):
+    calls, flush = [], backend.flush
+    monkeypatch.setattr(backend, "batches", True)
+    monkeypatch.setattr(backend, "flush", lambda stream: calls.append(stream) or flush(stream))
+    with build(aimdo.LockBudget(PLENTY)) as model:
+        ledger.before = lambda call: call == "copy_to_device" and calls.append("copy")
+        work(model, 0, steps=1)
+    assert calls and calls == ["copy", backend.current_stream(), backend.copy_stream] * (len(calls) // 3)
+
+
+def test_a_driver_that_cannot_time_events_costs_the_timings_and_one_log_line(build, ledger, page, caplog):
+    def refuse(call):
+        if call == "seconds_between":
+            raise MissingCall("cuEventElapsedTime", 500, "CUDA_ERROR_NOT_FOUND")
+
+    ledger.before = refuse
+    with build(aimdo.LockBudget(PLENTY)) as model:
+        step = work(model, 0, steps=4)
+    assert (step.seconds, step.stall_seconds, step.ram_bytes) == (0, 0, BLOCKS * page)
+    assert ["cannot time steps" in message for message in caplog.messages] == [True]
