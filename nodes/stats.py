@@ -12,7 +12,6 @@ import torch
 from comfy_api.latest import io
 
 from .. import aimdo, runtime
-from ..runtime import registry
 from ..runtime.budget import torch_memory
 from . import commands, stand_ins, switch, take_over
 from .advice import advise, advise_run
@@ -47,7 +46,7 @@ def _our_entry(model: runtime.PagedModel) -> dict[str, Any]:
     # A cap is rounded down to whole pages and a floor up, and the cap wins.
     if entry["cap_pages"] is not None:
         entry["floor_pages"] = min(entry["floor_pages"], entry["cap_pages"])
-    place = 1 + sum(other.rank > model.rank for other in registry.lowest_first(model.device))
+    place = 1 + sum(other.rank > model.rank for other in model.arbiter.lowest_first())
     return {**entry, "part": noted_part(model), "place": place}
 
 

@@ -5,9 +5,8 @@ from .budget import Surroundings
 from .layer import PagedLayer
 from .lazy import LazyWeight
 from .limits import Limits
-from .model import PagedModel
+from .model import PagedModel, arbiter_of, live_models, next_model_id
 from .modules import PagedEmbedding, PagedLinear, page_module
-from .registry import live_models, next_model_id
 from .sizes import size_text
 
 __all__ = [
@@ -21,6 +20,7 @@ __all__ = [
     "PagedLinear",
     "PagedModel",
     "Surroundings",
+    "arbiter_of",
     "live_models",
     "next_model_id",
     "page_module",

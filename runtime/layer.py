@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -18,9 +18,7 @@ from .adapters import LayerPatch, StagedPatch
 from .branches import Operation, convolve, with_kroneckers, with_scales
 from .lazy import LazyWeight, decode_from_ram
 from .out_of_memory import is_out_of_memory
-
-if TYPE_CHECKING:
-    from .model import PagedModel
+from .owner import Owner
 
 Role = Literal["linear", "table", "other"]
 Bound = Callable[[Any], Tensor]
@@ -36,7 +34,7 @@ _MOST_BINDINGS = 16
 class PagedLayer:
     """Resident or streamed, it runs the same bound kernel on the same bytes; only the address differs."""
 
-    model: PagedModel
+    model: Owner
     #: Negative for a layer that is not among its model's paged ones, and is always read from RAM.
     index = -1
     #: Whether `matmul=fast` may take a float weight through int8.
@@ -275,7 +273,7 @@ class PagedLayer:
                     raise
             finally:
                 pager.release()
-            model.share.relieve()
+            model.relieve()
 
     def _bind(self, address: int, binder: Binder, dtype: torch.dtype, argument: Any) -> Bound:
         if self.patch is not None and self.staged is None:  # it was set in mid-step

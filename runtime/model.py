@@ -3,24 +3,44 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
+import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from .. import aimdo, quant
-from . import registry, stats
+from . import stats
+from .arbiter import Account, DeviceArbiter, cap_of
 from .budget import Surroundings, empty_cache
 from .constants import Constants
 from .layer import PagedLayer
 from .limits import TIERS, Limits
 from .replay import Replayer
 from .settings import settings
-from .share import Share
 
 log = logging.getLogger("paged_quant")
 Result = TypeVar("Result")
+
+# Counted from the clock, so that an id kept from before a restart never names another model.
+_ids = itertools.count(time.time_ns() // 1_000_000)
+_arbiters: dict[torch.device, DeviceArbiter[PagedModel]] = {}
+
+
+def next_model_id() -> int:
+    return next(_ids)
+
+
+def arbiter_of(device: torch.device) -> DeviceArbiter[PagedModel]:
+    return _arbiters.get(device) or _arbiters.setdefault(device, DeviceArbiter(device))
+
+
+def live_models() -> list[PagedModel]:
+    """Oldest first. Any thread may call."""
+    models = (model for arbiter in list(_arbiters.values()) for model in arbiter.lowest_first())
+    return sorted(models, key=lambda model: model.id)
 
 
 class PagedModel:
@@ -45,7 +65,7 @@ class PagedModel:
         ):
             if value not in choices:
                 raise ValueError(f"{option} is {value!r}. Choose one of: {', '.join(choices)}.")
-        self.id = registry.next_model_id()
+        self.id = next_model_id()
         self.name = name
         self.dtype = dtype
         self.matmul = matmul
@@ -75,14 +95,14 @@ class PagedModel:
             layer.model, layer.index = self, index
         self._open(aimdo.resolve_device(device))
         self._constants = Constants(layers)
-        registry.register(self)
+        self.arbiter.admit(self)
 
     def _open(self, device: torch.device) -> None:
         blocks = [layer.block() for layer in self.paged_layers]
         self.pager = aimdo.Pager(blocks, device, self._page_size, self.surroundings.lock_budget)
         self.device = device
-        self.share = Share(self)
-        self.pager.lock_sources(self.share.most_resident())
+        self.account = Account(device)
+        self.pager.lock_sources(self.arbiter.most_pages(self))
         try:
             self.plans = self._plan_kernels()
         except BaseException:
@@ -94,7 +114,7 @@ class PagedModel:
         """Loading a kernel takes device memory, of which other models may have left none."""
         with contextlib.suppress(torch.cuda.OutOfMemoryError):
             return [layer.plan(self.dtype) for layer in self.paged_layers]
-        self.share.clear_a_little()
+        self.arbiter.clear_a_little(self)
         return [layer.plan(self.dtype) for layer in self.paged_layers]
 
     def move_to(self, device: torch.device) -> None:
@@ -115,7 +135,13 @@ class PagedModel:
         old.close()
         for layer in self.paged_layers:
             layer.unstage(forget_plans=True)
-        self._open(device)
+        former = self.arbiter
+        try:
+            self._open(device)
+        finally:
+            if self.arbiter is not former:
+                former.dismiss(self)
+                self.arbiter.admit(self)
         self.set_limits(self.limits)
         # Whoever watches the statistics sees one model, whose counters only grow.
         self.pager.layout_version = old.layout_version + 1
@@ -133,9 +159,17 @@ class PagedModel:
             empty_cache(self.device)
             free = aimdo.device_memory(self.device)[0]
             self.release("room to merge a patch")
-            self.share.clear_a_little()
+            self.arbiter.clear_a_little(self)
             if aimdo.device_memory(self.device)[0] <= free:
                 return work()
+
+    @property
+    def arbiter(self) -> DeviceArbiter[PagedModel]:
+        return arbiter_of(self.device)
+
+    @property
+    def has_foreign_activations(self) -> bool:
+        return self.account.has_foreign_activations
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -160,14 +194,14 @@ class PagedModel:
         self.limits, vbar = limits, self.pager.vbar
         vbar.set_tier(TIERS[limits.priority])
         vbar.set_watermark_limit(limits.floor_bytes)
-        if self.share.cap() < vbar.get_watermark() * vbar.page_size:
-            vbar.set_watermark(self.share.cap())
+        if cap_of(self) < vbar.get_watermark() * vbar.page_size:
+            vbar.set_watermark(cap_of(self))
 
     def prioritize(self) -> None:
         """Outranks the other models of its priority. The next step takes the memory."""
         self.pager.vbar.prioritize()
         self.set_limits(self.limits)
-        self.share.fresh = True
+        self.account.fresh = True
         self.pager.expect_loops([])  # the next prompt may be of another size
 
     def expect_loops(self) -> None:
@@ -204,7 +238,7 @@ class PagedModel:
 
     def close(self) -> None:
         """Frees the device and the locked RAM for good."""
-        registry.unregister(self)
+        self.arbiter.dismiss(self)
         self.unstage()
         self.pager.close()
         # The file should close with the last layer that is still in use, not at the next collection.
@@ -232,7 +266,11 @@ class PagedModel:
             self.surroundings.before_retry()
             if self._can_repeat:
                 return False
-        return self.share.can_relieve()
+        return self.arbiter.can_relieve(self)
+
+    def relieve(self) -> None:
+        """In a step that ran out of memory, while no layer is at work: frees some."""
+        self.arbiter.relieve(self)
 
     @contextlib.contextmanager
     def step(self, shape: Hashable = None, estimate: int = 0, whole: bool = True) -> Iterator[None]:
@@ -247,29 +285,30 @@ class PagedModel:
         self.check_files()
         if not self._sources_are_current:
             self.follow_sources()
-        pager, share, completed = self.pager, self.share, False
+        pager, account, completed = self.pager, self.account, False
         self.active = True
-        share.begin_step()
+        account.begin_step()
         resident = pager.vbar.loaded_size()
-        if whole or share.fresh:
-            resident = share.plan(shape, estimate + self._scratch_bytes, self._unstaged_bytes())
-        cause = "watermark" if resident == share.cap() else "activations or another program"
+        if whole or account.fresh:
+            resident = self.arbiter.plan(self, shape, estimate + self._scratch_bytes, self._unstaged_bytes())
+        cause = "watermark" if resident == cap_of(self) else "activations or another program"
         try:
             pager.begin(resident, cause, prefetch=whole and not self.replayer.graphs, timed=whole)
             self.stepping = True
             self._retrying(self.stage, lambda: None)
-            share.start_measuring()
+            account.activations.start()
             yield
             self.check_files()  # a step that read from two versions of a file must not count
             if self._verify and whole:
                 self._verify_pages()
             completed = whole
         except aimdo.OutOfDeviceMemory as error:
-            raise share.explain() from error
+            raise self.arbiter.explain(self) from error
         finally:
             self.stepping = False
             pager.end(learn=completed)
-            share.end_step(shape, completed)
+            account.has_foreign_activations |= self.surroundings.allocates_activations()
+            account.activations.finish(shape, completed and not self.replayer.graphs)
 
     def _retrying(self, attempt: Callable[[], Result], before_retry: Callable[[], None]) -> Result:
         while True:
@@ -279,11 +318,11 @@ class PagedModel:
                 if not self.surroundings.is_shortage(error, self.device):
                     raise
                 self.surroundings.before_retry()
-                if not self.share.can_relieve():
-                    raise self.share.explain() from error
+                if not self.arbiter.can_relieve(self):
+                    raise self.arbiter.explain(self) from error
             # Out here the traceback no longer holds the failed attempt's activations.
             before_retry()
-            self.share.relieve()
+            self.relieve()
 
     def _abandon_attempt(self) -> None:
         log.warning("PagedQuant: %s ran out of memory; it frees pages and repeats the step.", self.name)

@@ -8,20 +8,32 @@ import logging
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-if TYPE_CHECKING:
-    from .model import PagedModel
+from .. import aimdo
+from .budget import Surroundings
 
 log = logging.getLogger("paged_quant")
 
 # Enough for a positive and a negative prompt of different lengths, twice.
 _MOST_GRAPHS = 4
 _MOST_IDLE_CAPTURES = 8
+
+
+class _Stepper(Protocol):
+    """The model whose steps are replayed."""
+
+    name: str
+    device: torch.device
+    pager: aimdo.Pager
+    surroundings: Surroundings
+
+    @property
+    def has_foreign_activations(self) -> bool: ...
 
 
 @dataclass
@@ -81,7 +93,7 @@ def _capture(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
 
 
 class Replayer:
-    def __init__(self, model: PagedModel) -> None:
+    def __init__(self, model: _Stepper) -> None:
         self._model = model
         self.enabled = False
         self.capturing = False
@@ -128,7 +140,7 @@ class Replayer:
         if self.enabled and not self._refusal:
             if self._model.device.type != "cuda":
                 self._refuse("it needs a CUDA device")
-            elif self._model.share.has_foreign_activations:
+            elif self._model.has_foreign_activations:
                 self._refuse(
                     "ComfyUI records this model's allocations; start it with --disable-comfy-compiler"
                 )

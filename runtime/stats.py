@@ -3,15 +3,29 @@
 from __future__ import annotations
 
 import bisect
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
+
+import torch
 
 from .. import aimdo
+from .arbiter import Tenant
+from .layer import PagedLayer
 
-if TYPE_CHECKING:
-    from .model import PagedModel
+
+class _Described(Tenant, Protocol):
+    id: int
+    device: torch.device
+    active: bool
+    paged_layers: list[PagedLayer]
+    plans: list[Any]
+    block_report: list[dict[str, Any]]
+    attention_report: list[dict[str, Any]]
+
+    @property
+    def staging_bytes(self) -> int: ...
 
 
-def describe(model: PagedModel) -> dict[str, Any]:
+def describe(model: _Described) -> dict[str, Any]:
     pager, limits = model.pager, model.limits
     vbar, meter = pager.vbar, pager.meter
     page, pages = vbar.page_size, vbar.get_residency()
@@ -61,7 +75,7 @@ def _page_tiers(pager: aimdo.Pager) -> list[int]:
     return [int(starts[bisect.bisect(starts, (place + 1,)) - 1][1]) for place in places]
 
 
-def describe_layers(model: PagedModel) -> list[dict[str, Any]]:
+def describe_layers(model: _Described) -> list[dict[str, Any]]:
     rows = zip(model.paged_layers, model.plans, model.pager.offsets, model.pager.blocks, strict=False)
     return [
         {

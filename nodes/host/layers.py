@@ -17,9 +17,10 @@ from comfy.ops import manual_cast, run_every_op
 from torch import Tensor, nn
 
 from ... import quant
-from ...runtime import LayerPatch, LazyWeight, PagedLayer, PagedModel
+from ...runtime import LayerPatch, LazyWeight, PagedLayer
 from ...runtime.layer import Role
 from ...runtime.modules import outside_graphs
+from ...runtime.owner import Owner
 from .parameters import Slot
 
 log = logging.getLogger("paged_quant")
@@ -125,7 +126,7 @@ class Paged(nn.Module):
         self.layer = PagedLayer(name, weight, bias, self.role)
         return [self.layer]
 
-    def publish(self, model: PagedModel) -> None:
+    def publish(self, model: Owner) -> None:
         """Once the layers belong to a model, and again when the device or the patch changes."""
         layer = self._layer()
         layer.model = model

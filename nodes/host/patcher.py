@@ -12,7 +12,7 @@ import comfy.model_patcher
 import torch
 from torch import Tensor
 
-from ...runtime import Limits, PagedModel, registry
+from ...runtime import Limits, PagedModel, arbiter_of
 from . import export, safe_point, steps
 from .binding import Binding
 from .layers import Paged
@@ -82,7 +82,8 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
         if self.paged.stepping:
             return free
         held = sum(
-            model.pager.vbar.loaded_size() + model.pager.ring_bytes for model in registry.lowest_first(device)
+            model.pager.vbar.loaded_size() + model.pager.ring_bytes
+            for model in arbiter_of(device).lowest_first()
         )
         return min(free + held, _BATCH_BUDGET)
 
@@ -144,8 +145,8 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
     def _shed(self, size: float) -> int:
         """Whichever of our models the host asks, the lowest in rank gives way."""
         paged = self.paged
-        up_to_ours = [model for model in registry.lowest_first(paged.device) if model.rank <= paged.rank]
-        return registry.evict(up_to_ours, math.ceil(size), "ComfyUI needed the memory", staging_too=True)
+        up_to_ours = [model for model in paged.arbiter.lowest_first() if model.rank <= paged.rank]
+        return paged.arbiter.evict(up_to_ours, math.ceil(size), "ComfyUI needed the memory", staging_too=True)
 
     def detach(self, unpatch_all: bool = True, *args: Any, **kwargs: Any) -> Any:
         """Without `unpatch_all`, a clone is merely being swapped or collected."""

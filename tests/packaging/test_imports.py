@@ -1,6 +1,7 @@
 """The rules that keep the pack's layers apart and its import cheap."""
 
 import ast
+import graphlib
 import json
 import subprocess
 import sys
@@ -56,6 +57,21 @@ def test_imports_point_one_way(package):
         if not allowed(path, package, relative, name)
     ]
     assert wrong == []
+
+
+def test_runtime_has_no_import_cycle():
+    """Imports that only the type checker follows count too."""
+    needs = {
+        path.stem: {
+            node.module or alias.name
+            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+            if isinstance(node, ast.ImportFrom) and node.level == 1
+            for alias in node.names
+        }
+        for path in (ROOT / "runtime").glob("*.py")
+    }
+    order = list(graphlib.TopologicalSorter(needs).static_order())
+    assert order.index("layer") < order.index("model")
 
 
 LOAD_IN_COMFY = """

@@ -15,6 +15,7 @@ from torch import nn
 
 from ....quant.ops import Unsupported
 from ....runtime import PagedModel
+from ....runtime.owner import Owner
 from .family import Family
 from .tampering import Parts, host_code, names_in
 from .trial import Verdict, try_block
@@ -26,7 +27,7 @@ _BUILDS: dict[Hashable, int] = {}
 _PLAIN = frozenset((bool, str, float))
 
 
-def obstacle(paged: PagedModel) -> str | None:
+def obstacle(paged: Owner) -> str | None:
     """Why no fused pass may run now, in any block."""
     if torch.is_grad_enabled() or getattr(comfy.model_management, "in_training", False):
         return "the model is being trained"

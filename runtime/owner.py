@@ -1,0 +1,38 @@
+"""What a layer knows of the model that it belongs to."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import torch
+
+from .. import aimdo
+from .budget import Surroundings
+from .replay import Replayer
+
+
+class Owner(Protocol):
+    """`PagedModel` is one, and describes each of these."""
+
+    device: torch.device
+    dtype: torch.dtype
+    matmul: str
+    kernels: str
+    pager: aimdo.Pager
+    replayer: Replayer
+    surroundings: Surroundings
+    active: bool
+    stepping: bool
+
+    def step(self, *, whole: bool) -> AbstractContextManager[None]: ...
+
+    def stage(self) -> None: ...
+
+    def expect_loops(self) -> None: ...
+
+    def note_patch_change(self) -> None: ...
+
+    def may_retry_layer(self, error: RuntimeError) -> bool: ...
+
+    def relieve(self) -> None: ...
