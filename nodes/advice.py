@@ -50,6 +50,10 @@ def advise(model: Entry, starts: Sequence[float] = (0,)) -> Advice:
     copied = step["ram_bytes"] + step["disk_bytes"]
     # Once every page is resident, whatever the last steps copied will not be copied again.
     streams = copied > 0 and not all(model["pages"])
+    if streams and not step["seconds"]:
+        return Advice(
+            limit="unknown", text=f"This driver cannot time the steps of {name}; update it to see the limit."
+        )
     stalls = streams and _stall_share(step) >= _NOTICEABLE_STALL
     if stalls and step["index"] == 0 and any(model["pages"]):
         text = f"The first step of {name} also filled its pages; the next shows the limit."
@@ -90,20 +94,26 @@ def _stall_share(step: Entry) -> float:
 
 
 def _advise_on_stall(model: Entry, step: Entry) -> Advice:
+    on_cpu, share = model["device"] == "cpu", _stall_share(step)
     capped = model["cap_pages"] is not None and model["cap_pages"] <= model["watermark_pages"]
-    on_cpu = model["device"] == "cpu"
-    room = "a higher watermark_gb" if capped else f"more free {'RAM' if on_cpu else 'VRAM'}"
-    limits = f"limits this run of {_title(model)}: {_stall_share(step):.0%} of a step waits for"
-    # The file is several times slower than the link, so it is the limit well before it has half the bytes.
-    if step["disk_bytes"] * 4 > step["ram_bytes"]:
-        others = "a faster disk" if on_cpu else "more free RAM, a faster disk"
+    pages = "more in watermark_gb" if capped else f"more free {'RAM' if on_cpu else 'VRAM'}"
+
+    def advice(limit: Literal["disk", "link"], cause: str, size: int, source: str, room: str) -> Advice:
+        # What arrives while the step computes costs nothing. Only the share that it waits for has to go.
         return Advice(
-            limit="disk",
-            text=f"Reading the file {limits} {size_text(step['disk_bytes'])} from disk "
-            f"or its cache; {room}, {others} or a smaller format would help.",
+            limit=limit,
+            text=f"{cause} limits this run of {_title(model)}: {share:.0%} of a step waits for "
+            f"{size_text(size)} from {source}; about {size_text(size * share)} {room} would remove the wait, "
+            "and a smaller format would shorten it.",
         )
-    return Advice(
-        limit="link",
-        text=f"{'Copying' if on_cpu else 'The link to the card'} {limits} "
-        f"{size_text(step['ram_bytes'])} from RAM; {room} or a smaller format would help.",
-    )
+
+    # Each tier is several times slower than the next, so it is the limit well before it has half the bytes.
+    uncached = step.get("uncached_bytes", 0)
+    if uncached * 16 > step["ram_bytes"] + step["disk_bytes"]:
+        rate = model.get("disk_bytes_per_second")
+        source = f"disk, at {size_text(rate)}/s" if rate else "disk"
+        ram_too = pages if on_cpu and not capped else f"more free RAM, or {pages},"
+        return advice("disk", "Reading the file", uncached, source, ram_too)
+    if step["disk_bytes"] * 4 > step["ram_bytes"]:
+        return advice("disk", "Reading the file", step["disk_bytes"], "RAM that is not locked", pages)
+    return advice("link", "Copying" if on_cpu else "The link to the card", step["ram_bytes"], "RAM", pages)

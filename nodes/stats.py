@@ -12,6 +12,7 @@ import torch
 from comfy_api.latest import io
 
 from .. import aimdo, runtime
+from ..aimdo.ram import system_ram
 from ..runtime.budget import torch_memory
 from . import commands, stand_ins, switch, take_over
 from .advice import advise, advise_run
@@ -35,6 +36,7 @@ def snapshot() -> dict[str, Any]:
         "time": time.time(),
         "advice": advise_run(models, starts),
         "devices": [_device_entry(name, ours, census) for name in sorted(devices)],
+        "ram": _ram_entry(ours),
         "models": models,
         "unpaged_models": titled(census.unpaged),
         "switch": {**switch.current(), **take_over.last_prompt(), "declined": stand_ins.declined()},
@@ -48,6 +50,21 @@ def _our_entry(model: runtime.PagedModel) -> dict[str, Any]:
         entry["floor_pages"] = min(entry["floor_pages"], entry["cap_pages"])
     place = 1 + sum(other.rank > model.rank for other in model.arbiter.lowest_first())
     return {**entry, "part": noted_part(model), "place": place}
+
+
+def _ram_entry(ours: list[runtime.PagedModel]) -> dict[str, int]:
+    available, total = system_ram()
+    lockers = [model.pager.locker for model in ours]
+    # The system counts a file's pages as available even while they are locked.
+    in_files = sum(each.locked_bytes - each.locked_without_files for each in lockers if each.in_place)
+    free = max(0, available - in_files)
+    locked = min(sum(locker.locked_bytes for locker in lockers), total - free)
+    return {
+        "total_bytes": total,
+        "locked_bytes": locked,
+        "other_bytes": total - free - locked,
+        "free_bytes": free,
+    }
 
 
 def _device_entry(name: str, models: list[runtime.PagedModel], census: stock_pager.Census) -> dict[str, Any]:

@@ -6,7 +6,7 @@ PAGE = 32 * MIB
 NOW = 1_000_000.0
 
 
-def step(index=1, seconds=0.2, stall=0.0, ram=0, disk=0, time=NOW):
+def step(index=1, seconds=0.2, stall=0.0, ram=0, disk=0, uncached=0, time=NOW):
     return {
         "index": index,
         "time": time,
@@ -14,6 +14,7 @@ def step(index=1, seconds=0.2, stall=0.0, ram=0, disk=0, time=NOW):
         "stall_seconds": stall,
         "ram_bytes": ram,
         "disk_bytes": disk,
+        "uncached_bytes": uncached,
     }
 
 

@@ -6,6 +6,7 @@ from paged_quant.tests.web.samples import GIB, NOW, model, step
 FILL = step(index=0, seconds=4, stall=3.8, disk=8 * GIB)
 HIDDEN = step(stall=0.004, ram=4 * GIB)
 WAITING = step(stall=0.08, ram=4 * GIB)
+READING = step(stall=0.05, ram=8 * GIB, disk=2 * GIB, uncached=GIB)
 FALLBACK = {"fallback_layers": 12, "fallback_reason": "NVRTC is missing."}
 
 
@@ -14,10 +15,17 @@ FALLBACK = {"fallback_layers": 12, "fallback_reason": "NVRTC is missing."}
     [
         (model(), "unknown", "queue a prompt"),
         (model(owner="comfy"), "unknown", "keeps no timings"),
-        (model(steps=[WAITING]), "link", "40% of a step waits for 4.0 GiB from RAM; more free VRAM"),
-        (model(steps=[WAITING], cap_pages=24), "link", "a higher watermark_gb"),
+        (
+            model(steps=[WAITING]),
+            "link",
+            "40% of a step waits for 4.0 GiB from RAM; about 1.6 GiB more free VRAM",
+        ),
+        (model(steps=[WAITING], cap_pages=24), "link", "1.6 GiB more in watermark_gb"),
         (model(steps=[WAITING], cap_pages=30), "link", "more free VRAM"),
-        (model(steps=[step(stall=0.1, ram=2 * GIB, disk=GIB)]), "disk", "1.0 GiB from disk"),
+        (model(steps=[step(stall=0.1, ram=2 * GIB, disk=GIB)]), "disk", "1.0 GiB from RAM that is not"),
+        (model(steps=[READING], disk_bytes_per_second=2 * GIB), "disk", "1.0 GiB from disk, at 2.0 GiB/s"),
+        (model(steps=[READING]), "disk", "about 256.0 MiB more free RAM, or more free VRAM, would remove"),
+        (model(steps=[step(seconds=0, ram=GIB)]), "unknown", "cannot time"),
         (model(steps=[FILL, HIDDEN]), "nothing", "4.0 GiB and waits 2%"),
         (model(steps=[FILL], resident=40), "nothing", "no weight is streamed"),
         (model(steps=[FILL]), "unknown", "first step"),

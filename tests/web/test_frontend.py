@@ -308,7 +308,9 @@ def test_pages_fill_and_go_when_the_watermark_is_lowered(page, server, small_fil
         pages = on_node.locator(".pq-grid > i").count()
         for place in (model, on_node):
             expect(place.locator(".pq-grid .pq-resident")).to_have_count(resident or pages)
-            expect(place.locator(".pq-grid .pq-streamed")).to_have_count(pages - (resident or pages))
+            expect(place.locator(".pq-grid :is(.pq-streamed, .pq-cached)")).to_have_count(
+                pages - (resident or pages)
+            )
 
     run_and_expect(resident=None)
     page.evaluate(SET_WIDGETS, ["SetVRAMWatermark", {"watermark_gb": 32 * 65536 / 2**30}])

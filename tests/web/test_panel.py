@@ -116,6 +116,24 @@ def test_grid_shows_each_state_the_watermark_and_the_floor(bench):
     expect(page.locator(".pq-grid .pq-absent")).to_have_count(6)
 
 
+def test_streamed_pages_show_their_tier_and_the_disk_its_rate(bench):
+    page = bench.open(model(pages=4, resident=1, page_tiers=[0, 2, 1, 0], disk_bytes_per_second=1.5 * GIB))
+    states = ["resident", "streamed pq-watermark", "cached", "disk"]
+    expect(cells(page)).to_have_class([f"pq-page pq-{state}" for state in states])
+    expect(page.locator(".pq-marks li").last).to_have_text("Disk1.5 GiB/s")
+
+
+def test_ram_stands_beside_a_card_but_not_beside_itself(bench):
+    parts = {"locked_bytes": 12 * GIB, "other_bytes": 6 * GIB, "free_bytes": 14 * GIB}
+    bench.changes = {"ram": {"total_bytes": 32 * GIB, **parts}}
+    page = bench.open(model())
+    expect(page.locator(".pq-ram .pq-number")).to_have_text(
+        ["18 of 32 GiB used", "12 GiB", "6 GiB", "14 GiB"]
+    )
+    bench.changes["devices"] = [{**CARD, "device": "cpu"}]
+    expect(page.locator(".pq-ram")).to_have_count(0)
+
+
 def test_card_bar_is_split_in_proportion(bench):
     page = bench.open(model())
     expect(page.locator(".pq-parts .pq-number")).to_have_text(

@@ -43,6 +43,9 @@ def test_the_node_and_the_route_give_the_same_snapshot(server, graph_of):
     assert 0 < model["resident_bytes"] <= 0.004 * 2**30
     assert device["paged_bytes"] == model["resident_bytes"] + model["staging_bytes"]
     assert sum(device[part] for part in PARTS) == device["total_bytes"]
+    ram = snapshot["ram"]
+    assert ram["locked_bytes"] + ram["other_bytes"] + ram["free_bytes"] == ram["total_bytes"]
+    assert min(ram.values()) >= 0 and len(model["page_tiers"]) == len(model["pages"])
     assert snapshot["advice"] == model["advice"]
     assert snapshot["advice"]["limit"] != "unknown"
 

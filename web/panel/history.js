@@ -11,7 +11,7 @@ const COLUMNS = [
   ["Time", "pq-compute", (step) => duration(step.seconds)],
   ["Stall", "pq-stall", (step) => duration(step.stall_seconds)],
   ["From RAM", null, (step) => size(step.ram_bytes)],
-  ["From disk", null, (step) => size(step.disk_bytes)],
+  ["From file", null, (step) => size(step.disk_bytes)],
 ];
 
 /** A model's last steps and evictions. */

@@ -121,7 +121,9 @@ function facts(model, snapshot) {
 
 function marks(model) {
   const floor = model.floor_pages ? [["floor", "Floor", size(model.floor_pages * model.page_bytes)]] : [];
-  return [["watermark", "Watermark", watermarkText(model)], ...floor];
+  const rate = model.disk_bytes_per_second;
+  const disk = rate ? [["disk", "Disk", `${size(rate)}/s`]] : [];
+  return [["watermark", "Watermark", watermarkText(model)], ...floor, ...disk];
 }
 
 function watermarkText({ pages, page_bytes, watermark_pages, cap_pages, loaded }) {

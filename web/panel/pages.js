@@ -4,17 +4,23 @@ import { sizeOf } from "./format.js";
 const RESIDENT = 1;
 const PINNED = 2;
 
+// By the number of a page's tier.
+const STREAMED_STATES = ["disk", "cached", "streamed"];
+
 const MEANINGS = {
   resident: "In memory, ready to use",
   pinned: "In memory and in use, so it cannot be evicted",
-  streamed: "Above the watermark: copied in again for every step",
+  streamed: "Above the watermark: copied in again for every step, from locked RAM",
+  cached: "Streamed from RAM that is not locked, which is slower",
+  disk: "Streamed from the disk, since RAM has no room for it",
   absent: "Not in memory; it loads when the model next runs",
 };
 
 export function pageState(model, page) {
   const flags = model.pages[page];
   if (flags & RESIDENT) return flags & PINNED ? "pinned" : "resident";
-  return model.loaded && page >= model.watermark_pages ? "streamed" : "absent";
+  if (!model.loaded || page < model.watermark_pages) return "absent";
+  return STREAMED_STATES[model.page_tiers?.[page]] ?? "streamed";
 }
 
 /** The first and last page that hold some of a layer. */

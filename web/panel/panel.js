@@ -1,5 +1,5 @@
 import { Callout } from "./callout.js";
-import { CardBar } from "./card_bar.js";
+import { CardBar, RamBar } from "./card_bar.js";
 import { Refusal } from "./client.js";
 import { DoctorView } from "./doctor_view.js";
 import { filler, h, setText, ViewList } from "./dom.js";
@@ -19,6 +19,10 @@ export class Panel {
     ({ device }) => device,
     () => new CardBar(),
   );
+  #ram = new ViewList(
+    () => "ram",
+    () => new RamBar(),
+  );
   #models = new ViewList(modelKey, () => new ModelView(this.#client));
   #switch;
   #empty = new EmptyState(() => this.#switch.send({ take_over: true }));
@@ -29,6 +33,7 @@ export class Panel {
     "div",
     { class: "pq-data", hidden: "" },
     this.#devices.element,
+    this.#ram.element,
     this.#empty.element,
     this.#models.element,
     this.#unpaged,
@@ -74,6 +79,10 @@ export class Panel {
     this.#callout.element.hidden = this.#legend.hidden = empty;
     this.#callout.showAdvice(snapshot.advice);
     this.#devices.update(snapshot.devices);
+    // Where the processor is a device, its own bar shows the RAM.
+    const showsRam = snapshot.ram && !snapshot.devices.some(({ device }) => device === "cpu");
+    this.#ram.element.hidden = !showsRam;
+    this.#ram.update(showsRam ? [snapshot.ram] : []);
     this.#models.update(busiestFirst(snapshot.models), snapshot);
     this.#fillUnpaged(snapshot.unpaged_models);
   }
