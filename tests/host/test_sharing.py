@@ -1,6 +1,8 @@
 """Caps, floors and priorities across prompts, and the host's own ways to take memory back."""
 
 import math
+import uuid
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -113,6 +115,36 @@ def test_reserve_vram_is_obeyed(host, testbed):
         result = reserved.result(name)
     assert reserved.entry(name, result)["resident_bytes"] == 0
     assert_same_bits(result.tensor, host.latent(name))
+
+
+@pytest.mark.gpu
+def test_pinned_copies_take_the_hosts_idle_pins_and_stay_within_its_limit(host, testbed):
+    name = host.flux_file("fp8")
+    limit_mib = int(host.half_of(name) * 1024)
+
+    def pinned():
+        graph = Graph()
+        graph.add("ProbePinning", limit_mib=limit_mib, in_place=False, nonce=uuid.uuid4().hex)
+        graph.model(name, paged=False)  # or the host would forget the model, and its pins
+        return server.run(graph).ui("pinned_bytes")[0]
+
+    with testbed.server("pins", env=testbed.small_pages) as server:
+        short = Host(testbed, server)
+        pinned()
+        graph = Graph()
+        stock = graph.sample(graph.model(name, paged=False), PICTURE)
+        graph.record(stock)
+        server.run(graph)
+        if pinned() < limit_mib << 19:
+            pytest.skip("this host did not pin its model")
+        graph.record(
+            graph.sample(graph.watermark(graph.model(name), 0), replace(PICTURE, steps=20), latent=stock)
+        )
+        server.run(graph)
+        ours = [entry for entry in server.stats()["models"] if entry["owner"] == "paged_quant"]
+        assert limit_mib << 19 < ours[0]["locked_bytes"] <= limit_mib << 20
+        assert pinned() <= limit_mib << 20
+        assert_same_bits(short.latent(name, watermark=0), host.latent(name))
 
 
 def test_stats_come_fresh_from_a_prompt_that_is_otherwise_cached(host):

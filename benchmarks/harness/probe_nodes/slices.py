@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import comfy.model_management
 import torch
 
 import nodes
@@ -59,6 +60,26 @@ def on_slice(device: torch.device, multiprocessors: int) -> Iterator[None]:
         stream.synchronize()
 
 
+def pack_module(name: str) -> Any:
+    pack = nodes.NODE_CLASS_MAPPINGS["LoadQuantizedModel"].__module__.rpartition(".nodes.")[0]
+    return importlib.import_module(f"{pack}.{name}")
+
+
+class ProbePinning(Probe):
+    """Sets the host's limit on pinned memory, and reports how much is pinned."""
+
+    INPUTS = {"limit_mib": COUNT, "in_place": ("BOOLEAN", {}), "nonce": NONCE}
+    OUTPUT_NODE = True
+
+    def run(self, limit_mib: int, in_place: bool, nonce: str) -> dict[str, Any]:
+        """Without `in_place`, models that load later find a driver that cannot lock a file's pages."""
+        comfy.model_management.MAX_PINNED_MEMORY = limit_mib << 20
+        if not in_place:
+            device = comfy.model_management.get_torch_device()
+            pack_module("aimdo").get_backend(device).locks_files = False
+        return {"ui": {"pinned_bytes": [comfy.model_management.TOTAL_PINNED_MEMORY]}}
+
+
 class ProbePlanFor(Probe):
     """Has the pack plan for another card, where 0 keeps the true value.
 
@@ -69,8 +90,7 @@ class ProbePlanFor(Probe):
     OUTPUT_NODE = True
 
     def run(self, multiprocessors: int, generation: int, nonce: str) -> tuple[()]:
-        pack = nodes.NODE_CLASS_MAPPINGS["LoadQuantizedModel"].__module__.rpartition(".nodes.")[0]
-        module: Any = importlib.import_module(f"{pack}.quant.kernels.card")
+        module = pack_module("quant.kernels.card")
         true_card = inspect.unwrap(module._describe)
 
         @functools.cache

@@ -1,0 +1,195 @@
+"""The cases of machines with little RAM, or whose driver cannot lock a file. Each side has a fresh server."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import statistics
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from harness import SAMPLING, Graph, Sampling, Server
+from harness.card import GIB, Card, private_ram
+from harness.launcher import PACK
+from harness.machine import chill, disk_rate, limited_ram
+from harness.testbed import Testbed
+
+from .cases import Model
+from .runner import STOCK_POLL_SECONDS
+from .tasks import Measurement
+from .workloads import RECIPES, Scale
+
+STOCK = {"stock": [], "fast_disk": ["--fast-disk"]}
+# Windows' limit on a machine of 32 GiB.
+_WINDOWS_PINS_MIB = 32 * 1024 * 4 // 10
+_TIMEOUT = 400
+
+
+class Figure(NamedTuple):
+    title: str
+    value: float
+    target: str
+
+
+Sides = dict[str, Measurement]
+
+
+@dataclass
+class SmallMachines:
+    testbed: Testbed
+    scale: Scale
+    #: The control group under which servers get their RAM. With None they get the machine's.
+    parent_group: Path | None
+    stock_sides: list[str]
+
+    def windows(self) -> tuple[Sides, list[Figure]]:
+        """Krea 2 from a cached file at 5 GiB, with pinned copies in place of the locked file."""
+        path, size = self._write("krea2")
+
+        def measure(side: str, server: Server) -> Measurement:
+            paged, pinning = side not in STOCK, Graph()
+            pinning.add("ProbePinning", limit_mib=_WINDOWS_PINS_MIB, in_place=side != "ours", nonce=side)
+            server.run(pinning)
+            server.run(_sampling(path, paged, replace(size, steps=1)), _TIMEOUT)  # loads the kernels
+            server.free()
+            first = server.run(_sampling(path, paged, replace(size, steps=4)), _TIMEOUT)
+            later = server.run(_sampling(path, paged, replace(size, steps=5)), _TIMEOUT)
+            return {
+                "seconds": first.seconds,
+                "first_steps": [first.timing["loading_step_seconds"], *first.timing["step_seconds"]],
+                "step_seconds": statistics.median(later.timing["step_seconds"]),
+                "sha256": hashlib.sha256(first.tensor.numpy().tobytes()).hexdigest(),
+            }
+
+        sides = self._each(["ours", "locked"], measure, [], card=5)
+        path.unlink()
+        ours, locked = sides["ours"], sides["locked"]
+        return sides, [
+            Figure("A first prompt, over stock", _best(sides, "seconds") / ours["seconds"], "at least 1.3"),
+            Figure(
+                "Later steps, over locked ones", ours["step_seconds"] / locked["step_seconds"], "at most 1.05"
+            ),
+            Figure("Latents with other bits", int(ours["sha256"] != locked["sha256"]), "0"),
+        ]
+
+    def disk(self) -> tuple[Sides, list[Figure]]:
+        """H3 with 12 GiB of RAM and 8 GiB of VRAM."""
+        path, size = self._write("h3")
+
+        def measure(side: str, server: Server) -> Measurement:
+            result = server.run(_sampling(path, side == "ours", replace(size, steps=3)), _TIMEOUT)
+            return {"seconds": min(result.timing["step_seconds"]), "steps": result.timing["step_seconds"]}
+
+        sides = self._each(["ours"], measure, [path], card=8, ram=12)
+        ours = sides["ours"]
+        limit = _disk_seconds(ours, [path], 12)
+        path.unlink()
+        compute = min(step["seconds"] - step["stall_seconds"] for step in ours["models"][0]["steps"])
+        return sides, [
+            Figure("A step, over stock", _best(sides, "seconds") / ours["seconds"], "at least 1.3"),
+            Figure("A step, over its bound", ours["seconds"] / max(compute, limit), "at most 1.15"),
+        ]
+
+    def experts(self) -> tuple[Sides, list[Figure]]:
+        """New text through an encoder and two Wan experts, with 24 GiB of RAM and 12 GiB of VRAM."""
+        # No miniature encoder is as wide as Wan's text.
+        model: Model = "fp8" if self.scale.tiny else "wan"
+        path, size = self._write(model)
+        paths = [path.rename(path.with_stem("first-expert")), self._write(model)[0]]
+        kind, format = next(iter(self.scale.encoders.items()))
+        encoder = self.testbed.models.model(kind, format)
+        size = replace(size, steps=2)
+
+        def prompt(paged: bool) -> Graph:
+            graph = Graph()
+            clip = graph.clip(
+                encoder, type=self.scale.encoder_type if self.scale.tiny else "mochi", paged=paged
+            )
+            text = graph.encode(clip, f"a harbour at dawn, {uuid.uuid4().hex}")
+            first, second = (graph.model(path.name, paged=paged) for path in paths)
+            graph.record(graph.sample(second, size, text, latent=graph.sample_timed(first, size, text)))
+            return graph
+
+        def measure(side: str, server: Server) -> Measurement:
+            results = [server.run(prompt(side == "ours"), _TIMEOUT) for _ in range(2)]
+            step = min(min(result.timing["step_seconds"]) for result in results)
+            seconds = results[1].seconds
+            return {
+                "seconds": seconds,
+                "first": results[0].seconds,
+                "outside": seconds - 2 * size.steps * step,
+            }
+
+        files = [*paths, self.testbed.models.path(kind, format)]
+        sides = self._each(["ours"], measure, files, card=12, ram=24)
+        ours = sides["ours"]
+        limit = max(_disk_seconds(ours, files, 24), ours["seconds"] - ours["outside"])
+        return sides, [
+            Figure(
+                "Time outside compute, over stock's", ours["outside"] / _best(sides, "outside"), "at most 0.5"
+            ),
+            Figure("Or the prompt, over its bound", ours["seconds"] / limit, "at most 1.15"),
+        ]
+
+    def _write(self, model: Model) -> tuple[Path, Sampling]:
+        models, recipe = self.testbed.models, (self.scale.architecture(model), RECIPES[model].format)
+        models.draft(*recipe)()
+        return models.path(*recipe), SAMPLING[recipe[0]]
+
+    def _each(
+        self,
+        ours: list[str],
+        measure: Callable[[str, Server], Measurement],
+        cold: list[Path],
+        card: int,
+        ram: int | None = None,
+    ) -> Sides:
+        sides: Sides = {}
+        for side in [*ours, *self.stock_sides]:
+            for path in cold:
+                chill(path)
+            with self._server(side, card, ram) as server:
+                idle = private_ram(server.pid)
+                sides[side] = {**measure(side, server), "idle_ram_bytes": idle}
+                print(side, sides[side], flush=True)
+                if side in ours:
+                    sides[side]["models"] = server.stats()["models"]
+        return sides
+
+    @contextmanager
+    def _server(self, side: str, card_gib: int, ram_gib: int | None) -> Iterator[Server]:
+        with ExitStack() as stack:
+            card = Card() if self.testbed.on_gpu else None
+            options: dict[str, Any] = {"args": STOCK.get(side, []), "pack": None if side in STOCK else PACK}
+            if ram_gib and self.parent_group:
+                options["env"] = stack.enter_context(limited_ram(self.parent_group, ram_gib * GIB))
+            server = stack.enter_context(self.testbed.server(f"{side}-{uuid.uuid4().hex[:8]}", **options))
+            if card:
+                card.admit([side])
+                stack.callback(card.resize, side, None)
+                card.resize(side, card_gib)
+                time.sleep(STOCK_POLL_SECONDS * (side in STOCK))
+            yield server
+
+
+def _sampling(path: Path, paged: bool, size: Sampling) -> Graph:
+    graph = Graph()
+    graph.record(graph.sample_timed(graph.model(path.name, paged=paged), size))
+    return graph
+
+
+def _best(sides: Sides, key: str) -> float:
+    return min((float(sides[side][key]) for side in STOCK if side in sides), default=math.nan)
+
+
+def _disk_seconds(ours: Measurement, files: list[Path], ram_gib: int) -> float:
+    """The disk's time for the bytes that fit neither the pages nor the RAM that an idle server leaves."""
+    in_pages = sum(model["resident_bytes"] for model in ours["models"])
+    beyond = sum(path.stat().st_size for path in files) - in_pages - (ram_gib * GIB - ours["idle_ram_bytes"])
+    ours["disk_bytes_per_second"] = disk_rate(files[0])
+    return float(max(0, beyond) / ours["disk_bytes_per_second"])
