@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,9 @@ from torch import Tensor
 from ...runtime import LayerPatch, LowRankBranch
 from .patches import HostMerge, HostPatch, factors_of, lora_of
 
+log = logging.getLogger("paged_quant")
+
+_EPSILON = torch.finfo(torch.float32).eps
 _WHOLE = slice(None)
 _MAGNITUDE = 4  # its place among a LoRA's factors
 
@@ -35,10 +39,15 @@ class Unpatched:
 def is_scalable(merge: HostMerge) -> bool:
     """Whether the patches are LoRAs and DoRAs alone, in shapes that `scaled_patch` takes."""
     shape = merge.base.shape
-    return all(lora_of(patch, shape) or _unscaled(patch, shape) for patch in merge.patches) and _host_agrees()
+    is_known = all(lora_of(patch, shape) or _unscaled(patch, shape) for patch in merge.patches)
+    return is_known and _measures_rows_first() is not None
 
 
 def scaled_patch(patches: Sequence[HostPatch], weight: Unpatched) -> LayerPatch:
+    return _scaled_patch(patches, weight, bool(_measures_rows_first()))
+
+
+def _scaled_patch(patches: Sequence[HostPatch], weight: Unpatched, rows_first: bool) -> LayerPatch:
     result = LayerPatch()
     for patch in patches:
         if lora := lora_of(patch, weight.shape):
@@ -46,7 +55,7 @@ def scaled_patch(patches: Sequence[HostPatch], weight: Unpatched) -> LayerPatch:
         elif branch := _unscaled(patch, weight.shape):
             magnitudes = factors_of(patch[1])[_MAGNITUDE]
             by_rows = len(magnitudes) > 1
-            lengths = _lengths(weight, result, branch, by_rows) + torch.finfo(torch.float32).eps
+            lengths = _lengths(weight, result, branch, by_rows, by_rows and rows_first) + _EPSILON
             gains, size = magnitudes.flatten().to(lengths) / lengths, weight.shape[0 if by_rows else 1]
             result = _with_dora(result, branch, gains, by_rows, patch[0], size)
     return result
@@ -67,12 +76,14 @@ def _unscaled(patch: HostPatch, shape: Sequence[int]) -> LowRankBranch | None:
     return branch if by_rows or by_columns else None
 
 
-def _lengths(weight: Unpatched, before: LayerPatch, branch: LowRankBranch, by_rows: bool) -> Tensor:
-    """The host takes a row's length before the LoRA, and a column's after it."""
-    if by_rows and not before.changes_weight:
+def _lengths(
+    weight: Unpatched, before: LayerPatch, branch: LowRankBranch, by_rows: bool, first: bool
+) -> Tensor:
+    """Of the rows or the columns that `branch` adds to: `first`, or once it has."""
+    if first and not before.changes_weight:
         return weight.row_lengths[branch.rows]
     part = before.apply(weight.values())[branch.rows, branch.columns]
-    if not by_rows:
+    if not first:
         part.addmm_(branch.left.to(part), branch.right.to(part), alpha=branch.scale)
     lengths: Tensor = part.norm(dim=int(by_rows)).cpu()
     return lengths
@@ -102,8 +113,8 @@ def _with_dora(
 
 
 @functools.cache
-def _host_agrees() -> bool:
-    """Hosts have changed which lengths they take, and may again."""
+def _measures_rows_first() -> bool | None:
+    """Hosts differ in whether they take a row's length before the LoRA. None if this one does neither."""
     draw = functools.partial(torch.rand, generator=torch.Generator().manual_seed(0))
     weight = draw(6, 4)
     adapters = (
@@ -111,5 +122,10 @@ def _host_agrees() -> bool:
         for magnitudes in (draw(6, 1), draw(1, 4), draw(6, 1))
     )
     patches = [(0.7, adapter, 1.0, None, None) for adapter in adapters]
-    ours = scaled_patch(patches, Unpatched(weight.shape, weight.clone)).apply(weight.clone())
-    return torch.allclose(ours, HostMerge("a DoRA's trial", patches, (), weight)(weight.clone()), atol=1e-5)
+    hosts = HostMerge("a DoRA's trial", patches, (), weight)(weight.clone())
+    for rows_first in (True, False):
+        ours = _scaled_patch(patches, Unpatched(weight.shape, weight.clone), rows_first)
+        if torch.allclose(ours.apply(weight.clone()), hosts, atol=1e-5):
+            return rows_first
+    log.info("PagedQuant: this ComfyUI computes a DoRA in a new way, so its own code merges those.")
+    return None

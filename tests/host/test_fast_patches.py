@@ -1,9 +1,12 @@
 """Under `matmul=auto` no patch unfuses a block, errs more than stock, or depends on what ran before."""
 
+import contextlib
+import uuid
 from dataclasses import replace
 
 import pytest
 
+from paged_quant import quant
 from paged_quant.benchmarks.harness import Graph
 from paged_quant.tests.host.support import PICTURE, assert_same_bits, error
 
@@ -25,7 +28,6 @@ STACKS = {
 @pytest.fixture(scope="module")
 def decoded(shared_host):
     """Stock's result on these is the exact one for the quantized file."""
-    from paged_quant import quant
 
     def copy_of(format):
         entries = quant.open_checkpoint(shared_host.path(shared_host.flux_file(format))).entries
@@ -122,17 +124,60 @@ def test_a_hook_that_comes_and_goes_merges_nothing_again(host, kind):
     assert merges_done(host) == before
 
 
+@pytest.mark.parametrize("matmul", ["auto", "exact"])
+def test_a_merge_that_runs_out_of_memory_is_repeated_and_not_left_out(host, matmul):
+    name, loha = host.flux_file("fp8"), host.adapter("loha")
+
+    def build(graph):
+        return graph.add(
+            "ProbeOutOfMemoryInAdapters", model=graph.lora(graph.model(name, matmul=matmul), loha)
+        )
+
+    assert_same_bits(host.run(build, SIZE).tensor, host.latent(name, loras=[loha], size=SIZE, matmul=matmul))
+
+
+def probe(host, node, **inputs):
+    graph = Graph()
+    graph.add(node, nonce=uuid.uuid4().hex, **inputs)
+    host.server.run(graph)
+
+
+@contextlib.contextmanager
+def host_edited(host, function, old, new):
+    forget = {"function": ".nodes.host.dora:_measures_rows_first"}
+    probe(host, "ProbeEditHost", function=function, old=old, new=new)
+    probe(host, "ProbeClearCache", **forget)
+    try:
+        yield
+    finally:
+        probe(host, "ProbeRestore")
+        probe(host, "ProbeClearCache", **forget)
+
+
 def test_without_the_ram_for_a_merge_it_runs_on_each_call_and_says_so(host, decoded):
     name, stack = host.copy_of(host.flux_file("fp8")).name, STACKS["loha"]
-    graph = Graph()
-    graph.add("ProbeSetNumber", name=".runtime.merged:_SHARE_OF_RAM", value=0, nonce=name)
-    host.server.run(graph)
+    probe(host, "ProbeSetNumber", name=".runtime.merged:_SHARE_OF_RAM", value=0)
     try:
         result = run(host, name, stack)
     finally:
-        graph = Graph()
-        graph.add("ProbeRestore", nonce=name)
-        host.server.run(graph)
+        probe(host, "ProbeRestore")
     assert entry(host, name, result)["merged_bytes"] == 0
     assert any(name in line and "too much here" in line for line in host.server.log().splitlines())
     host.assert_matches(result.tensor, run(host, decoded["fp8"], stack, paged=False).tensor)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_merged"),
+    [
+        ("weight.reshape(weight.shape[0], -1)", "weight_calc.flatten(1)", False),
+        ("*= alpha", "*= 2 * alpha", True),
+    ],
+)
+def test_a_dora_follows_a_host_that_computes_it_otherwise(host, decoded, old, new, is_merged):
+    name, stack = host.copy_of(host.flux_file("int8_convrot")).name, [("dora", 1.0), ("lora", 0.5)]
+    as_it_was = run(host, decoded["int8_convrot"], stack, paged=False).tensor
+    with host_edited(host, "comfy.weight_adapter.lora:weight_decompose", old, new):
+        ours = run(host, name, stack)
+        exact = run(host, host.copy_of(decoded["int8_convrot"]).name, stack, paged=False).tensor
+    assert bool(entry(host, name, ours)["merged_bytes"]) == is_merged
+    assert error(ours.tensor, exact) < error(as_it_was, exact) / 2

@@ -188,3 +188,21 @@ def test_in_fp16_a_lora_may_cancel_what_would_overflow(lone, device, error):
     layer.set_patch(LayerPatch((LowRankBranch(up, down, -1.0),)))
     x = torch.full((1, 5, 128), 1000.0)
     assert error(both_ways(layer, x.to(device, torch.float16)), (x @ rest.t()).expand(2, -1, -1, -1)) < 0.01
+
+
+@pytest.mark.parametrize("format", ["none", "int8_convrot", "nvfp4", "mxfp8"])
+def test_a_layer_in_pieces_gives_the_wholes_result_through_a_small_ring(device, error, format):
+    values = noise(3000, 256)
+    weight = (
+        quant.PackedWeight.plain(values.bfloat16()) if format == "none" else quant.quantize(values, format)
+    )
+    whole, x = PagedLayer("head", weight, None, "linear"), noise(1, 2, 256).to(device, torch.bfloat16)
+    assert whole.cut_into_pieces(weight.nbytes // 8)
+    model = whole.model = runtime.PagedModel("head", whole.pieces, device, torch.bfloat16, matmul="exact")
+    model.set_limits(Limits(0))
+    assert (
+        error(model.run(lambda: whole.linear(x)), x.float().cpu() @ weight.dequantize(torch.float32).t())
+        < 0.01
+    )
+    assert 0 < model.pager.ring_bytes < weight.nbytes
+    model.close()

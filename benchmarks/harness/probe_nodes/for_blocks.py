@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import json
 import textwrap
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -78,8 +79,20 @@ class ProbeSetNumber(Probe):
         return ()
 
 
+class ProbeSetDefaults(Probe):
+    """Gives a class, such as a model's configuration, the keyword arguments in a JSON object."""
+
+    INPUTS = {"name": TEXT, "keywords": TEXT, "nonce": NONCE}
+    OUTPUT_NODE = True
+
+    def run(self, name: str, keywords: str, nonce: str) -> tuple[()]:
+        owner, name = _resolve(name)
+        _set_until_restored(owner, name, functools.partial(getattr(owner, name), **json.loads(keywords)))
+        return ()
+
+
 class ProbeRestore(Probe):
-    """Undoes the three above."""
+    """Undoes those above."""
 
     INPUTS = {"nonce": NONCE}
     OUTPUT_NODE = True
@@ -88,6 +101,15 @@ class ProbeRestore(Probe):
         while _originals:
             (owner, name), value = _originals.popitem()
             setattr(owner, name, value)
+        return ()
+
+
+class ProbeClearCache(Probe):
+    INPUTS = {"function": TEXT, "nonce": NONCE}
+    OUTPUT_NODE = True
+
+    def run(self, function: str, nonce: str) -> tuple[()]:
+        getattr(*_resolve(function)).cache_clear()
         return ()
 
 

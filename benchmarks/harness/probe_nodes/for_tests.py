@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import json
 import logging
+import uuid
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -117,6 +118,26 @@ class ProbeOutOfMemoryOnce(Probe):
 
         clone = model.clone()
         clone.set_model_output_block_patch(patch)
+        return (clone,)
+
+
+class ProbeOutOfMemoryInAdapters(Probe):
+    """Fails the host's adapters, once, at a point where they log an error and carry on."""
+
+    INPUTS = {"model": MODEL}
+    RETURN_TYPES = ("MODEL",)
+
+    def run(self, model: Any) -> tuple[Any]:
+        pending = [torch.OutOfMemoryError("CUDA out of memory.")]
+
+        def function(change: torch.Tensor) -> torch.Tensor:
+            if pending:
+                raise pending.pop()
+            return change
+
+        clone = model.clone()
+        clone.patches = {key: [(*patch[:4], function) for patch in own] for key, own in model.patches.items()}
+        clone.patches_uuid = uuid.uuid4()
         return (clone,)
 
 
