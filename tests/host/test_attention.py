@@ -175,6 +175,30 @@ def test_where_every_layer_fails_the_bits_are_the_hosts(host):
     assert_same_bits(result.tensor, host.latent(name, attention="host"))
 
 
+@pytest.mark.parametrize(
+    ("new", "why"),
+    [
+        ("return self.plan.quantize(operands.q, operands.k / 0, operands.v / 0).attend #", "was not finite"),
+        ("raise RuntimeError('no launch') #", "could not run it (no launch)"),
+    ],
+)
+def test_a_broken_kernel_is_dropped_even_where_int8_is_asked_for(host, new, why):
+    name = host.flux_file()
+    probe(host, "ProbeEditHost", function=f"{PACKAGE}.kernels:Int8.quantize", old="return ", new=new)
+    result = host.result(name, attention="int8")
+    assert all(why in reason for reason in reasons(name, result).values())
+    assert_same_bits(result.tensor, host.latent(name, attention="host"))
+
+
+def test_a_compiled_model_names_its_layers_and_is_checked_too(host):
+    name = with_sharp_block(host, 2)
+    backend = "inductor" if host.on_gpu else "cudagraphs"
+    result = host.run(
+        lambda graph: graph.add("TorchCompileModel", model=graph.model(name), backend=backend), WIDE
+    )
+    assert reasons(name, result) == exact_in(2)
+
+
 @pytest.mark.parametrize(("steps", "times"), [(1, 1), (5, 1), (6, 2), (9, 2)])
 def test_each_run_checks_at_its_start_and_a_long_one_at_its_middle(host, checks, steps, times):
     name, size = host.flux_file("fp8"), replace(PICTURE, steps=steps)
@@ -397,6 +421,26 @@ def test_the_files_choice_survives_saving(host, node, inputs):
         assert tensors[key].dtype is torch.uint8
         assert torch.equal(tensors[key], config)
     assert reasons(saved, host.result(saved))["single_blocks.1"] is None
+
+
+def test_cudnn_steps_aside_where_it_fails(host):
+    if host.on_gpu:
+        pytest.skip("it is a CPU that cuDNN fails on")
+    name, seen = host.flux_file(), len(host.server.log())
+    probe(host, "ProbePlanFor", multiprocessors=0, generation=90)
+    probe(host, "ProbeSetNumber", name=f"{PACKAGE}.kernels:CUDNN_OPERATIONS", value=0)
+
+    def run(mode):
+        return host.run(
+            lambda graph: graph.add(
+                "ModelComputeDtype", model=graph.model(name, attention=mode), dtype="bf16"
+            )
+        )
+
+    result = run("auto")
+    assert all(row["kernel"].startswith("ComfyUI's") for row in rows(name, result))
+    assert 1 <= host.server.log()[seen:].count("cuDNN failed") <= 2  # once for each kind of block
+    assert_same_bits(result.tensor, run("host").tensor)
 
 
 @pytest.mark.gpu
