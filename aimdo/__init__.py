@@ -1,13 +1,13 @@
 """Pages bytes through device memory. Knows no weight format and no ComfyUI."""
 
 from .allocator import get_torch_allocator
-from .arbiter import ram_arbiter
 from .arena import set_device_budget
 from .backends import Backend, device_memory, get_backend, resolve_device
 from .errors import AimdoError, CorruptPage, DriverError, OutOfDeviceMemory, ReadError, UnsupportedDevice
 from .pager import Pager
 from .policy.tiers import Tier
 from .ram import DEFAULT_LOCK_BUDGET, LockBudget
+from .ram_arbiter import arbiter_of_ram
 from .sources import Block, Extent
 from .tensors import HostBuffer, aimdo_to_tensor, get_tensor_from_raw_ptr, hostbuf_to_tensor
 from .vbar import (
@@ -40,12 +40,12 @@ __all__ = [
     "Tier",
     "UnsupportedDevice",
     "aimdo_to_tensor",
+    "arbiter_of_ram",
     "device_memory",
     "get_backend",
     "get_tensor_from_raw_ptr",
     "get_torch_allocator",
     "hostbuf_to_tensor",
-    "ram_arbiter",
     "resolve_device",
     "set_device_budget",
     "vbar_fault",

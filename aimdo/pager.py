@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from .arbiter import Holding, ram_arbiter
 from .backends import DeviceLike, get_backend
 from .errors import AimdoError, CorruptPage, OutOfDeviceMemory
 from .locking import Locker
@@ -22,6 +21,7 @@ from .policy.pages import round_up
 from .policy.tiers import Need, Tier
 from .prefetch import Prefetcher
 from .ram import DEFAULT_LOCK_BUDGET, LockBudget
+from .ram_arbiter import Holding, arbiter_of_ram
 from .sources import Block
 from .vbar import PAGE_SIZE, ModelVBAR, Signature
 
@@ -82,7 +82,7 @@ class Pager:
         self._pinned_bytes = 0
         #: The pages of the latest step, which the next will probably have too.
         self._kept_bytes = self.page_bytes
-        self._arbiter = ram_arbiter(lock_budget)
+        self._arbiter = arbiter_of_ram(lock_budget)
         self._tenant = self._arbiter.admit(self.locker, self._holdings)
         self._trace: list[int] = []
         self._taken = False

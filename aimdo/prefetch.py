@@ -14,7 +14,7 @@ from .policy.order import ExecutionOrder, first_guess
 from .policy.placement import ring_offsets
 from .policy.tiers import Tier
 from .ram import LockBudget
-from .reader import Reader
+from .reader import DiskReader
 from .sources import Block
 
 # Waiting for a read holds up the thread that queues the compute, so it does so only a little ahead.
@@ -39,7 +39,7 @@ class Prefetcher:
         self._backend = backend
         self._blocks = blocks
         self._meter = meter
-        self._reader = Reader(backend, budget, meter.disk)
+        self._reader = DiskReader(backend, budget, meter.disk)
         self.order = ExecutionOrder(
             first_guess([block.size if block.streamable else None for block in blocks])
         )

@@ -57,7 +57,7 @@ class _Request:
     pieces: deque[_Piece] = field(default_factory=deque)
 
 
-class Reader:
+class DiskReader:
     """Used by one thread at a time, which queues the copies and never reads."""
 
     def __init__(self, backend: Backend, budget: LockBudget, disk: DiskMeter) -> None:

@@ -27,14 +27,14 @@ from paged_quant.quant import PackedWeight
 from paged_quant.quant.formats.int8 import IntegerLayout
 from paged_quant.quant.kernels import readers
 from paged_quant.quant.kernels.card import HOPPER, describe
-from paged_quant.quant.kernels.convert import RowQuantizer
 from paged_quant.quant.kernels.gemm import RINGS, AmpereGemm, Gemm
 from paged_quant.quant.kernels.gemm_hopper import TILES, HopperGemm
 from paged_quant.quant.kernels.launcher import current_stream
 from paged_quant.quant.kernels.project import bind_projection
-from paged_quant.quant.layout import Tensors
+from paged_quant.quant.kernels.recoders import RowQuantizer
 from paged_quant.quant.ops import LinearPlan, LowRank, Request, native, plan_decode, plan_linear
 from paged_quant.quant.ops.arithmetic import Arithmetic
+from paged_quant.quant.packed import Tensors
 
 GPU, BF16, E4M3 = torch.device("cuda", 0), torch.bfloat16, torch.float8_e4m3fn
 DECODED_SHAPE = (21504, 3072)

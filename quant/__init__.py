@@ -5,12 +5,12 @@ from __future__ import annotations
 from . import formats
 from .errors import CheckpointError, LayoutError, UnsupportedFile
 from .files.checkpoint import Checkpoint, open_checkpoint
-from .files.convert import ConversionReport, convert_file, save_quantized
+from .files.conversion import ConversionReport, convert_file, save_quantized
 from .files.encoders import open_encoders
 from .files.kinds import guess_kind
 from .files.mapped import MappedFile
 from .files.report import inspect_checkpoint, report_text
-from .layout import QUANT_ALGOS, Layout, get_layout_class, register_layout_class
+from .known_formats import QUANT_ALGOS, get_layout_class, register_layout_class
 from .ops import (
     KERNEL_CHOICES,
     MATMUL_MODES,
@@ -23,7 +23,7 @@ from .ops import (
     plan_quantize,
     register_layout_op,
 )
-from .packed import PackedWeight
+from .packed import Layout, PackedWeight
 from .quantizer import WRITABLE_FORMATS, quantize, requantize
 from .selection import roundable_floats, should_quantize
 

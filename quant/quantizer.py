@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .layout import Layout, Options, resolve_format
-from .packed import PackedWeight, rows_per_chunk
+from .known_formats import resolve_format
+from .packed import Layout, Options, PackedWeight, rows_per_chunk
 from .rounding import Scale
 
 WRITABLE_FORMATS = ("float8_e4m3fn", "float8_e5m2", "nvfp4", "mxfp8", "int8_convrot", "asym_w4a8_int8")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from .layout import resolve_format
+from .known_formats import resolve_format
 from .packed import PackedWeight
 from .rotation import rotation_group
 

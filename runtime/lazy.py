@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..quant import PackedWeight
-from .writes import Guarded, Loader, Source, Window, written_by
+from .writes import Guarded, Loader, Origin, Window, written_by
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 
@@ -53,7 +53,7 @@ class LazyWeight(Guarded):
         )
 
     @classmethod
-    def over(cls, source: Source, shape: Sequence[int], device: torch.device) -> LazyWeight:
+    def over(cls, source: Origin, shape: Sequence[int], device: torch.device) -> LazyWeight:
         lazy = cls(shape, source.dtype, device, source.load)
         lazy.source = source
         return lazy
@@ -77,7 +77,7 @@ class LazyWeight(Guarded):
             return False
         return torch.equal(value, self.load(value.device, value.dtype))
 
-    def rebind(self, source: Source, value: Tensor) -> None:
+    def rebind(self, source: Origin, value: Tensor) -> None:
         self.take_layout(LazyWeight(value.shape, value.dtype, self.device, source.load))
         self.source, self.load = source, source.load
 

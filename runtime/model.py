@@ -13,9 +13,9 @@ import torch
 
 from .. import aimdo, quant
 from . import stats
-from .arbiter import Account, DeviceArbiter, cap_of
 from .budget import Surroundings, empty_cache
 from .constants import Constants
+from .device_arbiter import Account, DeviceArbiter, cap_of
 from .layer import PagedLayer
 from .limits import TIERS, Limits
 from .replay import Replayer

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from .. import aimdo
-from .arbiter import Tenant
+from .device_arbiter import Tenant
 from .layer import PagedLayer
 
 

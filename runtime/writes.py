@@ -18,7 +18,7 @@ _DATA: Any = vars(torch._C.TensorBase)["data"]
 
 
 @dataclass(eq=False)
-class Source:
+class Origin:
     """What a weight shares with its aliases and views: the file's values, until one of them is written."""
 
     read: Loader
@@ -45,14 +45,14 @@ class Source:
 class Guarded(Tensor):
     """Its writes go to its `source`. Without one, they raise its `refusal`."""
 
-    source: Source | None = None
+    source: Origin | None = None
     refusal: str | None = None
 
     def values_now(self) -> Tensor:
         """A plain tensor, only to be read."""
         raise NotImplementedError
 
-    def rebind(self, source: Source, value: Tensor) -> None:
+    def rebind(self, source: Origin, value: Tensor) -> None:
         """Takes the shape and the type of `value`, which `source` holds."""
         raise NotImplementedError
 
@@ -63,7 +63,7 @@ class Guarded(Tensor):
     def part_of(self, whole: Tensor) -> Tensor:
         return whole
 
-    def writable_source(self) -> Source:
+    def writable_source(self) -> Origin:
         if self.source is None:
             raise RuntimeError(
                 self.refusal
@@ -84,7 +84,7 @@ class Guarded(Tensor):
         """As in torch, aliases that were taken earlier keep the old values, and can be assigned back."""
         old = self.writable_source()
         private = value.clone() if isinstance(value, Guarded) else value.detach()
-        self.rebind(Source(old.read, private.dtype, old.on_change, private), private)
+        self.rebind(Origin(old.read, private.dtype, old.on_change, private), private)
         old.on_change()
 
     def take_layout(self, other: Tensor) -> None:
@@ -125,7 +125,7 @@ class Window(Guarded):
 
     @staticmethod
     def __new__(
-        cls: type[Window], values: Tensor, source: Source | None = None, refusal: str | None = None
+        cls: type[Window], values: Tensor, source: Origin | None = None, refusal: str | None = None
     ) -> Window:
         with torch.inference_mode(False):
             window: Window = Tensor._make_subclass(cls, values)
@@ -142,7 +142,7 @@ class Window(Guarded):
             self._memory = self._path(private.to(*self._whole, copy=private.is_inference()))
         return self._memory
 
-    def rebind(self, source: Source, value: Tensor) -> None:
+    def rebind(self, source: Origin, value: Tensor) -> None:
         self.take_layout(Window(value))
         self.source = source
         self._show(value)
@@ -200,7 +200,7 @@ def _write(func: Any, targets: list[Guarded], args: Any, kwargs: dict[str, Any])
     # It serves normal and inference tensors alike.
     with torch.inference_mode():
         # The operation runs on the device and in the type that its caller sees.
-        wholes: dict[Source, Tensor] = {}
+        wholes: dict[Origin, Tensor] = {}
         parts: dict[int, Tensor] = {}
         for source, target in zip(sources, targets, strict=True):
             if source not in wholes:

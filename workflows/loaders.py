@@ -80,7 +80,7 @@ class Stays(Exception):
 
 
 @dataclass
-class Plan:
+class Replacement:
     """What one loader becomes."""
 
     type: str
@@ -108,7 +108,7 @@ def paged_inputs(loader: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 def plan_swap(
     to: str, node_type: str, values: Mapping[str, Any], linked: Collection[str], origin: Mapping[str, Any]
-) -> Plan | None:
+) -> Replacement | None:
     """None for a node that is of no concern. Raises `Stays` for one that is, but has no other form."""
     if to == "paged" and node_type in OTHER_LOADERS:
         raise Stays(OTHER_LOADERS[node_type])
@@ -127,13 +127,13 @@ def _paged_names(loader: str) -> dict[str, str]:
     return {old: new for old, new in names.items() if new in PAGED_LOADERS[paged]}
 
 
-def _to_paged(loader: str, values: Mapping[str, Any], linked: Collection[str]) -> Plan:
+def _to_paged(loader: str, values: Mapping[str, Any], linked: Collection[str]) -> Replacement:
     paged, widgets = STOCK_LOADERS[loader]
     names = _paged_names(loader)
     for name in (*values, *linked):
         if name not in widgets or (name in linked and name not in names):
             raise Stays(f"{paged} has no input {name}")
-    plan = Plan(paged, PAGED_LOADERS[paged], names, paged_inputs(loader, values))
+    plan = Replacement(paged, PAGED_LOADERS[paged], names, paged_inputs(loader, values))
     if "GGUF" in loader:
         plan.origin = {"type": loader, "values": {name: values[name] for name in values if name not in names}}
     return plan
@@ -141,7 +141,7 @@ def _to_paged(loader: str, values: Mapping[str, Any], linked: Collection[str]) -
 
 def _to_stock(
     paged: str, values: Mapping[str, Any], linked: Collection[str], origin: Mapping[str, Any]
-) -> Plan:
+) -> Replacement:
     files = [name for name in FILE_INPUTS if name in linked or values.get(name, NO_FILE) != NO_FILE]
     for name in files:
         if name not in linked and _SHARD.search(str(values[name])):
@@ -152,7 +152,9 @@ def _to_stock(
     widgets = STOCK_LOADERS[loader].widgets
     names = dict(zip(files, _file_widgets(loader), strict=True))
     names |= {name: name for name in widgets if name in PAGED_LOADERS[paged] and name not in FILE_INPUTS}
-    plan = Plan(loader, widgets, names, {new: values[old] for old, new in names.items() if old in values})
+    plan = Replacement(
+        loader, widgets, names, {new: values[old] for old, new in names.items() if old in values}
+    )
 
     for name in linked:
         if name not in names:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import ui_form
-from .loaders import DIRECTIONS, Plan, Stays, plan_swap
+from .loaders import DIRECTIONS, Replacement, Stays, plan_swap
 from .ui_form import ORIGIN, Json
 
 
@@ -26,7 +26,7 @@ class Swapped:
     #: What stays as it was, is dropped or is needed, one sentence each.
     notes: list[str] = field(default_factory=list)
 
-    def record(self, place: str, outcome: Plan | Stays | None) -> None:
+    def record(self, place: str, outcome: Replacement | Stays | None) -> None:
         if isinstance(outcome, Stays):
             self.notes.append(f"{place} stays: {outcome}.")
         elif outcome is not None:
@@ -64,7 +64,7 @@ def _api_nodes(workflow: Any) -> dict[str, Json]:
     return nodes
 
 
-def _swap_api_node(node: Json, to: str) -> Plan | Stays | None:
+def _swap_api_node(node: Json, to: str) -> Replacement | Stays | None:
     inputs = node.get("inputs", {})
     linked = [name for name, value in inputs.items() if isinstance(value, list)]
     try:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from .loaders import DEFAULTS, PAGED_LOADERS, STOCK_LOADERS, Plan, Stays, is_gguf, plan_swap
+from .loaders import DEFAULTS, PAGED_LOADERS, STOCK_LOADERS, Replacement, Stays, is_gguf, plan_swap
 
 Json = dict[str, Any]
 
@@ -18,7 +18,7 @@ _SEARCH_NAME = "Node name for S&R"
 _WIDGETS = {**PAGED_LOADERS, **{name: loader.widgets for name, loader in STOCK_LOADERS.items()}}
 
 
-def swap_nodes(workflow: Json, to: str) -> Iterator[tuple[str, Plan | Stays | None]]:
+def swap_nodes(workflow: Json, to: str) -> Iterator[tuple[str, Replacement | Stays | None]]:
     """Changes `workflow` in place, and yields where each node is and what became of it."""
     graphs, text = list(_graphs(workflow)), json.dumps(workflow)
     for graph in graphs:
@@ -56,7 +56,7 @@ def _linked(node: Json) -> list[str]:
     return [slot["name"] for slot in node.get("inputs") or () if slot.get("link") is not None]
 
 
-def _plan(node: Json, to: str) -> Plan | None:
+def _plan(node: Json, to: str) -> Replacement | None:
     if node["type"] not in _WIDGETS:
         return plan_swap(to, node["type"], {}, (), {})
     widgets, saved = _WIDGETS[node["type"]], node.get("widgets_values") or []
@@ -66,7 +66,7 @@ def _plan(node: Json, to: str) -> Plan | None:
     return plan_swap(to, node["type"], values, _linked(node), node.get("properties", {}).get(ORIGIN, {}))
 
 
-def _check_outside_files(node: Json, plan: Plan, graph: Json, instances: list[Json]) -> None:
+def _check_outside_files(node: Json, plan: Replacement, graph: Json, instances: list[Json]) -> None:
     """A subgraph's node holds the values of the inputs that it exposes, and may name other files."""
     if plan.type not in STOCK_LOADERS or "GGUF" in plan.type or not _linked(node):
         return
@@ -77,13 +77,13 @@ def _check_outside_files(node: Json, plan: Plan, graph: Json, instances: list[Js
                 raise Stays(f"its subgraph is given {value}, which {plan.type} could not read")
 
 
-def _rename_references(node: Json, plan: Plan, references: list[list[Any]]) -> None:
+def _rename_references(node: Json, plan: Replacement, references: list[list[Any]]) -> None:
     for entry in references:
         if str(entry[0]) == str(node["id"]):
             entry[1] = plan.names.get(entry[1], entry[1])
 
 
-def _apply(node: Json, plan: Plan, graph: Json, text: str) -> None:
+def _apply(node: Json, plan: Replacement, graph: Json, text: str) -> None:
     properties = node.setdefault("properties", {})
     earlier = properties.pop(ORIGIN, {})
     pack = {key: properties.pop(key) for key in _PACK_PROPERTIES if key in properties}

@@ -20,8 +20,8 @@ from .logits import page_in_pieces
 from .memory import HostSurroundings
 from .options import LoadOptions
 from .patcher import Paging, install
+from .placeholders import Placeholders
 from .progress import progress
-from .stand_ins import StandIns
 
 # Gemma's table ends in rows that no token has, and llama.cpp may leave those out.
 _SPARE_ROWS = 64
@@ -34,7 +34,7 @@ def page(patcher: Any, files: Sequence[quant.Checkpoint], options: LoadOptions) 
     loaded = {path: module for path, module in modules.items() if module.adoption is not None}
     audit = Audit(patcher, files)
     audit.check()
-    stand_ins = StandIns(model, audit.missing, name)
+    placeholders = Placeholders(model, audit.missing, name)
 
     unpaged_bytes = comfy.model_management.module_size(model)  # before the paged layers join the state dict
     layers: list[PagedLayer] = []
@@ -59,7 +59,7 @@ def page(patcher: Any, files: Sequence[quant.Checkpoint], options: LoadOptions) 
         model.paged_attention = Attention(model.diffusion_model, paged, options.attention, files)
     install(patcher, Paging(paged, loaded, files[0].metadata, unpaged_bytes))
     if patcher.is_clip:
-        stand_ins.watch_tail(model)
+        placeholders.watch_tail(model)
 
 
 def _adopt(path: str, module: Paged, files: Sequence[quant.Checkpoint], name: str) -> list[PagedLayer]:

@@ -83,7 +83,7 @@ def patched_tensor(patcher: Any, key: str) -> Tensor:
 
 def _attention_choices(model: Any) -> dict[str, Tensor]:
     """The file's, for which a model that an older host has built has no place."""
-    return dict(model.paged_attention.pins.tensors) if hasattr(model, "paged_attention") else {}
+    return dict(model.paged_attention.file_choice.tensors) if hasattr(model, "paged_attention") else {}
 
 
 def model_tensors(patcher: Any) -> dict[str, Tensor]:

@@ -122,7 +122,7 @@ class PagedEntry(management.LoadedModel):
             if freed >= memory_to_free or patcher.paged.limits.floor_bytes or patcher.paged.stepping:
                 return False
         elif not management.DISABLE_SMART_MEMORY:  # that asks for everything at each load, and means the card
-            aimdo.ram_arbiter(HostSurroundings.lock_budget).release()
+            aimdo.arbiter_of_ram(HostSurroundings.lock_budget).release()
         return bool(super().model_unload(None, *args, **kwargs))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...runtime import LazyWeight, PagedLayer
-from ...runtime.writes import Source, Window
+from ...runtime.writes import Origin, Window
 
 _PATCHED = (
     "{} cannot be changed in place while a LoRA or another patch is loaded on it: its values include the "
@@ -23,11 +23,11 @@ class Slot:
         self, layer: PagedLayer, name: str, stored: LazyWeight | None, on_change: Callable[[], None]
     ) -> None:
         self._layer, self._name, self._on_change = layer, name, on_change
-        self._file: Source | None = None
+        self._file: Origin | None = None
         #: Our view of the file or of a private copy, or else what another pack has assigned.
         self.base: Tensor | None = None
         if stored is not None:
-            self._file = Source(stored.load, stored.dtype, on_change)
+            self._file = Origin(stored.load, stored.dtype, on_change)
             self.base = _as_parameter(LazyWeight.over(self._file, stored.shape, stored.device))
         #: What the module was last given.
         self.shown: Tensor | None = self.base

@@ -21,10 +21,10 @@ from ..formats.checks import (
 )
 from ..formats.fp8 import FP8_LAYOUTS, Fp8Layout
 from ..formats.int8 import Int8Layout
-from ..layout import Layout, PlainLayout, Tensors, dtype_name, resolve_format
-from ..packed import PackedWeight
+from ..known_formats import resolve_format
+from ..packed import Layout, PackedWeight, PlainLayout, Tensors, dtype_name
 from .declarations import FULL_PRECISION, StoredLayer
-from .layers import INPUT_SUFFIXES, check_unscaled
+from .gather import INPUT_SUFFIXES, check_unscaled
 from .safetensors import is_shape
 
 # Marker flags that change what the bytes mean. One that a format does not take up must not be ignored.

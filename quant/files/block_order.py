@@ -15,8 +15,8 @@ from torch import Tensor
 
 from ..errors import CheckpointError, UnsupportedFile
 from ..formats import mxfp8, nvfp4
-from ..layout import Layout
 from ..nibbles import swap_nibbles
+from ..packed import Layout
 from ..swizzle import swizzle, swizzled_shape, unswizzle
 from .declarations import StoredLayer
 from .makers import CONFIG_KEY, sidecar_mentions

@@ -15,9 +15,9 @@ from ..errors import CheckpointError
 from ..packed import Entry, PackedWeight
 from .assemble import assemble, identify
 from .block_order import Origin, modelopt_origin, restore_comfy_order
-from .container import ARCHITECTURE_KEY, Container, read_container
-from .declarations import HEADER_KEY, blaming
-from .layers import gather_layers
+from .container import Container, read_container
+from .declarations import ARCHITECTURE_KEY, HEADER_KEY, blaming
+from .gather import gather_layers
 from .makers import CONFIG_KEY, is_compressed_tensors
 from .mapped import MappedFile
 from .shapes import restore_shapes

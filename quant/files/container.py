@@ -8,17 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-
-from ..errors import CheckpointError, UnsupportedFile, excerpt
+from ..errors import UnsupportedFile
 from ..packed import Entry, PackedWeight
 from .declarations import HEADER_KEY, blaming, header_declarations
 from .mapped import MappedFile
 from .safetensors import read_safetensors
-from .shards import indexed_shards, is_index, other_shards
-
-#: In the metadata of a text encoder or a vision tower that came as GGUF: llama.cpp's name for its family.
-ARCHITECTURE_KEY = "general.architecture"
+from .shards import add_shard, indexed_shards, is_index, other_shards
 
 
 @dataclass
@@ -57,21 +52,6 @@ def read_container(path: Path) -> Container:
     if len(files) > 1:
         _merge_declarations(container, [metadata for _, metadata in parts])
     return container
-
-
-def add_shard(tensors: dict[str, Entry], more: dict[str, Entry], shard: MappedFile) -> None:
-    for key in sorted(tensors.keys() & more.keys()):
-        if not _same(tensors[key], more[key]):
-            problem = f"{excerpt(key, 200)} is also in another shard, with other values"
-            raise CheckpointError(shard.path, problem, "Keep each model's shards in a folder of their own.")
-    tensors.update(more)
-
-
-def _same(first: Entry, second: Entry) -> bool:
-    if isinstance(first, PackedWeight) or isinstance(second, PackedWeight):
-        return False
-    alike = (first.dtype, first.shape) == (second.dtype, second.shape)
-    return alike and torch.equal(first.reshape(-1).view(torch.uint8), second.reshape(-1).view(torch.uint8))
 
 
 def _read_gguf(container: Container) -> None:

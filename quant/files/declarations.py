@@ -17,6 +17,8 @@ from .bounded_json import parse_json
 from .mapped import MappedFile
 
 HEADER_KEY = "_quantization_metadata"
+#: In the metadata of a text encoder or a vision tower that came as GGUF: llama.cpp's name for its family.
+ARCHITECTURE_KEY = "general.architecture"
 LEGACY_MARKER = "scaled_fp8"
 FULL_PRECISION = "full_precision_matrix_mult"
 MAX_MARKER_BYTES = 1 << 16

@@ -12,7 +12,7 @@ from pathlib import Path
 from ..errors import CheckpointError
 from ..packed import Entry
 from .checkpoint import Checkpoint, open_checkpoint
-from .container import ARCHITECTURE_KEY
+from .declarations import ARCHITECTURE_KEY
 from .kinds import TOWER_SUFFIX
 from .shards import model_stem
 

@@ -11,15 +11,15 @@ from gguf import GGUFValueType, ReaderTensor
 
 from ..errors import CHECK_THE_COPY, CheckpointError, LayoutError, UnsupportedLayout, excerpt
 from ..formats.gguf import GgufLayout
-from ..layout import QUANT_ALGOS
+from ..known_formats import QUANT_ALGOS
 from ..packed import Entry
-from .container import ARCHITECTURE_KEY, add_shard
-from .declarations import blaming
+from .declarations import ARCHITECTURE_KEY, blaming
 from .gguf_encoders import is_llama_cpp_model, restore_encoder
 from .gguf_reader import BoundedReader
 from .gguf_towers import is_mmproj, restore_tower
 from .mapped import MappedFile
-from .safetensors import DTYPES, Extent, check_extents, check_tensor_count, is_shape
+from .safetensors import DTYPES, Span, check_spans, check_tensor_count, is_shape
+from .shards import add_shard
 
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
 _CONTAINER_FIELDS = ("general.", "tokenizer.", "quantize.", "comfy.gguf.")
@@ -53,11 +53,11 @@ def read_gguf(files: Sequence[MappedFile]) -> tuple[dict[str, Entry], dict[str, 
 
 
 def _entries(file: MappedFile, reader: BoundedReader) -> dict[str, Entry]:
-    extents = {
-        tensor.name: Extent(tensor.data_offset, tensor.data_offset + tensor.n_bytes, torch.uint8, ())
+    spans = {
+        tensor.name: Span(tensor.data_offset, tensor.data_offset + tensor.n_bytes, torch.uint8, ())
         for tensor in reader.tensors
     }
-    check_extents(file, extents, 0)
+    check_spans(file, spans, 0)
     entries = {}
     for tensor in reader.tensors:
         with blaming(file, tensor.name):

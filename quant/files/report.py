@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from ..errors import excerpt
-from ..layout import dtype_label
 from ..ops import plan_decode, plan_linear
-from ..packed import PackedWeight
+from ..packed import PackedWeight, dtype_label
 from ..selection import roundable_floats
-from .convert import format_bytes
+from .conversion import format_bytes
 from .encoders import open_encoders
 from .kinds import guess_kind
 

@@ -59,7 +59,7 @@ _IMPOSTORS = {
 }
 
 
-class Extent(NamedTuple):
+class Span(NamedTuple):
     """Where one tensor lies, counted from the end of the header."""
 
     start: int
@@ -75,21 +75,21 @@ def read_safetensors(file: MappedFile) -> tuple[dict[str, Tensor], dict[str, str
     if not isinstance(metadata, dict):
         raise CheckpointError(file.path, "the header's metadata is damaged", DOWNLOAD_AGAIN)
     check_tensor_count(file, len(header))
-    extents = {}
+    spans = {}
     for key, entry in header.items():
         with blaming(file, key):
-            extents[key] = _extent(entry)
-    check_extents(file, extents, data_start)
-    tensors = {key: file.view(data_start + at.start, at.dtype, at.shape) for key, at in extents.items()}
+            spans[key] = _span(entry)
+    check_spans(file, spans, data_start)
+    tensors = {key: file.view(data_start + at.start, at.dtype, at.shape) for key, at in spans.items()}
     return tensors, {
         key: text if isinstance(text, str) else json.dumps(text) for key, text in metadata.items()
     }
 
 
-def encode_header(extents: Mapping[str, Extent], metadata: Mapping[str, str], size: int = 0) -> bytes:
+def encode_header(spans: Mapping[str, Span], metadata: Mapping[str, str], size: int = 0) -> bytes:
     """The bytes that precede the data, padded with spaces to at least `size`."""
     header: dict[str, Any] = {_METADATA: dict(metadata)} if metadata else {}
-    for key, at in extents.items():
+    for key, at in spans.items():
         header[key] = {"dtype": _CODES[at.dtype], "shape": at.shape, "data_offsets": (at.start, at.stop)}
     text = json.dumps(header, separators=(",", ":")).encode().ljust(size - _LENGTH_BYTES)
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text
@@ -103,18 +103,18 @@ def check_tensor_count(file: MappedFile, count: int) -> None:
         raise UnsupportedFile(file.path, problem, OVER_A_LIMIT)
 
 
-def check_extents(file: MappedFile, extents: Mapping[str, Extent], data_start: int) -> None:
+def check_spans(file: MappedFile, spans: Mapping[str, Span], data_start: int) -> None:
     """Gaps and tied tensors are harmless. A tensor past the end, or partly over another, is not."""
-    needed = data_start + max((at.stop for at in extents.values()), default=0)
+    needed = data_start + max((at.stop for at in spans.values()), default=0)
     if needed > file.size:
         raise cut_off(file, needed)
-    spans = sorted((at.start, at.stop, key) for key, at in extents.items() if at.stop > at.start)
-    for (start, stop, key), (next_start, next_stop, other) in itertools.pairwise(spans):
+    filled = sorted((at.start, at.stop, key) for key, at in spans.items() if at.stop > at.start)
+    for (start, stop, key), (next_start, next_stop, other) in itertools.pairwise(filled):
         if next_start < stop and (start, stop) != (next_start, next_stop):
             raise CheckpointError(
                 file.path, f"its bytes overlap those of {excerpt(other)}", CHECK_THE_COPY, key
             )
-    if sum(stop - start for start, stop, _ in spans) > MAX_TIED * file.size:
+    if sum(stop - start for start, stop, _ in filled) > MAX_TIED * file.size:
         problem = f"its tensors share their bytes, and add up to over the limit of {MAX_TIED} times the file"
         raise UnsupportedFile(file.path, problem, OVER_A_LIMIT)
 
@@ -169,7 +169,7 @@ def _not_a_model(file: MappedFile, start: bytes) -> CheckpointError:
     return CheckpointError(file.path, problem, DOWNLOAD_AGAIN)
 
 
-def _extent(entry: Any) -> Extent:
+def _span(entry: Any) -> Span:
     fields = entry if isinstance(entry, dict) else {}
     code, shape, offsets = (fields.get(name) for name in ("dtype", "shape", "data_offsets"))
     whole = (
@@ -184,4 +184,4 @@ def _extent(entry: Any) -> Extent:
         raise UnsupportedLayout(f"the dtype {excerpt(code)} is unknown", "Update torch and PagedQuant.")
     if stop - start != math.prod(shape) * DTYPES[code].itemsize:
         raise LayoutError(f"{excerpt(stop - start)} bytes cannot hold {code} {list(shape)}", DOWNLOAD_AGAIN)
-    return Extent(start, stop, DTYPES[code], shape)
+    return Span(start, stop, DTYPES[code], shape)

@@ -13,8 +13,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from ..errors import LayoutError
-from ..layout import Shape
-from ..packed import Entry, PackedWeight, as_floats
+from ..packed import Entry, PackedWeight, Shape, as_floats
 
 _SD1_CONTEXT = 768
 

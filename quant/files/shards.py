@@ -1,4 +1,4 @@
-"""Finds the other files of a model that was published in parts."""
+"""Finds the other files of a model that was published in parts, and joins their tensors."""
 
 from __future__ import annotations
 
@@ -6,8 +6,12 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+import torch
+
 from ..errors import CheckpointError, excerpt
+from ..packed import Entry, PackedWeight
 from .bounded_json import parse_json
+from .mapped import MappedFile
 from .safetensors import MAX_HEADER_BYTES
 
 # Padded numbers only: "epoch-3-of-10" is a whole model.
@@ -74,3 +78,18 @@ def _weight_map(index: Path) -> dict[str, str]:
         return {key: Path(name).name for key, name in weight_map.items()}
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return {}
+
+
+def add_shard(tensors: dict[str, Entry], more: dict[str, Entry], shard: MappedFile) -> None:
+    for key in sorted(tensors.keys() & more.keys()):
+        if not _same(tensors[key], more[key]):
+            problem = f"{excerpt(key, 200)} is also in another shard, with other values"
+            raise CheckpointError(shard.path, problem, "Keep each model's shards in a folder of their own.")
+    tensors.update(more)
+
+
+def _same(first: Entry, second: Entry) -> bool:
+    if isinstance(first, PackedWeight) or isinstance(second, PackedWeight):
+        return False
+    alike = (first.dtype, first.shape) == (second.dtype, second.shape)
+    return alike and torch.equal(first.reshape(-1).view(torch.uint8), second.reshape(-1).view(torch.uint8))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..errors import CheckpointError
 from ..swizzle import round_up
-from .safetensors import MAX_RANK, Extent, encode_header
+from .safetensors import MAX_RANK, Span, encode_header
 
 _PAGE = 4096
 _ALIGNMENT = 16
@@ -27,20 +27,20 @@ def write_safetensors(
     path: Path, tensors: Iterable[tuple[str, Tensor]], keys: Iterable[str], metadata: Mapping[str, str]
 ) -> None:
     """`tensors` is consumed lazily. `keys` must include all of its keys, to size the header first."""
-    widest = Extent(2**48, 2**48, torch.float8_e4m3fn, (999,) * MAX_RANK)
+    widest = Span(2**48, 2**48, torch.float8_e4m3fn, (999,) * MAX_RANK)
     room = round_up(len(encode_header(dict.fromkeys(keys, widest), metadata)), _PAGE)
-    extents: dict[str, Extent] = {}
+    spans: dict[str, Span] = {}
     with _new_file(path) as stream:
         stream.seek(room)
         end = flushed = 0
         for key, tensor in _keeping_alignment(tensors):
             stream.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
-            extents[key] = Extent(end, end + tensor.nbytes, tensor.dtype, tuple(tensor.shape))
+            spans[key] = Span(end, end + tensor.nbytes, tensor.dtype, tuple(tensor.shape))
             end += tensor.nbytes
             if end - flushed >= _FLUSH_EVERY:
                 _flush(stream)
                 flushed = end
-        header = encode_header(extents, metadata, room)
+        header = encode_header(spans, metadata, room)
         if len(header) != room:
             raise ValueError("The header outgrew its room: `keys` did not name every tensor.")
         stream.seek(0)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ..layout import Layout, register_layout_class
+from ..known_formats import register_layout_class
+from ..packed import Layout
 from .blockwise import BLOCKWISE_LAYOUTS
 from .fp8 import Fp8E4M3Layout, Fp8E5M2Layout
 from .gguf import GGUF_LAYOUTS

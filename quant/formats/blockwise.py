@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..errors import LayoutError
 from ..kernels.errors import Unsupported
-from ..kernels.readers import RUN, Reader, element_type
-from ..layout import Layout, Options, Tensors, as_matrix
-from ..packed import PackedWeight
+from ..kernels.nest import RUN, Reader
+from ..kernels.readers import element_type
+from ..packed import Layout, Options, PackedWeight, Tensors, as_matrix
 from .checks import FP8_DTYPES, bulk_floats, count, describe, packed_matrix, reshaped
 
 Tile = tuple[int, int]

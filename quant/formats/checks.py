@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CHECK_THE_COPY, LayoutError, excerpt
-from ..layout import Options, Shape, Tensors, dtype_name
+from ..packed import Options, Shape, Tensors, dtype_name
 from ..rotation import DEFAULT_GROUP, is_power_of_four
 from ..swizzle import swizzled_shape
 

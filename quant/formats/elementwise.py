@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..kernels.readers import Reader, dense
-from ..layout import Shape
-from ..packed import PackedWeight
+from ..kernels.nest import Reader
+from ..kernels.readers import dense
+from ..packed import PackedWeight, Shape
 
 
 def elementwise_reader(weight: PackedWeight) -> Reader:
     codes = weight.tensors["weight"]
     # A bank may have a scale for each row of each expert.
     rows = max(weight.shape[0], weight.tensors["weight_scale"].numel())
-    return dense(codes.dtype, rows, codes.numel() // rows).scaled_by(weight, "weight_scale")
+    return dense(codes.dtype, rows, codes.numel() // rows).scaled_by(weight.tensors, "weight_scale")
 
 
 def reshape_elementwise(weight: PackedWeight, shape: Shape) -> PackedWeight:

@@ -7,9 +7,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..kernels.readers import Reader
-from ..layout import Layout, Options, Shape, Tensors
-from ..packed import PackedWeight
+from ..kernels.nest import Reader
+from ..packed import Layout, Options, PackedWeight, Shape, Tensors
 from ..rounding import Scale, cast_to_fp8, choose_scale
 from .checks import FP8_DTYPES, as_bytes, broadcast_scale
 from .elementwise import elementwise_reader, reshape_elementwise

@@ -10,9 +10,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..kernels.readers import Reader
-from ..layout import Layout, Options, Shape, Tensors
-from ..packed import PackedWeight
+from ..kernels.nest import Reader
+from ..packed import Layout, Options, PackedWeight, Shape, Tensors
 from . import gguf_blocks
 from .checks import as_bytes, require_finite, wrong_tensor
 

@@ -11,8 +11,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ..layout import Options, Tensors
-from ..packed import PackedWeight
+from ..packed import Options, PackedWeight, Tensors
 from .gguf import GgufLayout, block_layout
 from .gguf_blocks import centred, half, planes, scaled
 from .nvfp4 import E4M3_NAN, decode_e2m1

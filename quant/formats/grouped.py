@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ..errors import LayoutError
 from ..kernels.errors import Unsupported
-from ..kernels.readers import RUN, Reader, element_type, packed_rows
-from ..layout import Options, Shape, Tensors
+from ..kernels.nest import RUN, Reader
+from ..kernels.readers import element_type, packed_rows
 from ..nibbles import bit_fields, pack_nibbles
-from ..packed import PackedWeight
+from ..packed import Options, PackedWeight, Shape, Tensors
 from ..rotation import rotate, rotation_group
 from ..rounding import Scale
 from .checks import (
@@ -116,7 +116,7 @@ class GroupedInt8Layout(IntegerLayout):
         scales, correction = tensors["weight_s_rel"], tensors.get("weight_correction")
         arguments = f"{cls.bits}, {group}, {element_type(scales.dtype)}, {int('weight_codebook' in tensors)}"
         return replace(
-            packed_rows(f"Grouped<{arguments}>", weight).scaled_by(weight, "weight_s_channel"),
+            packed_rows(f"Grouped<{arguments}>", weight).scaled_by(weight.tensors, "weight_s_channel"),
             block_scales="weight_s_rel",
             blocks_in_row=scales.shape[1],
             correction=None if correction is None else (group, element_type(correction.dtype)),

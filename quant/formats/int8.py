@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from ..errors import LayoutError
-from ..kernels.readers import Reader
-from ..layout import Layout, Options, Shape, Tensors
-from ..packed import PackedWeight
+from ..kernels.nest import Reader
+from ..packed import Layout, Options, PackedWeight, Shape, Tensors
 from ..rotation import rotate, rotation_group
 from ..rounding import Scale, choose_scale, round_to_integer
 from .checks import as_bytes, broadcast_scale, flag, rotation_option

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..errors import LayoutError
-from ..kernels.readers import Reader, packed_rows
-from ..layout import Layout, Options, Tensors
-from ..packed import PackedWeight
+from ..kernels.nest import Reader
+from ..kernels.readers import packed_rows
+from ..packed import Layout, Options, PackedWeight, Tensors
 from ..rounding import Scale, cast_to_fp8, divide, divide_blocks
 from ..swizzle import TILE_ROWS, pad_to, round_up, swizzle, unswizzle
 from .checks import packed_matrix, require_codes_below, swizzled_scales, wrong_tensor

@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..kernels.readers import Reader, packed_rows
-from ..layout import Layout, Options, Shape, Tensors
+from ..kernels.nest import Reader
+from ..kernels.readers import packed_rows
 from ..nibbles import pack_nibbles, unpack_nibbles
-from ..packed import PackedWeight
+from ..packed import Layout, Options, PackedWeight, Shape, Tensors
 from ..rounding import Scale, cast_to_fp8, choose_scale, divide, divide_blocks, round_to_minifloat
 from ..swizzle import TILE_ROWS, pad_to, round_up, swizzle, unswizzle
 from .checks import as_bytes, packed_matrix, require_codes_below, swizzled_scales, tensor_scale, wrong_tensor

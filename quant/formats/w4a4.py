@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ..errors import LayoutError, excerpt
-from ..kernels.readers import Reader, packed_rows
-from ..layout import Options, Shape, Tensors
+from ..kernels.nest import Reader
+from ..kernels.readers import packed_rows
 from ..nibbles import unpack_nibbles
-from ..packed import PackedWeight
+from ..packed import Options, PackedWeight, Shape, Tensors
 from .checks import packed_matrix, rotation_option, row_scale
 from .int8 import IntegerLayout
 
@@ -46,7 +46,7 @@ class ConvRotW4A4Layout(IntegerLayout):
 
     @classmethod
     def reader(cls, weight: PackedWeight) -> Reader:
-        return packed_rows("Int4", weight).scaled_by(weight, "weight_scale")
+        return packed_rows("Int4", weight).scaled_by(weight.tensors, "weight_scale")
 
     @classmethod
     def stored_shape(cls, weight: PackedWeight) -> Shape:

@@ -19,7 +19,7 @@ from .readers import element_type
 from .rows import NOWHERE, ROWS, Frame
 
 if TYPE_CHECKING:
-    from ..attention import Problem
+    from ..attention.codes import Problem
 
 _HEAD_ROWS = f"{ROWS}q"
 _SURVEY = struct.Struct(f"{_HEAD_ROWS * 2}2Q4I")

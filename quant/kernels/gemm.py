@@ -15,7 +15,8 @@ from .card import ADA, AMPERE, Card
 from .compiler import Source
 from .errors import Unsupported
 from .launcher import load, load_all
-from .readers import RUN, address_of, element_type
+from .nest import RUN, address_of
+from .readers import element_type
 from .rows import NO_RESIDUAL, RESIDUAL
 
 PROBLEM = "3Q4iq"
@@ -57,7 +58,7 @@ def require_tensor_core_sizes(n: int, k: int) -> None:
 
 
 @dataclass(frozen=True)
-class Operands:
+class GemmOperands:
     """A weight [n, k] of `codes`, against inputs of int8 or e4m3 to match."""
 
     n: int
@@ -94,7 +95,7 @@ class Gemm:
     #: The tensor of x's codes must have room for this many more rows. What they hold does not matter.
     spare_rows = 0
 
-    def __init__(self, operands: Operands, card: Card) -> None:
+    def __init__(self, operands: GemmOperands, card: Card) -> None:
         require_tensor_core_sizes(operands.n, operands.k)
         self.operands, self.card = operands, card
 
@@ -112,10 +113,10 @@ class CublasGemm(Gemm):
     _PARAMS = struct.Struct(f"{PROBLEM}2Q")
 
     @classmethod
-    def source(cls, operands: Operands) -> Source:
+    def source(cls, operands: GemmOperands) -> Source:
         return Source.of("finish_sums", cls._PARAMS, THREADS=cls._THREADS, **operands.macros())
 
-    def __init__(self, operands: Operands, card: Card) -> None:
+    def __init__(self, operands: GemmOperands, card: Card) -> None:
         super().__init__(operands, card)
         self._launch = load(self.source(operands), card).launch
 
@@ -182,7 +183,7 @@ class AmpereGemm(Gemm):
     _PARAMS = struct.Struct(f"{PROBLEM}5Q{RESIDUAL}")
 
     @classmethod
-    def source(cls, operands: Operands, ring: Ring = RINGS[0]) -> Source:
+    def source(cls, operands: GemmOperands, ring: Ring = RINGS[0]) -> Source:
         return Source.of(
             "gemm_sm80",
             cls._PARAMS,
@@ -193,7 +194,7 @@ class AmpereGemm(Gemm):
             **operands.macros(),
         )
 
-    def __init__(self, operands: Operands, card: Card, rings: tuple[Ring, ...] = RINGS) -> None:
+    def __init__(self, operands: GemmOperands, card: Card, rings: tuple[Ring, ...] = RINGS) -> None:
         super().__init__(operands, card)
         if card.generation < (AMPERE if operands.codes == torch.int8 else ADA):
             raise Unsupported("the card is too old for our matmul")

@@ -12,9 +12,9 @@ from torch import Tensor
 from .card import HOPPER, Card
 from .compiler import Source
 from .errors import Unsupported
-from .gemm import PROBLEM, Codes, Gemm, Multiply, Operands
+from .gemm import PROBLEM, Codes, Gemm, GemmOperands, Multiply
 from .launcher import BOX_BYTES, TENSOR_MAP_BYTES, load, load_all, tensor_map
-from .readers import address_of
+from .nest import address_of
 from .rows import NO_RESIDUAL, RESIDUAL
 
 _WARP_ROWS = 16
@@ -77,7 +77,7 @@ class HopperGemm(Gemm):
     fuses_low_rank = True
 
     @staticmethod
-    def source(operands: Operands, tile: Tile, residual: bool = False) -> Source:
+    def source(operands: GemmOperands, tile: Tile, residual: bool = False) -> Source:
         return Source.of(
             "gemm_sm90",
             _PARAMS,
@@ -94,7 +94,7 @@ class HopperGemm(Gemm):
             **_wgmma_operands(tile.columns),
         )
 
-    def __init__(self, operands: Operands, card: Card, tiles: tuple[Tile, ...] = TILES) -> None:
+    def __init__(self, operands: GemmOperands, card: Card, tiles: tuple[Tile, ...] = TILES) -> None:
         super().__init__(operands, card)
         if not card.generation == card.target == HOPPER or operands.out.itemsize != 2:
             raise Unsupported("wgmma is for Hopper, and for 16-bit results")

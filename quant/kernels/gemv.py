@@ -8,14 +8,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..layout import Tensors
-from ..packed import PackedWeight
+from ..packed import PackedWeight, Tensors
 from . import readers
 from .card import Card
 from .compiler import Source
 from .errors import Unsupported
 from .launcher import current_stream, load
-from .readers import MATRIX, Inputs, address_of
+from .nest import MATRIX, address_of
+from .readers import Inputs
 
 _THREADS = 256
 _ROWS_PER_WARP = 4
@@ -29,7 +29,9 @@ class Gemv:
     @staticmethod
     def source(weight: PackedWeight, dtype: torch.dtype) -> Source:
         inputs = (
-            readers.dense(dtype, 0, weight.shape[1]).smoothed(weight).rotated(readers.rotation_of(weight))
+            readers.dense(dtype, 0, weight.shape[1])
+            .smoothed(weight.tensors)
+            .rotated(readers.rotation_of(weight))
         )
         # A row's scale can wait for its sum, unless an offset is added after it.
         codes = readers.stored_codes(weight)

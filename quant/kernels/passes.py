@@ -16,7 +16,8 @@ from .card import Card
 from .compiler import Source
 from .errors import Unsupported
 from .launcher import current_stream, load
-from .readers import RUN, STRIP, address_of, element_type
+from .nest import RUN, STRIP, address_of
+from .readers import element_type
 from .rows import NOWHERE, RESIDUAL, ROWS, Frame, Located
 
 _PREPARE = struct.Struct(f"{ROWS * 5}3Q{RESIDUAL}3QIf")

@@ -11,11 +11,12 @@ from torch import Tensor
 from ..fusion import Form
 from .card import AMPERE, Card
 from .compiler import Source
-from .convert import Converter
 from .errors import Unsupported
 from .gemm import ptx_type
 from .launcher import current_stream, load
-from .readers import MATRIX, Inputs, dense, element_type
+from .nest import MATRIX
+from .readers import Inputs, dense, element_type
+from .recoders import Converter
 
 _THREADS = 256
 _TILE = 32

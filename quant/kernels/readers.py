@@ -1,21 +1,15 @@
-"""Picks the nest of readers (cuda/readers.cuh) for a weight or an input, and packs its `Matrix`."""
+"""Picks the nest of readers (cuda/readers.cuh) for a weight or an input."""
 
 from __future__ import annotations
 
 import math
-import struct
-from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from ..layout import Tensors, as_matrix
-from ..packed import PackedWeight
+from ..packed import PackedWeight, Tensors, as_matrix
 from .errors import Unsupported
-
-RUN = 8
-STRIP = 256
-MATRIX = struct.Struct("6Qq4i")
+from .nest import MATRIX, RUN, STRIP, Reader, address_of
 
 ELEMENT_TYPES = {
     torch.float32: "F32",
@@ -37,74 +31,6 @@ def rotation_of(weight: PackedWeight) -> int | None:
     """The group by which the stored weight is rotated."""
     group: int | None = weight.options.get("convrot_groupsize")
     return group
-
-
-@dataclass(frozen=True)
-class Reader:
-    """A C++ type, and the sizes that it reads with."""
-
-    type: str
-    rows: int
-    columns: int
-    row_bytes: int
-    #: The suffixes of the tensors behind the `Matrix` fields of the same names.
-    block_scales: str | None = None
-    row_scales: str | None = None
-    row_scale_stride: int = 0
-    blocks_in_row: int = 0
-    #: A thread does best to read a whole part of a GGUF block.
-    reads_parts: bool = False
-    #: Whether `row_scales` are left to a `RowScaled` around this reader, or to the matmul.
-    unscaled: bool = False
-    #: The template arguments of the `Corrected` that adds the weight's offsets, if it has any.
-    correction: tuple[int, str] | None = None
-    #: The reader inside this one, if all that this one adds is the rotation of whole strips.
-    unrotated: Reader | None = None
-
-    @property
-    def ragged(self) -> bool:
-        return self.columns % RUN != 0
-
-    def wrapped(self, outer: str, *arguments: str | int) -> Reader:
-        listed = ", ".join(map(str, (self.type, *arguments)))
-        return replace(self, type=f"{outer}<{listed}>", reads_parts=False, unrotated=None)
-
-    def scaled_by(self, weight: PackedWeight, suffix: str) -> Reader:
-        """With the tensor that holds one scale, or one for each row."""
-        stride = int(weight.tensors[suffix].numel() > 1)
-        return replace(self, row_scales=suffix, row_scale_stride=stride, unscaled=True)
-
-    def rotated(self, group: int | None) -> Reader:
-        if group and group > STRIP:
-            raise Unsupported(f"there is no kernel for rotation groups of {group}")
-        if not group:
-            return self
-        return replace(self.wrapped("Rotated", group), unrotated=self if group == STRIP else None)
-
-    def smoothed(self, weight: PackedWeight) -> Reader:
-        """Times the weight's pre_quant_scale, if it has one."""
-        smoothing = weight.tensors.get("pre_quant_scale")
-        if smoothing is None:
-            return self
-        if len(smoothing) != self.columns:
-            raise Unsupported("pre_quant_scale does not follow the stored rows")
-        return self.wrapped("ColumnScaled", int(self.ragged))
-
-    def matrix(self, tensors: Tensors) -> bytes:
-        fields = (
-            self.block_scales,
-            self.row_scales,
-            "pre_quant_scale",
-            "weight_codebook",
-            "weight_correction",
-        )
-        addresses = [address_of(tensors.get(suffix or "")) for suffix in ("weight", *fields)]
-        sizes = (self.row_bytes, self.rows, self.columns, self.row_scale_stride, self.blocks_in_row)
-        return MATRIX.pack(*addresses, *sizes)
-
-
-def address_of(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def dense(dtype: torch.dtype, rows: int, columns: int) -> Reader:
@@ -148,9 +74,9 @@ def true_values(weight: PackedWeight) -> Reader:
     """What `weight.dequantize` gives, by the same steps in the same order."""
     group, codes = rotation_of(weight), stored_codes(weight)
     if codes.correction:
-        return stored_values(weight).rotated(group).smoothed(weight)
+        return stored_values(weight).rotated(group).smoothed(weight.tensors)
     unrotated = codes.wrapped("RotatedIntegers") if group == STRIP else codes.rotated(group)
-    return _row_scaled(unrotated).smoothed(weight)
+    return _row_scaled(unrotated).smoothed(weight.tensors)
 
 
 def _row_scaled(reader: Reader) -> Reader:

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 
 from ..kernels.card import TURING
 from ..kernels.readers import rotation_of
-from ..layout import dtype_name
-from ..packed import PackedWeight
+from ..packed import PackedWeight, dtype_name
 from ..rotation import rotation_group
 from .ratings import ALLOWED_RATIO, FORMAT_ERRORS, INPUT_ERRORS, REWRITE_ERROR, rates_of
 

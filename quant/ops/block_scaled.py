@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..formats.nvfp4 import E2M1_MAX, E4M3_MAX
 from ..kernels.errors import Unsupported
-from ..layout import Tensors
+from ..packed import Tensors
 from ..rounding import choose_scale
 from .compose import on_matrices
 from .kitchen import cuda_function

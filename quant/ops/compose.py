@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..kernels.card import Card
 from ..kernels.project import bind_projection
-from ..layout import Tensors
+from ..packed import Tensors
 from .plans import BindLinear, Linear, LowRank
 
 

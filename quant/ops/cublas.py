@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.card import BLACKWELL, GEFORCE_BLACKWELL, HOPPER
-from ..layout import Tensors
+from ..packed import Tensors
 from .plans import Request
 
 #: The type that inputs are quantized to, whichever fp8 the weight is in.

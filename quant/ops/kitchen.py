@@ -14,7 +14,7 @@ from torch import Tensor
 from ..kernels.card import AMPERE, Card
 from ..kernels.errors import Unsupported
 from ..kernels.readers import rotation_of
-from ..layout import Tensors
+from ..packed import Tensors
 from . import cublas
 from .compose import on_matrices
 from .plans import DecodePlan, Linear, LinearPlan, Request

@@ -14,16 +14,16 @@ from torch import Tensor
 from ..fusion import Form, Prepared, Residual
 from ..kernels import readers
 from ..kernels.card import AMPERE, HOPPER
-from ..kernels.convert import Converter, RowQuantizer, ScaleFinder
 from ..kernels.errors import Unsupported
-from ..kernels.gemm import AmpereGemm, Codes, CublasGemm, Gemm, Operands
+from ..kernels.gemm import AmpereGemm, Codes, CublasGemm, Gemm, GemmOperands
 from ..kernels.gemm_hopper import HopperGemm
 from ..kernels.launcher import current_stream
+from ..kernels.nest import address_of
 from ..kernels.project import bind_projection_of_codes
-from ..kernels.readers import Inputs, address_of
+from ..kernels.readers import Inputs
+from ..kernels.recoders import Converter, RowQuantizer, ScaleFinder
 from ..kernels.rows import Frame
-from ..layout import Tensors
-from ..packed import PackedWeight
+from ..packed import PackedWeight, Tensors
 from . import cublas
 from .compose import add_low_rank, fuse_low_rank
 from .plans import DecodePlan, Linear, LinearPlan, LowRank, Product, Request
@@ -89,7 +89,7 @@ def _through_cublas(request: Request) -> LinearPlan:
     return plan_with(CublasGemm(operands_of(request), request.card), request)
 
 
-def operands_of(request: Request) -> Operands:
+def operands_of(request: Request) -> GemmOperands:
     weight, arithmetic = request.weight, request.arithmetic
     reader = readers.stored_codes(weight)
     if (reader.rows, reader.columns) != weight.shape:
@@ -97,14 +97,14 @@ def operands_of(request: Request) -> Operands:
     as_stored = arithmetic.operands == "fp8"
     codes = weight.tensors["weight"].dtype if as_stored else CODE_DTYPES[arithmetic.operands]
     scale_stride = 1 if arithmetic.recoded else reader.row_scale_stride
-    return Operands(reader.rows, reader.columns, codes, request.dtype, scale_stride)
+    return GemmOperands(reader.rows, reader.columns, codes, request.dtype, scale_stride)
 
 
 def plan_with(gemm: Gemm, request: Request) -> LinearPlan:
     """Quantizes each row of the input with its own scale, then runs `gemm`."""
     weight, dtype, card = request.weight, request.dtype, request.card
     n, k = weight.shape
-    inputs = readers.dense(dtype, 0, k).smoothed(weight).rotated(request.arithmetic.rotation(weight))
+    inputs = readers.dense(dtype, 0, k).smoothed(weight.tensors).rotated(request.arithmetic.rotation(weight))
     quantize = RowQuantizer(inputs, gemm.operands.inputs, card)
     step, bind_weight = _weight_codes(request, gemm.operands.codes)
     spare_rows, index = gemm.spare_rows, card.device.index
@@ -218,7 +218,7 @@ def cublas_fp8_linear(request: Request) -> LinearPlan | None:
         return None
     weight, dtype, index = request.weight, request.dtype, request.card.device.index
     n, k = weight.shape
-    reader, one = readers.dense(dtype, 0, k).smoothed(weight), cublas.unit_scale(request.card.device)
+    reader, one = readers.dense(dtype, 0, k).smoothed(weight.tensors), cublas.unit_scale(request.card.device)
     quantize = Converter(reader.wrapped("Divided"), cublas.INPUT_CODES, request.card)
     find_scale = ScaleFinder(reader, cublas.INPUT_LIMIT, request.card)
 

@@ -12,8 +12,7 @@ from torch import Tensor
 from ..kernels.card import describe
 from ..kernels.errors import Unsupported
 from ..kernels.gemv import Gemv
-from ..layout import Tensors
-from ..packed import PackedWeight
+from ..packed import PackedWeight, Tensors
 from . import block_scaled, kitchen, native, twins  # noqa: F401 (importing them registers them)
 from .arithmetic import Arithmetic, choose_arithmetic
 from .compose import add_low_rank, fold_in_fp16, fuse_low_rank

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ..fusion import Form, Prepared, Residual
 from ..kernels.card import Card
-from ..layout import Tensors
-from ..packed import PackedWeight
+from ..packed import PackedWeight, Tensors
 from .arithmetic import Arithmetic
 
 

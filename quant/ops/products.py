@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..fusion import Prepared, Prologue, Residual
-from ..layout import Tensors
+from ..packed import Tensors
 from .compose import fold_in_fp16
 from .passes import add_residual
 from .plans import Linear, LinearPlan, LowRank, Product

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from ..formats.nvfp4 import E2M1_MAX, E4M3_MAX
 from ..kernels.card import Card
-from ..kernels.convert import BlockQuantizer, Converter, RowQuantizer, ScaleFinder
 from ..kernels.errors import Unsupported
 from ..kernels.launcher import current_stream
-from ..kernels.readers import Reader, dense
-from ..layout import Tensors, get_layout_class
-from ..packed import PackedWeight
+from ..kernels.nest import Reader
+from ..kernels.readers import dense
+from ..kernels.recoders import BlockQuantizer, Converter, RowQuantizer, ScaleFinder
+from ..known_formats import get_layout_class
+from ..packed import PackedWeight, Tensors
 from ..quantizer import quantize
 from ..rotation import rotation_group
 from ..swizzle import round_up, swizzled_shape

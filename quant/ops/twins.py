@@ -13,8 +13,7 @@ from ..formats.mxfp8 import decode_e8m0, encode_e8m0
 from ..fusion import Form, Prepared, Residual
 from ..kernels.card import BLACKWELL
 from ..kernels.gemm import CublasGemm, require_tensor_core_sizes
-from ..layout import Tensors
-from ..packed import DECODE_CHUNK, PackedWeight
+from ..packed import DECODE_CHUNK, PackedWeight, Tensors
 from ..quantizer import quantize
 from ..rotation import rotate
 from ..rounding import cast_to_fp8, choose_scale

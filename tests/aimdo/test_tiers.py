@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 
 from paged_quant import aimdo
-from paged_quant.aimdo import Tier, arbiter, ram
+from paged_quant.aimdo import Tier, ram, ram_arbiter
 from paged_quant.aimdo.backends import file_calls
 from paged_quant.aimdo.errors import MissingCall
 from paged_quant.aimdo.policy import order
@@ -239,7 +239,7 @@ def test_copies_are_made_from_the_load_on_and_only_of_what_will_be_streamed(
 
 def test_locked_ram_is_given_back_unasked_when_the_machine_runs_short(build, page, locking, monkeypatch):
     budget = aimdo.LockBudget(PLENTY)
-    monkeypatch.setattr(arbiter, "_TOLERANCE", 0)
+    monkeypatch.setattr(ram_arbiter, "_TOLERANCE", 0)
     with build(budget) as model:
         work(model, 0)
         version = model.pager.address_version
@@ -258,7 +258,7 @@ def test_a_shortage_in_mid_step_waits_for_the_next_step(build, page, monkeypatch
         work(model, 0)
         model.pager.begin(0)
         monkeypatch.setattr(budget, "pins", lambda: page)
-        aimdo.ram_arbiter(budget).relieve()
+        aimdo.arbiter_of_ram(budget).relieve()
         assert budget.used == BLOCKS * page
         model.pager.end()
         model.step(0, range(BLOCKS))

@@ -16,7 +16,6 @@ from paged_quant.quant.kernels import (
     attention,
     cache,
     compiler,
-    convert,
     gemm,
     gemm_hopper,
     gemv,
@@ -24,6 +23,7 @@ from paged_quant.quant.kernels import (
     passes,
     project,
     readers,
+    recoders,
 )
 from paged_quant.quant.kernels.card import Card
 from paged_quant.quant.kernels.errors import BuildError
@@ -36,7 +36,7 @@ pytestmark = pytest.mark.skipif(isinstance(compiler._find_nvrtc(), str), reason=
 E4M3 = torch.float8_e4m3fn
 ELF = b"\x7fELF"
 TARGETS = (75, 80, 86, 89, 90, 100, 120)
-SMALL = convert.Converter.source(readers.dense(E4M3, 1, 8), BF16)
+SMALL = recoders.Converter.source(readers.dense(E4M3, 1, 8), BF16)
 
 
 def forget():
@@ -60,13 +60,13 @@ def sources_for(target):
     index = TARGETS.index(target)
     dtype = (F16, BF16)[index % 2]
     inputs, weight = readers.dense(dtype, 1, 256), random_weight("nvfp4", 16, 256)
-    int8, fp8 = (gemm.Operands(256, 256, codes, dtype, 1) for codes in (torch.int8, E4M3))
+    int8, fp8 = (gemm.GemmOperands(256, 256, codes, dtype, 1) for codes in (torch.int8, E4M3))
     for format in FORMATS[index :: len(TARGETS)]:
-        yield convert.Converter.source(readers.true_values(random_weight(format, 16, 256)), dtype)
-    yield convert.Converter.source(inputs.wrapped("Divided"), torch.float8_e5m2)
-    yield convert.RowQuantizer.source(inputs.rotated(256), (torch.int8, E4M3)[index % 2])
-    yield convert.BlockQuantizer.source(inputs, (16, 32)[index % 2])
-    yield convert.ScaleFinder.source(inputs)
+        yield recoders.Converter.source(readers.true_values(random_weight(format, 16, 256)), dtype)
+    yield recoders.Converter.source(inputs.wrapped("Divided"), torch.float8_e5m2)
+    yield recoders.RowQuantizer.source(inputs.rotated(256), (torch.int8, E4M3)[index % 2])
+    yield recoders.BlockQuantizer.source(inputs, (16, 32)[index % 2])
+    yield recoders.ScaleFinder.source(inputs)
     yield gemv.Gemv.source(weight, dtype)
     yield gemm.CublasGemm.source(int8)
     form = (Form(torch.int8, 256), Form(E4M3), None)[index % 3]

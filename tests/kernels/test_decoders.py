@@ -7,8 +7,8 @@ from paged_quant.benchmarks.packed_weights import FORMATS, TWIN_FORMATS, on_devi
 from paged_quant.quant import PackedWeight, quantize
 from paged_quant.quant.kernels import readers
 from paged_quant.quant.kernels.card import describe
-from paged_quant.quant.kernels.convert import Converter
 from paged_quant.quant.kernels.launcher import current_stream
+from paged_quant.quant.kernels.recoders import Converter
 from paged_quant.quant.ops import plan_decode
 from paged_quant.quant.rotation import rotate
 from paged_quant.tests.kernels.support import BF16, F16, F32, GPU, assert_same_bits, normal

@@ -9,8 +9,8 @@ from paged_quant.benchmarks.packed_weights import FORMATS, on_device, random_wei
 from paged_quant.quant import quantize
 from paged_quant.quant.kernels import readers
 from paged_quant.quant.kernels.card import describe
-from paged_quant.quant.kernels.convert import Converter, RowQuantizer
 from paged_quant.quant.kernels.launcher import current_stream
+from paged_quant.quant.kernels.recoders import Converter, RowQuantizer
 from paged_quant.quant.ops import plan_quantize, twins
 from paged_quant.quant.ops.quantizers import KERNEL_FORMATS
 from paged_quant.quant.rounding import cast_to_fp8

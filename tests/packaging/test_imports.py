@@ -59,19 +59,21 @@ def test_imports_point_one_way(package):
     assert wrong == []
 
 
-def test_runtime_has_no_import_cycle():
+def imported_files(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            module = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for alias in node.names:
+                named = module / alias.name if (module / alias.name).is_dir() else module
+                places = (module / f"{alias.name}.py", module.with_suffix(".py"), named / "__init__.py")
+                yield next(place for place in places if place.exists())
+
+
+def test_no_files_import_each_other():
     """Imports that only the type checker follows count too."""
-    needs = {
-        path.stem: {
-            node.module or alias.name
-            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-            if isinstance(node, ast.ImportFrom) and node.level == 1
-            for alias in node.names
-        }
-        for path in (ROOT / "runtime").glob("*.py")
-    }
-    order = list(graphlib.TopologicalSorter(needs).static_order())
-    assert order.index("layer") < order.index("model")
+    files = [path for package in MAY_IMPORT for path in (ROOT / package).rglob("*.py")]
+    order = list(graphlib.TopologicalSorter({path: {*imported_files(path)} for path in files}).static_order())
+    assert order.index(ROOT / "runtime" / "layer.py") < order.index(ROOT / "runtime" / "model.py")
 
 
 LOAD_IN_COMFY = """

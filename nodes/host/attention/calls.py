@@ -31,7 +31,7 @@ def is_the_hosts_default(function: Callable[..., Any]) -> bool:
     return getattr(function, "__globals__", None) is vars(host) and is_exact(function)
 
 
-class Form(NamedTuple):
+class CallForm(NamedTuple):
     """All that the choice of a kernel may depend on, beside the verdicts."""
 
     queries: int
@@ -47,7 +47,7 @@ class Form(NamedTuple):
 
 def form_of(
     q: Sequence[int], k: Sequence[int], dtype: torch.dtype, mask: Tensor | None, keywords: dict[str, Any]
-) -> Form:
+) -> CallForm:
     """From the shapes [items, tokens, heads, head] and a mask from `full_mask`. Raises `Unsupported`."""
     if unknown := keywords.keys() - _KNOWN:
         raise Unsupported(f"the model gives it {min(unknown)}")
@@ -60,7 +60,7 @@ def form_of(
         if not fits or mask.shape[3] != k[1]:
             raise Unsupported("its mask is of an unusual kind")
     kind = None if mask is None else "keys" if mask.shape[1:3] == (1, 1) else "dense"
-    return Form(
+    return CallForm(
         q[1], q[2], q[3], k[1], k[2], dtype, kind, keywords.get("low_precision_attention") is not False
     )
 

@@ -17,7 +17,7 @@ from ....quant.kernels.card import HOPPER, describe
 from ....quant.ops import Unsupported
 from ....runtime.attention_check import FEWEST_TOKENS, Operands
 from ....runtime.out_of_memory import is_out_of_memory
-from .calls import Form, full_mask
+from .calls import CallForm, full_mask
 
 log = logging.getLogger("paged_quant")
 
@@ -95,7 +95,7 @@ class KitchenInt8(Int8):
         return lambda: self._package.int8_attention_from_prequantized(codes).transpose(1, 2).flatten(2)
 
 
-def choose_int8(form: Form, device: torch.device, kernels: str) -> Int8:
+def choose_int8(form: CallForm, device: torch.device, kernels: str) -> Int8:
     """Raises `Unsupported`, with our own kernel's reason."""
     if not form.low_precision:
         raise Unsupported("the model asks for full precision there")
@@ -114,7 +114,7 @@ def choose_int8(form: Form, device: torch.device, kernels: str) -> Int8:
         raise
 
 
-def _kitchens(form: Form, device: torch.device) -> Int8 | None:
+def _kitchens(form: CallForm, device: torch.device) -> Int8 | None:
     package: Any = sys.modules.get("comfy_kitchen")  # the host has imported it, if it works
     # It pads a head to one of these sizes, and much padding takes the gain away.
     fills_a_head = any(0.75 * size <= form.head <= size for size in (64, 128, 256))
@@ -129,7 +129,7 @@ def has_cudnn(device: torch.device) -> bool:
     return describe(device).generation == HOPPER
 
 
-def cudnn_gains(form: Form, device: torch.device) -> bool:
+def cudnn_gains(form: CallForm, device: torch.device) -> bool:
     """Given a mask, the host comes to cuDNN by itself."""
     is_long = min(form.queries, form.keys) >= FEWEST_TOKENS
     is_large = 4 * form.queries * form.keys * form.heads * form.head >= CUDNN_OPERATIONS
@@ -137,7 +137,7 @@ def cudnn_gains(form: Form, device: torch.device) -> bool:
     return is_long and is_large and is_plain and has_cudnn(device)
 
 
-def cudnn_is_faster(form: Form, device: torch.device) -> bool:
+def cudnn_is_faster(form: CallForm, device: torch.device) -> bool:
     """Than int8, which on Hopper is bound by its softmax and gains only with wide heads and many keys."""
     return cudnn_gains(form, device) and (form.head < 128 or form.keys < _KEYS_TO_BEAT_CUDNN)
 

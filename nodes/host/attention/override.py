@@ -19,7 +19,7 @@ from ....runtime.attention_check import Operands, measure, sampled_rows
 from ....runtime.modules import outside_graphs
 from ....runtime.out_of_memory import is_out_of_memory
 from . import kernels, report
-from .calls import Call, Form, form_of, full_mask, is_exact, is_the_hosts_default, name_of
+from .calls import Call, CallForm, form_of, full_mask, is_exact, is_the_hosts_default, name_of
 from .report import Note
 from .verdicts import Attempt, Slot, Verdict
 
@@ -161,7 +161,7 @@ class Override:
             frame = frame.f_back
         return "" if owner is None else self._names.get(owner, "")
 
-    def _int8(self, name: str, form: Form) -> kernels.Int8:
+    def _int8(self, name: str, form: CallForm) -> kernels.Int8:
         if reason := self._rules.bar(name):
             raise Unsupported(reason)
         if not self._rules.forced and kernels.cudnn_is_faster(form, self._rules.device):

@@ -20,8 +20,8 @@ from .... import quant
 from ....runtime import PagedModel
 from . import kernels, report, verdicts
 from .calls import is_the_hosts_default
+from .file_choice import FileChoice
 from .override import HOOK, Override, Rules
-from .pins import Pins
 
 log = logging.getLogger("paged_quant")
 
@@ -34,7 +34,7 @@ class Attention:
         self._paged, self._mode = paged, mode
         modules = dict(model.named_modules())
         self._names = weakref.WeakKeyDictionary({module: name for name, module in modules.items()})
-        self.pins = Pins(modules, files)
+        self.file_choice = FileChoice(modules, files)
         self._node: Any = None
         self._logged: str | None = None
         #: Grows whenever a step has checked or failed. A graph is then captured from no such step.
@@ -75,12 +75,12 @@ class Attention:
             return "matmul is exact"
         if reason := _users_choice():
             return reason
-        if self.pins.host_obeys():
+        if self.file_choice.host_obeys():
             return "the file or a LoRA has chosen the attention"
         bar = "kernels is torch" if choice == "torch" and device.type == "cuda" else None
-        if self.pins.tensors and not bar:
+        if self.file_choice.tensors and not bar:
             unasked = "the file chooses its layers' attention, and asks for no int8 here"
-            asks = self.pins.asks_for_int8
+            asks = self.file_choice.asks_for_int8
             return Rules(device, "kitchen", lambda name: None if asks(name) else unasked, forced=True)
         if not self._quantizes:
             bar = "the model's matmuls do not quantize their inputs"

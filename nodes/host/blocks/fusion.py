@@ -23,7 +23,7 @@ from . import flux, h3, krea2, ltx, qwen_image, wan, z_image
 from .input_act import served_class
 from .seat import Seat
 from .tampering import host_class, is_replaced, subclass
-from .trial import Verdict
+from .trial import TrialResult
 
 log = logging.getLogger("paged_quant")
 
@@ -47,7 +47,7 @@ def _seated_class(host: Any) -> type:
 class Fusion:
     def __init__(self, model: nn.Module, paged: PagedModel) -> None:
         self._paged = paged
-        self._verdicts: dict[int, Verdict] = {}
+        self._verdicts: dict[int, TrialResult] = {}
         self._seats: list[tuple[str, nn.Module, Seat]] = []
         #: Each module that has a subclass of ours during a step, with its own class and that one.
         self._swaps: list[tuple[nn.Module, type, type]] = []

@@ -18,10 +18,10 @@ from ....runtime import PagedModel
 from ....runtime.owner import Owner
 from .family import Family
 from .tampering import Parts, host_code, names_in
-from .trial import Verdict, try_block
+from .trial import TrialResult, try_block
 
 # Blocks that are built alike and run the same code share one trial, in every model.
-_TRIALS: dict[Hashable, Verdict] = {}
+_TRIALS: dict[Hashable, TrialResult] = {}
 # A number for each way to be built, since it is looked up on every call.
 _BUILDS: dict[Hashable, int] = {}
 _PLAIN = frozenset((bool, str, float))
@@ -38,7 +38,7 @@ def obstacle(paged: Owner) -> str | None:
 
 class Seat:
     def __init__(
-        self, block: nn.Module, family: Family, paged: PagedModel, verdicts: dict[int, Verdict]
+        self, block: nn.Module, family: Family, paged: PagedModel, verdicts: dict[int, TrialResult]
     ) -> None:
         self._family, self._paged, self._parts = family, paged, Parts(block)
         #: By `_build`, for the step that is running. Packs patch classes at any time.
@@ -76,7 +76,7 @@ class Seat:
             return self._family.forward(block, **arguments)
         except Unsupported as refusal:
             # Its like would get as far and give up too, so they do not start in this step.
-            self._verdicts[self._build] = Verdict(str(refusal))
+            self._verdicts[self._build] = TrialResult(str(refusal))
             raise
 
     def _admit(
@@ -116,13 +116,13 @@ class Seat:
                 raise Unsupported(f"it has {'the patch' if within else 'the option'} {key}")
         return arguments
 
-    def _judge(self, block: nn.Module, host_forward: Callable[..., Any]) -> Verdict:
+    def _judge(self, block: nn.Module, host_forward: Callable[..., Any]) -> TrialResult:
         code = host_code(self._parts.classes)
         if isinstance(code, str):
             self._paged.expect_loops()
-            verdict = Verdict(f"another pack has replaced {code}")
+            verdict = TrialResult(f"another pack has replaced {code}")
         elif self._paged.dtype is torch.float16 and not self._family.guards_fp16 and _has_fp16_branch(code):
-            verdict = Verdict("this ComfyUI's block treats fp16 in a way of its own")
+            verdict = TrialResult("this ComfyUI's block treats fp16 in a way of its own")
         else:
             if (self._build, code) not in _TRIALS:
                 _TRIALS[self._build, code] = try_block(self._family, block, host_forward)

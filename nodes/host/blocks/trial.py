@@ -30,7 +30,7 @@ Option = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Verdict:
+class TrialResult:
     problem: str | None = None
     #: The options that the host's block looks at and ours does not. A call that has one goes to the host.
     unknown_options: tuple[Option, ...] = ()
@@ -87,7 +87,7 @@ class _Watched(dict[str, Any]):
         return _Watched(dict(self.items()), self._asked, self._path)
 
 
-def try_block(family: Family, block: nn.Module, host_forward: Callable[..., Any]) -> Verdict:
+def try_block(family: Family, block: nn.Module, host_forward: Callable[..., Any]) -> TrialResult:
     """`host_forward` takes the block as its first argument."""
     draw, theirs, ours = Samples(), set[Option](), set[Option]()
     try:
@@ -96,16 +96,16 @@ def try_block(family: Family, block: nn.Module, host_forward: Callable[..., Any]
         for call in calls:
             expected = _run(host_forward, miniature, call, theirs)
             if not agree(_run(family.forward, miniature, call, ours), expected):
-                return Verdict("this ComfyUI's block computes something else")
+                return TrialResult("this ComfyUI's block computes something else")
     except (
         Exception
     ) as error:  # The host's code, given inputs that it may no longer take, can raise anything.
-        return Verdict(
+        return TrialResult(
             f"it could not be tried against this ComfyUI's block ({type(error).__name__}: {error})"
         )
     if not calls:
-        return Verdict("this ComfyUI's block takes other arguments")
-    return Verdict(None, tuple(sorted(theirs - ours - {("patches",), ("block_index",)})))
+        return TrialResult("this ComfyUI's block takes other arguments")
+    return TrialResult(None, tuple(sorted(theirs - ours - {("patches",), ("block_index",)})))
 
 
 def _takes(forward: Callable[..., Any], call: dict[str, Any]) -> bool:

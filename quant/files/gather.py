@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import USE_ANOTHER, LayoutError, UnsupportedFile, UnsupportedLayout, excerpt
 from ..formats.checks import FP8_DTYPES, describe
-from ..layout import QUANT_ALGOS
+from ..known_formats import QUANT_ALGOS
 from ..packed import MARKER, Entry, PackedWeight, as_floats
 from ..selection import is_lookup_table
 from .declarations import (

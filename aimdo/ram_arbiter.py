@@ -32,7 +32,7 @@ class Holding(NamedTuple):
 
 
 @dataclass(eq=False)
-class Tenant:
+class RamTenant:
     """A pager, as the arbiter knows it."""
 
     locker: Locker
@@ -45,7 +45,7 @@ class Tenant:
 
 
 class _Claim(NamedTuple):
-    tenant: Tenant
+    tenant: RamTenant
     holding: Holding
 
 
@@ -55,7 +55,7 @@ class RamArbiter:
     def __init__(self, budget: LockBudget) -> None:
         self._budget = budget
         self._guard = threading.RLock()
-        self._tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
+        self._tenants: weakref.WeakSet[RamTenant] = weakref.WeakSet()
         self._clock = itertools.count(1)
         self._turn_before = 0
         #: RAM is to be shared out again when a step begins, and when one ends.
@@ -63,47 +63,47 @@ class RamArbiter:
         self._due_after_step = False
         self._watching = False
 
-    def admit(self, locker: Locker, holdings: Callable[[], Sequence[Holding]]) -> Tenant:
+    def admit(self, locker: Locker, holdings: Callable[[], Sequence[Holding]]) -> RamTenant:
         """It is a tenant for as long as the result is kept."""
         with self._guard:
-            tenant = Tenant(locker, weakref.WeakMethod(holdings), Visit(next(self._clock), 0))
+            tenant = RamTenant(locker, weakref.WeakMethod(holdings), Visit(next(self._clock), 0))
             self._tenants.add(tenant)
         return tenant
 
-    def take_turn(self, tenant: Tenant) -> None:
+    def take_turn(self, tenant: RamTenant) -> None:
         """The coming steps are this tenant's, and the others have finished theirs."""
         with self._guard:
             for other in self._tenants:
                 other.working = other.stepping
             self._turn_before = tenant.visit.turn
 
-    def begin_step(self, tenant: Tenant) -> None:
+    def begin_step(self, tenant: RamTenant) -> None:
         with self._guard:
             tenant.stepping = True
             if not tenant.working:
                 tenant.working = self._due = True
                 tenant.visit = tenant.visit._replace(turn=next(self._clock))
 
-    def settle(self, tenant: Tenant, changed: bool) -> None:
+    def settle(self, tenant: RamTenant, changed: bool) -> None:
         """In a step, once the tenant's pages are decided. `changed` says that its needs have."""
         if changed or self._due:
             with self._guard:
                 self._due = False
                 self._due_after_step = self._share(tenant, filling=True)
 
-    def end_step(self, tenant: Tenant) -> None:
+    def end_step(self, tenant: RamTenant) -> None:
         with self._guard:
             tenant.stepping = False
             if self._due_after_step:
                 self._due_after_step = False
                 self._share(tenant, filling=False)
 
-    def share(self, tenant: Tenant) -> None:
+    def share(self, tenant: RamTenant) -> None:
         """Starts bringing a tenant's weights into RAM before it steps, as far as those ahead of it allow."""
         with self._guard:
             self._share(tenant, filling=False)
 
-    def release(self, tenant: Tenant | None = None) -> None:
+    def release(self, tenant: RamTenant | None = None) -> None:
         """Unlocks all the RAM of one tenant, or of each that is not in mid-step, until it is needed again."""
         with self._guard:
             for each in [tenant] if tenant else list(self._tenants):
@@ -125,7 +125,7 @@ class RamArbiter:
     def _locked_without_files(self) -> int:
         return sum(tenant.locker.locked_without_files for tenant in self._tenants)
 
-    def _share(self, asker: Tenant | None, filling: bool) -> bool:
+    def _share(self, asker: RamTenant | None, filling: bool) -> bool:
         """Says whether RAM was short. With no asker, it only takes away.
 
         While the asker is `filling` its pages, a short machine reads nothing ahead and drops nothing from its
@@ -146,7 +146,7 @@ class RamArbiter:
         tiers = assign(wishes, Room(*(size - apart for size in self._budget.measure())))
         short = Tier.DISK in tiers
 
-        own: dict[Tenant, list[Holding]] = {tenant: [] for tenant in places}
+        own: dict[RamTenant, list[Holding]] = {tenant: [] for tenant in places}
         for (tenant, holding), tier in zip(claims, tiers, strict=True):
             holding.extent.tier = tier
             own[tenant].append(holding)
@@ -159,7 +159,7 @@ class RamArbiter:
         self._watch()
         return short
 
-    def _places(self, asker: Tenant | None) -> tuple[dict[Tenant, int], set[Tenant]]:
+    def _places(self, asker: RamTenant | None) -> tuple[dict[RamTenant, int], set[RamTenant]]:
         """Each tenant's place in the queue for RAM, and those whose weights are worth reading ahead."""
         tenants = [each for each in self._tenants if each is asker or not each.stepping]
         tenants.sort(key=lambda each: each.visit.loaded)
@@ -171,7 +171,7 @@ class RamArbiter:
         places = {each: 0 for each in tenants if each.working}
         return places | {each: place for place, each in enumerate(awaited + rest, 1)}, set(awaited)
 
-    def _claims(self, places: dict[Tenant, int]) -> list[_Claim]:
+    def _claims(self, places: dict[RamTenant, int]) -> list[_Claim]:
         claims = [
             _Claim(tenant, holding)
             for tenant in places
@@ -199,7 +199,7 @@ class RamArbiter:
                 log.warning("PagedQuant could not give back locked RAM: %s.", str(error))
 
 
-def _chores(tenant: Tenant, holdings: list[Holding], short: bool, fetches: bool, drops: bool) -> Chores:
+def _chores(tenant: RamTenant, holdings: list[Holding], short: bool, fetches: bool, drops: bool) -> Chores:
     def at(tier: Tier, needs: Sequence[Need] = tuple(Need)) -> list[Extent]:
         return [extent for extent, need, _ in in_step_order if extent.tier is tier and need in needs]
 
@@ -217,6 +217,6 @@ def _chores(tenant: Tenant, holdings: list[Holding], short: bool, fetches: bool,
 _arbiters: weakref.WeakValueDictionary[int, RamArbiter] = weakref.WeakValueDictionary()
 
 
-def ram_arbiter(budget: LockBudget) -> RamArbiter:
+def arbiter_of_ram(budget: LockBudget) -> RamArbiter:
     """The pagers of one budget have one arbiter."""
     return _arbiters.get(id(budget)) or _arbiters.setdefault(id(budget), RamArbiter(budget))

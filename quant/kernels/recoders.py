@@ -14,7 +14,8 @@ from .card import Card
 from .compiler import Source
 from .errors import Unsupported
 from .launcher import load
-from .readers import MATRIX, RUN, STRIP, Reader, element_type
+from .nest import MATRIX, RUN, STRIP, Reader
+from .readers import element_type
 
 _WARP = 32
 _THREADS = 256

@@ -22,7 +22,7 @@ _PREFIXES = ("", "model.diffusion_model.", "model.", "net.")
 _INT8 = "comfy_kitchen_int8"
 
 
-class Pins:
+class FileChoice:
     def __init__(self, modules: Mapping[str, nn.Module], files: Iterable[quant.Checkpoint]) -> None:
         """`modules` are those of the diffusion model, by name."""
         self._parts = [module._modules for module in modules.values() if module._modules]

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError, excerpt
-from ..layout import get_layout_class
+from ..known_formats import get_layout_class
 from ..ops import plan_quantize
 from ..packed import MARKER, PackedWeight
 from ..quantizer import WRITABLE_FORMATS

@@ -24,7 +24,7 @@ _NEEDS_TOWER = (
 )
 
 
-class StandIns:
+class Placeholders:
     """The model keeps this, so it keeps no module: a cycle would hold the pages until the collector runs."""
 
     def __init__(self, model: nn.Module, missing: Iterable[str], name: str) -> None:
