@@ -34,16 +34,16 @@ def _option_inputs() -> list[Any]:
             default="auto",
             optional=True,
             tooltip="auto takes this card's fastest matmul within 1.25x of the stock loader's error. fast "
-            "also takes float, Q8_0 and Q6_K models through int8, which costs some accuracy. exact decodes "
-            "the weights and leaves activations alone, as auto does in a text encoder.",
+            "also takes float, Q8_0 and Q6_K diffusion models through int8, which costs some accuracy. exact "
+            "decodes the weights and rounds nothing else, as auto does in a text encoder.",
         ),
         io.Combo.Input(
             "kernels",
             options=list(quant.KERNEL_CHOICES),
             default="auto",
             optional=True,
-            tooltip="auto takes the fastest that is available. kitchen prefers comfy-kitchen's kernels, "
-            "native prefers PagedQuant's own, and torch uses neither.",
+            tooltip="auto takes the fastest that is available. native uses only PagedQuant's kernels, "
+            "kitchen only comfy-kitchen's, and torch neither. The last two turn off fused blocks.",
         ),
         io.Combo.Input(
             "quantize",
