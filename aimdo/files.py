@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import weakref
 from pathlib import Path
@@ -68,7 +69,8 @@ class FileReads:
         self.uncache(position, size)
 
     def uncache(self, position: int, size: int) -> None:
-        file_calls.uncache(self._cached, position, size)
+        with contextlib.suppress(OSError):  # It is only advice, so a refusal must not end a step.
+            file_calls.uncache(self._cached, position, size)
 
     def _open(self, file: OpenFile, direct: bool) -> int:
         handle = file_calls.reopen(file.fileno(), direct)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from paged_quant import aimdo, runtime
-from paged_quant.aimdo.backends import file_calls
+from paged_quant.aimdo.backends import address_space, file_calls
 from paged_quant.quant.kernels import launcher
 from paged_quant.quant.kernels.errors import BuildError
 from paged_quant.tests.aimdo.ledger import CALLS
@@ -23,6 +23,8 @@ ERRORS = {
     "interrupt": Interrupt,
 }
 READ_ERRORS = {"driver error": errno.EIO, "out of memory": errno.ENOMEM}
+# The system's calls on the model's file, which fail with an OSError.
+FILE_CALLS = ("reopen", "read", "uncache")
 # Only the main thread is ever interrupted, and these calls are made on others.
 IN_THE_BACKGROUND = {"lock", "read"}
 STREAMING_CALLS = [call for call in CALLS if call not in ("fill", "copy_to_host", "copy_on_device")]
@@ -39,7 +41,7 @@ class Run:
     def before(self, call):
         self.calls[call] += 1
         if (call, self.calls[call]) == self.fault:
-            if call == "read":
+            if call in FILE_CALLS:
                 raise OSError(READ_ERRORS[self.kind], os.strerror(READ_ERRORS[self.kind]))
             raise ERRORS[self.kind](call)
 
@@ -49,7 +51,7 @@ class Run:
             return action()
         except (Interrupt, aimdo.AimdoError, torch.cuda.OutOfMemoryError) as error:
             call = self.fault[0]
-            clues = (self.rig.path.name,) if call == "read" else (call, "ran out of memory")
+            clues = (self.rig.path.name,) if call in FILE_CALLS else (call, "ran out of memory")
             assert not self.raised and any(clue in str(error) for clue in clues), error
             assert isinstance(error, Interrupt) == (self.kind == "interrupt")
         self.raised = True
@@ -79,13 +81,31 @@ def count(rig, record_property):
 
 @pytest.fixture
 def play_every_fault(rig, count, monkeypatch):
-    real_read = file_calls.read
-    monkeypatch.setattr(file_calls, "read", lambda *args: rig.ledger.before("read") or real_read(*args))
+    ledger = rig.ledger
+
+    def announce(owner, call):
+        real = getattr(owner, call)
+        monkeypatch.setitem(vars(owner), call, lambda *args: ledger.before(call) or real(*args))
+
+    def allocate(size, real=address_space.allocate):
+        ledger.before("allocate_copy")
+        ledger.held.add(("allocate_copy", address := real(size)))
+        return address
+
+    def release(address, size, real=address_space.release):
+        ledger.held.discard(("allocate_copy", address))
+        real(address, size)
+
+    for call in FILE_CALLS:
+        announce(file_calls, call)
+    announce(aimdo.get_backend(rig.device), "flush")
+    monkeypatch.setattr(address_space, "allocate", allocate)
+    monkeypatch.setattr(address_space, "release", release)
 
     def play(kind, call):
         clean = Run(rig)
         clean.play()
-        assert clean.calls.keys() <= {*STREAMING_CALLS, "read"}
+        assert clean.calls.keys() <= {*STREAMING_CALLS, *FILE_CALLS, "allocate_copy", "flush"}
         turns = range(1, clean.calls[call] + 1)
         assert turns, f"the run never calls {call}"
         if rig.device.type == "cuda" and not EXHAUSTIVE:
@@ -121,7 +141,7 @@ def test_every_backend_call_and_read_may_fail(rig, play_every_fault, kind, call)
 
 
 @pytest.mark.parametrize("kind", READ_ERRORS)
-@pytest.mark.parametrize("call", ["lock", "unlock", "read"])
+@pytest.mark.parametrize("call", ["allocate_copy", "lock", "unlock", "read"])
 def test_every_pinned_copy_may_fail_where_files_cannot_be_locked(
     rig, play_every_fault, kind, call, monkeypatch
 ):
@@ -130,16 +150,46 @@ def test_every_pinned_copy_may_fail_where_files_cannot_be_locked(
     play_every_fault(kind, call)
 
 
-@pytest.mark.parametrize("kind", READ_ERRORS)
-@pytest.mark.parametrize("call", ["read", "synchronize", "copy_to_device", "allocate_host", "lock"])
-def test_every_read_and_copy_may_fail_with_all_three_tiers_in_use(
-    rig, play_every_fault, kind, call, monkeypatch
-):
+@pytest.fixture
+def three_tiers(rig, monkeypatch):
+    """As on Windows, with RAM for one pinned copy and one cached layer. The rest comes from the disk."""
     monkeypatch.setattr(aimdo.get_backend(rig.device), "locks_files", False)
+    monkeypatch.setattr(aimdo.get_backend(rig.device), "batches", True)
     monkeypatch.setattr(file_calls, "shows_cache", lambda _: False)
     monkeypatch.setattr(rig, "load", functools.partial(rig.load, pages=0))
     rig.surroundings.lock_budget = aimdo.LockBudget(rig.page * 3 // 4, ram=rig.page * 5 // 4)
+
+
+@pytest.mark.usefixtures("three_tiers")
+@pytest.mark.parametrize("kind", READ_ERRORS)
+@pytest.mark.parametrize(
+    "call", [*FILE_CALLS, "synchronize", "copy_to_device", "flush", "allocate_host", "allocate_copy", "lock"]
+)
+def test_every_read_and_copy_may_fail_with_all_three_tiers_in_use(play_every_fault, kind, call):
     play_every_fault(kind, call)
+
+
+@pytest.mark.usefixtures("three_tiers")
+@pytest.mark.parametrize("call", ["read", "uncache"])
+def test_every_read_may_fail_on_a_file_system_without_direct_reads(play_every_fault, call, monkeypatch):
+    def reopen(descriptor, direct, real=file_calls.reopen):
+        if direct:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        return real(descriptor, direct)
+
+    monkeypatch.setattr(file_calls, "reopen", reopen)
+    play_every_fault("driver error", call)
+
+
+@pytest.mark.usefixtures("three_tiers")
+@pytest.mark.parametrize("most", [1000, file_calls.SECTOR])
+def test_reads_that_bring_less_than_was_asked_for_change_no_bit(rig, most, monkeypatch):
+    """Network drives do this. After part of a sector, the rest of a direct read is refused as well."""
+    real = file_calls.read
+    monkeypatch.setattr(file_calls, "read", lambda *args: real(*args[:-1], min(args[-1], most)))
+    run = Run(rig)
+    run.play()
+    assert not run.raised
 
 
 @pytest.mark.gpu
