@@ -20,7 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...runtime import PagedModel
 from ...runtime.modules import input_shape, wrap_method
-from . import safe_point
+from . import logits, safe_point
 from .blocks.fusion import Fusion
 
 _LARGEST_PINNED_INPUT = 64 << 20
@@ -64,7 +64,8 @@ def _encoder_step(model: Any, encode: Callable[..., Any], *args: Any, **kwargs: 
     rows = [row for batch in batches if isinstance(batch, list) for row in batch if isinstance(row, list)]
     estimator = getattr(model, "memory_estimation_function", None)
     estimate = int(estimator(tokens, device=paged.device)) if estimator and tokens else 0
-    return paged.run(lambda: encode(*args, **kwargs), tuple(map(len, rows)), estimate)
+    with logits.from_the_pages(model.paging.modules.values()):
+        return paged.run(lambda: encode(*args, **kwargs), tuple(map(len, rows)), estimate)
 
 
 def _upload(value: Any, device: torch.device) -> Any:
