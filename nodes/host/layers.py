@@ -233,10 +233,12 @@ class _Convolution(Paged):
 
     @outside_graphs
     def forward_comfy_cast_weights(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        host: Any = super()
         if not self._is_ours():
+            host: Any = super()
             return host.forward_comfy_cast_weights(x, *args, **kwargs)
-        return self._layer().convolve(lambda x, w, b: host._conv_forward(x, w, b, *args, **kwargs), x)
+        # Not the host's own: packs that make seamless tiles replace it on the instance.
+        operation: Any = self._conv_forward
+        return self._layer().convolve(lambda x, w, b: operation(x, w, b, *args, **kwargs), x)
 
 
 class _ResidentNorm(nn.Module):

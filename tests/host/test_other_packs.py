@@ -2,7 +2,7 @@
 
 import pytest
 
-from paged_quant.benchmarks.harness import Graph
+from paged_quant.benchmarks.harness import Graph, Sampling, write_adapter
 from paged_quant.tests.host.support import PICTURE, assert_same_bits, error
 
 pytestmark = pytest.mark.comfy
@@ -77,3 +77,19 @@ def test_a_model_used_as_a_hook_is_not_changed_by_its_clones(host):
     assert_same_bits(hooked(clone_runs=True), first)
     assert_same_bits(hooked(clone_runs=False), first)  # the clone's LoRA is on the source's layers now
     assert error(first, host.latent(source, matmul="exact")) < 0.1 * error(first, host.latent(base))
+
+
+@pytest.mark.usefixtures("emptied")
+@pytest.mark.parametrize("kind", [None, "conv"])
+def test_a_pack_that_replaces_how_each_layer_convolves(host, kind):
+    name, size = host.models.model("sd15_tiny"), Sampling(steps=1)
+    loras = [write_adapter(host.models, "sd15_tiny", kind)] if kind else []
+
+    def tiled(paged):
+        def build(graph):
+            model = graph.model(name, paged=paged)
+            return graph.add("ProbeTileSideways", model=graph.lora(model, *loras) if loras else model)
+
+        return host.run(build, size).tensor
+
+    host.assert_matches(tiled(True), tiled(False), without=host.latent(name, size=size, loras=loras))

@@ -252,6 +252,25 @@ class ProbeWriteToExperts(Probe):
         return (clip,)
 
 
+class ProbeTileSideways(Probe):
+    """Has each convolution wrap around at the left and the right, as packs do for seamless panoramas."""
+
+    INPUTS = {"model": MODEL}
+    RETURN_TYPES = ("MODEL",)
+
+    def run(self, model: Any) -> tuple[Any]:
+        def convolve(layer: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+            rows, columns = layer.padding
+            wrapped = nn.functional.pad(x, (columns, columns, 0, 0), mode="circular")
+            return nn.functional.conv2d(wrapped, weight, bias, layer.stride, (rows, 0))
+
+        clone = model.clone()
+        for path, layer in model.model.named_modules():
+            if isinstance(layer, nn.Conv2d):
+                clone.add_object_patch(f"{path}._conv_forward", partial(convolve, layer))
+        return (clone,)
+
+
 class ProbeModelAsHook(Probe):
     """The stock node for this takes a file's name, and so never one of our models."""
 
