@@ -143,7 +143,7 @@ class StagedPatch:
         for branch in () if patch.needs_dense else patch.branches:
             if isinstance(branch, KroneckerBranch):
                 right = branch.right.to(device).float()
-                gain = _gains(right).max() if dtype is torch.float16 else 1.0
+                gain = _gains(right).max()  # for fp16, which a workflow may ask of any model
                 left, right = (branch.left.to(device).float() * branch.scale * gain).to(dtype), right / gain
                 self.kroneckers.append(
                     KroneckerBranch(left, right.to(dtype), 1.0, branch.rows, branch.columns)
@@ -151,6 +151,16 @@ class StagedPatch:
                 held += left, self.kroneckers[-1].right
         self.nbytes = sum(tensor.nbytes for tensor in held if tensor is not None)
         self.nbytes += 0 if patch.merge is None else patch.merge.nbytes
+
+    def low_rank_in(self, dtype: torch.dtype) -> LowRank | None:
+        """A workflow may have the model compute in another type than the one that it was loaded for."""
+        if self.low_rank is None:
+            return None
+        down, up = self.low_rank
+        if dtype is torch.float16 and down.dtype is not dtype:
+            gains = _gains(down.float())
+            down, up = down / gains.unsqueeze(1), up * gains
+        return LowRank(down.to(dtype), up.to(dtype))
 
     def rescale(self, patch: LayerPatch) -> bool:
         """Becomes `patch` in place, if only the LoRAs' strengths differ. Bound kernels then stay valid."""

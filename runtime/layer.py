@@ -327,8 +327,7 @@ class PagedLayer:
         self.model.pager.blocks[self.index].work = math.prod(self.weight.shape) * rows // _MEMORY_BOUND_ROWS
 
     def _bias_and_low_rank(self, dtype: torch.dtype) -> tuple[Tensor | None, quant.LowRank | None]:
-        factors = self.staged and self.staged.low_rank
-        low_rank = quant.LowRank(*(factor.to(dtype) for factor in factors)) if factors else None
+        low_rank = self.staged.low_rank_in(dtype) if self.staged else None
         return self.decoded_bias(self.model.device, dtype), low_rank
 
     def _bind_decode(self, tensors: dict[str, Tensor], dtype: torch.dtype, _: None) -> Bound:

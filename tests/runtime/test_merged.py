@@ -165,8 +165,9 @@ def test_a_convolution_takes_a_lora_and_is_used_where_it_lies(lone, device, erro
 
 @pytest.mark.parametrize("format", ["none", "int8_convrot"])
 @pytest.mark.parametrize("kind", [LowRankBranch, KroneckerBranch])
-def test_in_fp16_a_large_down_projection_does_not_overflow(device, error, format, kind):
-    linear = nn.Linear(512, 256, dtype=torch.float16).requires_grad_(False)
+@pytest.mark.parametrize("loaded_for", [torch.float16, torch.bfloat16])
+def test_in_fp16_a_large_down_projection_does_not_overflow(device, error, format, kind, loaded_for):
+    linear = nn.Linear(512, 256, dtype=loaded_for).requires_grad_(False)
     module = nn.Sequential(linear)
     model = runtime.page_module(module, device, quantize=format, name="blocks")
     layer, x = module[0].layer, (noise(1, 20, 512) * 1000).to(device, torch.float16)
