@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import get_args
 
 import torch
+from harness.launcher import PACK
 from harness.testbed import Testbed, temporary_testbed
 from suite.cases import Case, Side, in_running_order
 from suite.catalogue import FIGURES
 from suite.figures import Results
+from suite.pages import publish
 from suite.paging_figures import PROFILED, QUICK
 from suite.plot import plot_card_sizes
 from suite.report import duration, kernel_lists, markdown
@@ -54,6 +56,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--scratch", type=Path, help="for the generated models, up to 50 GB (default: the temporary folder)")
     add("--report", action="store_true", help="measure nothing; redo the tables and the plot in --out")
     add("--merge", nargs="+", type=Path, metavar="FILE", help="like --report, from these runs' results.json")
+    add("--publish", action="store_true", help="also write the figures into the README and the manual")
     args = parser.parse_args()
     if args.quick:
         args.only, args.no_fast, args.repeats = [*args.only, *QUICK], True, 1
@@ -142,6 +145,11 @@ def main() -> int:
     (args.out / "results.md").write_text(tables)
     print(f"\n{tables}")
     plot_card_sizes(results, args.out / "card_sizes.png")
+    if args.publish:
+        try:
+            publish(results, PACK)
+        except ValueError as error:
+            sys.exit(f"Published nothing. {error}")
     return 1 if any("error" in measurement for measurement in results.cases.values()) else 0
 
 

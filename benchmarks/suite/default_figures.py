@@ -35,6 +35,17 @@ SPEEDUPS = (
     _speedup("h3-mma", H3.title, replace(H3.case, mma=True)),
     _speedup("long-h3", LONG_CLIP, H3_LONG),
 )
+_BY_KEY = {figure.key.removeprefix("default-"): figure for figure in SPEEDUPS}
+#: The README's rows.
+HEADLINES = {
+    "Z-Image int8, 1024 px, 8 GiB, mma": _BY_KEY["z-image"],
+    "Flux.1 int8, 1024 px, 8 GiB, mma": _BY_KEY["flux-mma"],
+    "Flux.1 Q4_0, 1024 px, 12 GiB, against ComfyUI-GGUF": _BY_KEY["gguf"],
+    "Krea 2 fp8, 1024 px, 8 GiB": _BY_KEY["krea2"],
+    "Qwen-Image fp8, 1024 px, 12 GiB": _BY_KEY["qwen"],
+    "MiniMax H3 int8, 864x480x124, 12 GiB": _BY_KEY["h3"],
+    "Wan 14B fp8, 832x480x33, 12 GiB": _BY_KEY["wan"],
+}
 LIMITS = (
     Limit(
         "default-memory-h3",

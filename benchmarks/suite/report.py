@@ -29,23 +29,27 @@ _LISTED_KERNELS = 30
 
 
 def markdown(results: Results) -> str:
-    """The figures whose cases were tried, then every case by itself."""
-    families, paging = (
-        [_speedup_row(results, figure) for figure in figures if _tried(results, figure.cases[:2])]
-        for figures in ((*default_figures.SPEEDUPS, *family_figures.SPEEDUPS), paging_figures.SPEEDUPS)
-    )
-    splits = [_split_row(key, measurement) for key, measurement in _traced(results)]
+    return "\n\n".join(section for section in sections(results).values() if section) + "\n"
+
+
+def sections(results: Results) -> dict[str, str]:
+    """The figures whose cases were tried, then every case by itself. A section without any is empty."""
+
+    def speedups(figures: Iterable[Speedup], *rivals: str) -> str:
+        rows = [_speedup_row(results, figure) for figure in figures if _tried(results, figure.cases[:2])]
+        return table(["Case", *rivals, *_VERDICT_COLUMNS], rows)
+
     limits = [_limit_row(results, figure) for figure in LIMITS if _tried(results, figure.cases)]
-    sections = [
-        _machine(results),
-        "\n".join(f"- Skipped {what}: {reason}." for what, reason in results.skipped.items()),
-        _table(["Case", "Against", "Theirs", *_VERDICT_COLUMNS], families),
-        _table(_SPLIT_COLUMNS, splits),
-        _table(["Case", "Stock", "Stock `--fast`", *_VERDICT_COLUMNS], paging),
-        _table(["Figure", "Measured", "At most", "Met"], limits),
-        _table(_CASE_COLUMNS, [_case_row(results, key) for key in results.cases]),
-    ]
-    return "\n\n".join(section for section in sections if section) + "\n"
+    return {
+        "machine": _machine(results),
+        "skipped": "\n".join(f"- Skipped {what}: {reason}." for what, reason in results.skipped.items()),
+        "defaults": speedups(default_figures.SPEEDUPS, "Against", "Theirs"),
+        "families": speedups(family_figures.SPEEDUPS, "Against", "Theirs"),
+        "splits": table(_SPLIT_COLUMNS, [_split_row(*traced) for traced in _traced(results)]),
+        "paging": speedups(paging_figures.SPEEDUPS, "Stock", "Stock `--fast`"),
+        "limits": table(["Figure", "Measured", "At most", "Met"], limits),
+        "cases": table(_CASE_COLUMNS, [_case_row(results, key) for key in results.cases]),
+    }
 
 
 def kernel_lists(results: Results) -> str:
@@ -78,7 +82,7 @@ def _machine(results: Results) -> str:
     )
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
 

@@ -10,6 +10,7 @@ from paged_quant.benchmarks.suite.cases import in_running_order
 from paged_quant.benchmarks.suite.catalogue import FIGURES
 from paged_quant.benchmarks.suite.family_figures import FLUX, H3_LONG, H3_LONG_6
 from paged_quant.benchmarks.suite.figures import Results
+from paged_quant.benchmarks.suite.pages import publish
 from paged_quant.benchmarks.suite.paging_figures import FP8, FP8_512, FP8_WHOLE, REPLAY
 from paged_quant.benchmarks.suite.report import markdown
 from paged_quant.benchmarks.suite.split import part_of
@@ -177,6 +178,38 @@ def test_merged_runs_keep_the_later_case_and_only_the_skips_that_still_hold():
     assert merged.skipped == {"gguf": "not installed"}
     with pytest.raises(ValueError, match="another H200"):
         first.merged(Results(MACHINE | {"device": "H200"}, {}))
+
+
+def pages(root, readme, manual):
+    (root / "docs").mkdir()
+    paths = root / "README.md", root / "docs" / "benchmarks.md"
+    for path, section in zip(paths, (readme, manual), strict=True):
+        path.write_text(f"Before.\n<!-- results: {section} -->\nOld.\n<!-- end -->\nAfter.\n")
+    return paths
+
+
+def flux_at_defaults(models):
+    cases = {replace(FLUX.case, attention="auto"): traced(0.4), FLUX.case.on("stock"): traced(0.9)}
+    return Results(MACHINE | {"models": models}, {case.key: values for case, values in cases.items()})
+
+
+def test_the_readme_and_the_manual_get_the_same_figures_and_keep_their_text(tmp_path):
+    paths = pages(tmp_path, "headline", "defaults")
+    publish(flux_at_defaults("full-size"), tmp_path)
+    for text in (path.read_text() for path in paths):
+        assert "| 900 ms | 400 ms | 2.25" in text and "Old." not in text
+        assert text.startswith("Before.\n<!-- results") and text.endswith("|\n<!-- end -->\nAfter.\n")
+
+
+@pytest.mark.parametrize(
+    ("models", "section", "why"),
+    [("miniature", "defaults", "miniature"), ("full-size", "paging", "'paging'")],
+)
+def test_results_that_cannot_fill_the_pages_change_neither(tmp_path, models, section, why):
+    paths = pages(tmp_path, "headline", section)
+    with pytest.raises(ValueError, match=why):
+        publish(flux_at_defaults(models), tmp_path)
+    assert all("Old." in path.read_text() for path in paths)
 
 
 def test_the_benchmarks_q4_0_has_the_bytes_of_the_gguf_packages():
