@@ -89,6 +89,7 @@ class Pager:
         self._seen_loops: list[Loop] = []
         self._expected_loops: list[Loop] = []
         self._current_loop = 0
+        self._last_stream: int | None = None
         # RAM that stayed locked after its owner went would give stale bytes to whatever lay there next.
         self._cleanup = weakref.finalize(self, _give_back, self._prefetcher, self.meter, self.locker)
         self._cleanup.atexit = False
@@ -140,6 +141,7 @@ class Pager:
         """Starts a step with at most `resident_bytes` in pages. `end` follows even if this raises."""
         self._trace, self._taken = [], False
         self._arbiter.begin_step(self._tenant)
+        self._follow_last_step()
         if timed:
             self.meter.begin_step()
         self.resize(resident_bytes, cause)
@@ -274,6 +276,13 @@ class Pager:
         _give_back(self._prefetcher, self.meter, self.locker)
         self.vbar.close()
         self._cleanup.detach()
+
+    def _follow_last_step(self) -> None:
+        """Copies are ordered against the current stream alone, so a step on a new one waits for the old."""
+        stream = self.backend.current_stream()
+        if self._last_stream is not None and self._last_stream != stream:
+            self._prefetcher.follow(stream, self._last_stream)
+        self._last_stream = stream
 
     def _differs(self, block: int) -> bool:
         backend, stream = self.backend, self.backend.current_stream()
