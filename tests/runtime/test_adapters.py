@@ -36,7 +36,22 @@ def patches():
         "lokr and lora": LayerPatch((lokr, sliced_lokr, whole)),
         "lora and bias": LayerPatch((whole,), bias=Doubling()),
         "merge": LayerPatch(merge=Doubling(), bias=Doubling()),
+        "scales and lora": LayerPatch((whole,), row_scales=1 + noise(1024), column_scales=1 + noise(512)),
     }
+
+
+def by_definition(patch, weight):
+    """The patched weight in f64, from the patch's fields alone."""
+    weight = weight.double().cpu() * (2 if patch.merge else 1)
+    if patch.row_scales is not None:
+        weight = patch.row_scales.double().diag() @ weight @ patch.column_scales.double().diag()
+    for branch in patch.branches:
+        formula = "ab,cd->acbd" if isinstance(branch, KroneckerBranch) else "ar,rb->ab"
+        part = weight[branch.rows, branch.columns]
+        part += branch.scale * torch.einsum(formula, branch.left.double(), branch.right.double()).reshape_as(
+            part
+        )
+    return weight.float()
 
 
 @pytest.mark.parametrize("format", ["none", "int8_convrot", "nvfp4"])
@@ -49,7 +64,7 @@ def test_a_patch_equals_the_patched_weight_at_any_watermark(paged, device, error
     loaded = model.stats()["bytes_loaded"]
 
     linear.layer.set_patch(patch)
-    weight = patch.apply(linear.layer.weight.dequantize(torch.float32).clone())
+    weight = by_definition(patch, linear.layer.weight.dequantize(torch.float32))
     bias = linear.bias.float() * (2 if patch.bias else 1)
     expected = functional.linear(x.float().cpu(), weight, bias)
     patched = linear(x)

@@ -1,4 +1,4 @@
-"""Graph replay gives the eager step's bits, or steps aside."""
+"""Graph replay gives the eager step's bits, or steps aside. The pager's part is in tests/aimdo."""
 
 import pytest
 import torch
@@ -65,3 +65,15 @@ def test_the_cpu_says_once_that_it_has_no_graphs(paged, device, caplog):
     for x in inputs(device):
         assert torch.equal(replaying(model, module.blocks[0])(x), module.blocks[0](x))
     assert caplog.text.count("it needs a CUDA device") == 1
+
+
+@pytest.mark.parametrize("device", [torch.device("cpu")])
+def test_memory_is_set_aside_for_a_graph_only_while_there_may_be_one(paged, device):
+    module, model = paged(blocks=1)
+    assert model.replayer.reserve(PAGE) == 0
+    model.replayer.enable(True)
+    assert model.replayer.reserve(PAGE) >= PAGE
+    replaying(model, module.blocks[0])(inputs(device)[0])
+    assert model.replayer.reserve(PAGE) == 0
+    model.replayer.enable(True)
+    assert model.replayer.reserve(PAGE) >= PAGE and model.stats()["replay"]["disabled"] is None

@@ -1,0 +1,93 @@
+"""The pager's side of replay: a step's copies and reads can be repeated until `address_version` changes.
+
+A list of those calls stands for the graph. Capturing a real one needs CUDA, and is in tests/runtime.
+"""
+
+import functools
+
+import pytest
+
+from paged_quant.tests.aimdo.support import small_page, snapshot
+from paged_quant.tests.aimdo.test_pager import Model
+
+ORDER = list(range(20))
+pytestmark = pytest.mark.parametrize("backend", ["queued"], indirect=True)
+
+
+def model_with_a_known_order(backend, folder, resident_bytes, **options):
+    model = Model(backend, folder, [[small_page(backend) * (1 + index % 3)] for index in ORDER], **options)
+    assert not model.pager.can_capture()
+    for _ in range(3):
+        model.step(resident_bytes, ORDER)
+        model.pager.locker.wait()
+    return model
+
+
+def capture(model, resident_bytes, monkeypatch):
+    pager, backend, calls = model.pager, model.backend, []
+    copy = backend.copy_to_device
+
+    def note_copy(target, source, size, _stream):
+        calls.append(functools.partial(copy, target, source, size, backend.current_stream()))
+
+    def read(block, address):
+        ((_, extent),) = block.parts
+        model.reads.append((block.name, extent, snapshot(backend, address, extent.size)))
+
+    pager.begin(resident_bytes)
+    assert pager.can_capture()
+    with pager.replayed(), monkeypatch.context() as patch:
+        patch.setattr(backend, "copy_to_device", note_copy)
+        with pager.captured():
+            for index in ORDER:
+                calls.append(functools.partial(read, pager.blocks[index], pager.acquire(index)))
+                pager.release()
+    pager.end()
+    return calls, pager.address_version
+
+
+def replay_if_valid(model, resident_bytes, calls, version):
+    model.pager.begin(resident_bytes, prefetch=False)
+    is_valid = model.pager.address_version == version
+    if is_valid:
+        with model.pager.replayed():
+            for call in calls:
+                call()
+    model.pager.end()
+    return is_valid
+
+
+@pytest.mark.parametrize("pages", [0, 15, 100])
+def test_replayed_steps_read_the_right_bytes_between_eager_ones(backend, tmp_path, monkeypatch, pages):
+    resident_bytes = pages * small_page(backend)
+    with model_with_a_known_order(backend, tmp_path, resident_bytes) as model:
+        graph, meter = capture(model, resident_bytes, monkeypatch), model.pager.meter
+        copied = sum(call.args[2] for call in graph[0] if len(call.args) == 4)
+        assert copied >= model.pager.total_bytes - resident_bytes
+        for _ in range(2):
+            before = meter.bytes_streamed
+            assert replay_if_valid(model, resident_bytes, *graph)
+            assert meter.bytes_streamed - before == copied
+            model.step(resident_bytes, ORDER)
+
+
+MOVES = {
+    "a lower watermark": lambda model: model.step(model.page, ORDER),
+    "pages taken by another": lambda model: model.pager.vbar.set_watermark(0),
+    "the ring freed": lambda model: model.pager.drop_staging(),
+    "the RAM unlocked": lambda model: model.pager.unlock_sources(),
+}
+
+
+@pytest.mark.parametrize("move", MOVES)
+def test_whatever_moves_an_address_ends_the_replay(backend, tmp_path, monkeypatch, move):
+    resident_bytes = 15 * small_page(backend)
+    with model_with_a_known_order(backend, tmp_path, resident_bytes) as model:
+        graph = capture(model, resident_bytes, monkeypatch)
+        MOVES[move](model)
+        assert not replay_if_valid(model, resident_bytes, *graph)
+
+
+def test_a_step_that_reads_from_the_disk_cannot_be_captured(backend, tmp_path):
+    with model_with_a_known_order(backend, tmp_path, 0, lock_limit=0, in_files=True) as model:
+        assert not model.pager.can_capture()
