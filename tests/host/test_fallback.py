@@ -11,11 +11,13 @@ pytestmark = pytest.mark.comfy
 
 # Stands for a later ComfyUI. The host calls `get_combined_hook_patches` only for hook LoRAs.
 DRIFT = """
+import contextlib
 import sys
 import threading
 import types
 from unittest.mock import patch
 
+import comfy.ldm.modules.attention
 import comfy.ops
 from comfy.model_management import LoadedModel
 from comfy.model_patcher import ModelPatcher
@@ -23,6 +25,16 @@ from server import PromptServer
 
 hooks = ModelPatcher.get_combined_hook_patches
 del ModelPatcher.get_combined_hook_patches
+
+
+@contextlib.contextmanager
+def renamed(owner, name):
+    value = vars(owner)[name]
+    delattr(owner, name)
+    try:
+        yield
+    finally:
+        setattr(owner, name, value)
 
 
 def forgetting(kind, name, holder):
@@ -45,14 +57,16 @@ def recorder_with(*names, method="use_stream"):
 def changes():
     load_list = ModelPatcher._load_list
     recorder = {"MALLOC_GRAPHS", "cleanup_malloc_graph", "MALLOC_GRAPH_USED"}
-    others = {name: value for name, value in vars(comfy.ops).items() if name != "CastWeightBiasOp"}
     return {
-        "CastWeightBiasOp": patch.dict(vars(comfy.ops), others, clear=True),
+        "CastWeightBiasOp": renamed(comfy.ops, "CastWeightBiasOp"),
         "_load_list": patch.object(ModelPatcher, "_load_list", lambda s: [(*e, 0) for e in load_list(s)]),
         "currently_used": forgetting(LoadedModel, "currently_used", lambda entry: entry),
         "current_weight_patches_uuid": forgetting(
             ModelPatcher, "current_weight_patches_uuid", lambda patcher: patcher.model
         ),
+        "get_attn_precision": renamed(comfy.ldm.modules.attention, "get_attn_precision"),
+        "get_key_patches": renamed(ModelPatcher, "get_key_patches"),
+        "get_free_memory": renamed(ModelPatcher, "get_free_memory"),
         **{name: recorder_with(*recorder - {name}) for name in recorder},
         "use_stream": recorder_with(*recorder, method="on_stream"),
         "whole recorder": recorder_with(*recorder),
@@ -112,7 +126,7 @@ def test_each_renamed_internal_is_named(drifted):
     assert found.pop("nothing") is None
     assert found.pop("whole recorder") is None
     assert found.pop("queue") == "PromptServer.prompt_queue.not_empty._waiters"
-    assert len(found) == 8
+    assert len(found) == 11
     for name, finding in found.items():
         assert name in str(finding)
 
