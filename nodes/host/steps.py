@@ -111,7 +111,7 @@ def _diffusion_step(
         inputs: list[Any], own_options: dict[str, Any], keywords: dict[str, Any], _key: str
     ) -> Tensor:
         given = options | own_options if paged.replayer.capturing else options
-        with fusion.step(options), attention.attempt(given) as with_attention:
+        with fusion.step(options, model.get_dtype_inference()), attention.attempt(given) as with_attention:
             return apply_model(*inputs, with_attention, **keywords)
 
     def attempt() -> Tensor:

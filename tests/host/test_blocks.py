@@ -154,6 +154,22 @@ def test_a_changed_host_gives_its_own_picture_and_a_reason(host, function, old, 
     assert_same_bits(again.tensor, before)
 
 
+@pytest.mark.parametrize("guard", ["x.dtype == torch.float16", "False and comfy.model_management.clamp_fp16"])
+def test_a_host_that_guards_against_fp16s_overflows_keeps_its_block(host, guard):
+    """A trial in f32 cannot see such a guard, and without it the picture may be black."""
+    name, size = file_of(host, "wan_tiny"), replace(SAMPLING["wan_tiny"], steps=1)
+
+    def run(dtype):
+        return host.run(lambda g: g.add("ModelComputeDtype", model=g.model(name), dtype=dtype), size)
+
+    assert_all_fused(host, name, run("fp16"))
+    guarded = {"old": "return x", "new": f"return x.clamp(-65504, 65504) if {guard} else x"}
+    probe(host, "ProbeEditHost", function="comfy.ldm.wan.model:WanAttentionBlock.forward", **guarded)
+    (reason,) = reasons(host, name, run("fp16")).values()
+    assert "treats fp16 in a way of its own" in reason
+    assert_all_fused(host, name, run("fp32"))
+
+
 def test_a_change_that_is_far_below_the_rounding_of_a_picture_is_seen(host):
     name = file_of(host, "flux_tiny", "fp8")
     probe(host, "ProbeEditHost", function=SINGLE, old="(1 + mod.scale)", new="(1.002 + mod.scale)")

@@ -13,6 +13,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from ....runtime import PagedModel
@@ -64,7 +65,7 @@ class Fusion:
                 paged.likely_loops += [_layers_of(module, part) for part in family.in_pieces]
 
     @contextlib.contextmanager
-    def step(self, options: dict[str, Any]) -> Iterator[None]:
+    def step(self, options: dict[str, Any], dtype: torch.dtype) -> Iterator[None]:
         """Around one call of the model, inside its pager's step."""
         self._verdicts.clear()
         with self._subclasses():
@@ -72,7 +73,7 @@ class Fusion:
             if replaced:
                 self._paged.expect_loops()
             for _, _, seat in self._seats:
-                seat.was_called = False
+                seat.was_called, seat.dtype = False, dtype
             yield
         # A block that a cache has skipped keeps what was last said of it.
         reasons = dict(self._reasons)

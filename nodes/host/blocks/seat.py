@@ -45,6 +45,8 @@ class Seat:
         self._verdicts = verdicts
         self._build = _BUILDS.setdefault(tuple(map(_settings, block.modules())), len(_BUILDS))
         self.was_called = False
+        #: What the step computes in, which a workflow may change.
+        self.dtype = paged.dtype
         #: Why the last call went to the host.
         self.reason: str | None = None
 
@@ -121,7 +123,7 @@ class Seat:
         if isinstance(code, str):
             self._paged.expect_loops()
             verdict = TrialResult(f"another pack has replaced {code}")
-        elif self._paged.dtype is torch.float16 and not self._family.guards_fp16 and _has_fp16_branch(code):
+        elif self.dtype is torch.float16 and not self._family.guards_fp16 and _has_fp16_branch(code):
             verdict = TrialResult("this ComfyUI's block treats fp16 in a way of its own")
         else:
             if (self._build, code) not in _TRIALS:
@@ -133,7 +135,9 @@ class Seat:
 
 def _has_fp16_branch(code: tuple[Any, ...]) -> bool:
     of_models = (each for each in code if f"{os.sep}ldm{os.sep}" in getattr(each, "co_filename", ""))
-    return any(name in ("float16", "half") for each in of_models for name in names_in(each))
+    names = {name.lower() for each in of_models for name in names_in(each)}
+    # The branch may lie in one of the host's general helpers, of which only the name shows here.
+    return any(name in ("float16", "half") or "fp16" in name for name in names)
 
 
 def _settings(module: nn.Module) -> tuple[Any, ...]:
