@@ -17,6 +17,7 @@ def calls(host, function):
 
 
 def assert_same_bits_through_floats(host, name, size):
+    """Returns how many calls went through floats before the direct way was shut."""
     served = f"{PACKAGE}.override:Override._by_verdicts"
     before = calls(host, served)
     direct = host.latent(name, size=size)
@@ -24,18 +25,25 @@ def assert_same_bits_through_floats(host, name, size):
     function = ".nodes.host.attention.override:Override.settled"
     probe(host, "ProbeEditHost", function=function, old="kernel.plan is None", new="True")
     assert_same_bits(host.latent(name, size=size), direct)
-    assert 0 < between - before < calls(host, served) - between
+    assert between - before < calls(host, served) - between
+    return between - before
 
 
 @pytest.mark.parametrize("architecture", TINY_MODELS)
 def test_the_direct_way_gives_the_bits_that_were_checked(host, architecture):
     size = replace(SAMPLING[architecture], width=192, height=160)
-    assert_same_bits_through_floats(host, file_of(host, architecture, "fp8"), size)
+    assert assert_same_bits_through_floats(host, file_of(host, architecture, "fp8"), size) > 0
 
 
 def test_so_does_a_long_clip_in_pieces(host):
     probe(host, "ProbeSetNumber", name=".runtime.fused:PIECE_BYTES", value=1)
     in_pieces = ".nodes.host.blocks.h3:_codes_in_pieces"
-    before, size = calls(host, in_pieces), replace(SAMPLING["h3_tiny"], width=640, height=512)
-    assert_same_bits_through_floats(host, file_of(host, "h3_tiny", "fp8"), size)
-    assert calls(host, in_pieces) > before
+    judged = f"{PACKAGE}.override:Override._judge"
+    before, checks = calls(host, in_pieces), calls(host, judged)
+    name, size = file_of(host, "h3_tiny", "fp8"), replace(SAMPLING["h3_tiny"], width=640, height=512)
+    # It is checked ahead, on a sample, so that not even its first step makes the whole result from floats.
+    assert assert_same_bits_through_floats(host, name, size) == 0
+    made, checked = calls(host, in_pieces) - before, calls(host, judged) - checks
+    blocks = made // size.steps
+    assert blocks > 0 and made == blocks * size.steps
+    assert checked == 2 * blocks, "each block is checked once in each of the two runs"
