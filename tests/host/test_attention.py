@@ -9,7 +9,7 @@ import torch
 
 from paged_quant.benchmarks.harness import SAMPLING, TINY_MODELS, Graph, PromptError, newest_entry
 from paged_quant.tests.host.support import PICTURE, assert_same_bits, error, marker
-from paged_quant.tests.host.test_blocks import eight_bits, file_of, probe, restored  # noqa: F401 (fixtures)
+from paged_quant.tests.host.test_blocks import assert_all_fused, eight_bits, file_of, probe, restored  # noqa: F401 (fixtures)
 
 pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("eight_bits", "short_is_enough")]
 
@@ -384,6 +384,7 @@ def test_a_choice_that_a_newer_host_obeys_outranks_auto(host, chosen):
     result = host.run(lambda graph: graph.add("ProbeFileChoice", model=graph.model(name), **inputs))
     why = {"all layers": "the file or a LoRA has chosen the attention"}
     assert reasons(name, result) == (why if chosen else ALL_INT8)
+    assert_all_fused(host, name, result)
 
 
 CHOICES = {

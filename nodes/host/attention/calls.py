@@ -14,7 +14,8 @@ from ....runtime.attention_check import Operands
 
 _POSITIONS = ("q", "k", "v", "heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
 _PASSED_ON = ("attn_precision", "scale", "enable_gqa", "low_precision_attention", "transformer_options")
-_KNOWN = frozenset((*_POSITIONS, *_PASSED_ON, "_inside_attn_wrapper"))
+# A layer's own preference counts before the step, in whether there is an override at all.
+_KNOWN = frozenset((*_POSITIONS, *_PASSED_ON, "_inside_attn_wrapper", "preferred_attention"))
 _EXACT = ("pytorch", "flash", "xformers", "split", "sub_quad", "basic")
 
 

@@ -17,7 +17,9 @@ from .... import quant
 
 log = logging.getLogger("paged_quant")
 
-SUFFIX = ".comfy_attention.config"
+#: In newer hosts, the part of a layer that holds its choice.
+CHOICE = "comfy_attention"
+SUFFIX = f".{CHOICE}.config"
 _PREFIXES = ("", "model.diffusion_model.", "model.", "net.")
 _INT8 = "comfy_kitchen_int8"
 
@@ -41,7 +43,7 @@ class FileChoice:
 
     def host_obeys(self) -> bool:
         """Asked at each step, since a LoRA can bring a choice too."""
-        return any(getattr(parts.get("comfy_attention"), "function", None) for parts in self._parts)
+        return any(getattr(parts.get(CHOICE), "function", None) for parts in self._parts)
 
     def asks_for_int8(self, layer: str) -> bool:
         return (layer + ".").startswith(tuple(self._int8))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ....quant.attention import Heads
 from ....quant.fusion import Rope
 from ..attention.calls import is_exact
+from ..attention.file_choice import CHOICE
 from ..attention.kernels import key_bias
 from ..attention.override import HOOK, OWNER, REPEATS, attention_of
 from .vocabulary import norm_of, turn
@@ -77,7 +78,7 @@ def by_heads(tensors: Iterable[Tensor], heads: int, head: int) -> list[Tensor]:
 
 def preference_of(owner: nn.Module) -> dict[str, Any]:
     """In newer hosts, a file can choose a block's attention."""
-    preferred = owner._modules.get("comfy_attention")
+    preferred = owner._modules.get(CHOICE)
     return {} if preferred is None else {"preferred_attention": preferred}
 
 
@@ -88,7 +89,7 @@ def attends_row_by_row(
     if ours := attention_of(options):
         q, k = (each.transpose(1, 2).shape for each in qkv[:2])
         return ours.takes_pieces(owner, q, k, qkv[0].dtype)
-    chosen = getattr(owner._modules.get("comfy_attention"), "function", bool(preference_of(owner)))
+    chosen = getattr(owner._modules.get(CHOICE), "function", bool(preference_of(owner)))
     return is_exact(host.optimized_attention) and not chosen and HOOK not in options
 
 

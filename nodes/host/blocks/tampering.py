@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import nn
 
+from ..attention.file_choice import CHOICE
 from ..layers import Paged
 
 _MODELS = "comfy.ldm."
@@ -48,6 +49,11 @@ def _methods_of(kind: Any) -> frozenset[str]:
     )
 
 
+def _differ(children: dict[str, Any], built: dict[str, Any]) -> bool:
+    """A LoRA may bring another choice of attention, which a fused block hands on as the host's would."""
+    return children != built and children | {CHOICE: None} != built | {CHOICE: None}
+
+
 class Parts:
     """A block's modules as they were built."""
 
@@ -69,7 +75,7 @@ class Parts:
     def changed(self, block: nn.Module) -> str | None:
         """What another pack has changed, if anything. Its hooks on the whole block run around ours."""
         kind, children, methods = self._whole
-        if block is not self._block() or host_class(block) is not kind or block._modules != children:
+        if block is not self._block() or host_class(block) is not kind or _differ(block._modules, children):
             return "parts"
         for name in methods.intersection(vars(block)) - {"forward"}:
             if is_replaced(block, name):
@@ -78,7 +84,7 @@ class Parts:
             state = part.__dict__
             if (
                 (type(part) is not kind and host_class(part) is not kind)
-                or state["_modules"] != children
+                or _differ(state["_modules"], children)
                 or state["_forward_hooks"]
                 or state["_forward_pre_hooks"]
                 or state.get("weight_function")
