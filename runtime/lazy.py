@@ -145,5 +145,8 @@ def decode_from_ram(packed: PackedWeight, device: torch.device, dtype: torch.dty
     """A new tensor, which the caller may change. The packed bytes travel, not the decoded ones."""
     if packed.source is not None:
         packed.source.check_unchanged()
-    moved = {name: tensor.to(device, copy=packed.is_plain) for name, tensor in packed.tensors.items()}
+    moved = {}
+    for name, tensor in packed.tensors.items():
+        values = tensor if packed.source is None else packed.source.read(tensor)
+        moved[name] = values.to(device, copy=packed.is_plain and values is tensor)
     return packed.with_tensors(moved).dequantize(dtype)
