@@ -4,6 +4,7 @@ from .allocator import get_torch_allocator
 from .arena import set_device_budget
 from .backends import Backend, device_memory, get_backend, resolve_device
 from .errors import AimdoError, CorruptPage, DriverError, OutOfDeviceMemory, ReadError, UnsupportedDevice
+from .file_ahead import FileAhead
 from .pager import Pager
 from .policy.tiers import Tier
 from .ram import DEFAULT_LOCK_BUDGET, LockBudget
@@ -31,6 +32,7 @@ __all__ = [
     "CorruptPage",
     "DriverError",
     "Extent",
+    "FileAhead",
     "HostBuffer",
     "LockBudget",
     "ModelVBAR",

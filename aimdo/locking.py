@@ -65,6 +65,7 @@ class Locker:
         self.in_place = backend.locks_files
         self._views: dict[OpenFile, list[_FileView]] = {}
         self._undo: dict[Extent, Callable[[], None]] = {}
+        self._in_files: set[Extent] = set()
         #: Where this locker last put each extent, as far as the system's cache goes.
         self._settled: dict[Extent, Tier] = {}
         self._chores = Chores()
@@ -86,6 +87,11 @@ class Locker:
     def locked_without_files(self) -> int:
         """These bytes would be in RAM anyway, so unlocking them frees none."""
         return sum(extent.size for extent in list(self._undo) if extent.file is None)
+
+    @property
+    def locked_in_files(self) -> int:
+        """The bytes that are locked where they lie in the system's cache."""
+        return sum(extent.size for extent in list(self._in_files))
 
     def keep_only(self, wanted: Iterable[Extent]) -> None:
         """Unlocks the rest now."""
@@ -173,6 +179,10 @@ class Locker:
                 self._uncache(extent)
         refused = [extent for extent in self._until_stopped(chores.lock) if not self._lock_in_place(extent)]
         self._copy_all([extent for extent in refused if extent in chores.copy or extent.size < _TINY])
+        # What could not be locked is refunded, so that the application may pin it. This needs no guard, since
+        # the other threads join this one before they charge.
+        self._chores = chores._replace(lock=[extent for extent in chores.lock if extent in self._undo])
+        self._charge()
         with contextlib.suppress(AimdoError, OSError):
             for extent in self._until_stopped(chores.cache):
                 self._cache(extent)
@@ -230,7 +240,9 @@ class Locker:
         def undo() -> None:
             self._backend.unlock(view.address + start)
             view.edge_pages -= edges
+            self._in_files.remove(extent)
 
+        self._in_files.add(extent)
         self._note_locked(extent, view.address + extent.file_offset, undo)
 
     def _copy_all(self, extents: Sequence[Extent]) -> None:
@@ -260,6 +272,8 @@ class Locker:
 
         The driver would take ten times as long to allocate pinned RAM, and hold up the steps meanwhile.
         """
+        if not self._budget.can_spare(extent.size):
+            raise AimdoError("the machine has run short of it")
         span = round_up(extent.lead(0) + extent.size + 1, max(SECTOR, mmap.PAGESIZE))
         base = address_space.allocate(span)
         address = base + extent.lead(0)

@@ -118,6 +118,13 @@ class LockBudget:
         """How much more may be locked now."""
         return max(0, min(self.measure()) - self.used)
 
+    def can_spare(self, size: int) -> bool:
+        """A last look before a copy is made, since others may have taken the RAM after it was shared out.
+
+        It asks for only half of the margin, because the copies are planned right up to the whole of it.
+        """
+        return system_ram()[0] - size >= self.kept_free() // 2
+
     def charge(self, size: int) -> None:
         """A negative size refunds."""
         with self._guard:

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .errors import AimdoError
 from .locking import Chores, Locker
 from .policy.tiers import Need, Room, Tier, Visit, Wish, assign, expected, urgency
 from .ram import LockBudget
@@ -193,10 +192,13 @@ class RamArbiter:
                 if not self._budget.used:
                     self._watching = False
                     return
-            try:
-                self.relieve()
-            except AimdoError as error:
-                log.warning("PagedQuant could not give back locked RAM: %s.", str(error))
+                try:
+                    self.relieve()
+                except Exception as error:
+                    # A broken driver would fail twice a second. The next sharing out starts a new watch.
+                    log.warning("PagedQuant could not give back locked RAM: %s.", str(error))
+                    self._watching = False
+                    return
 
 
 def _chores(tenant: RamTenant, holdings: list[Holding], short: bool, fetches: bool, drops: bool) -> Chores:

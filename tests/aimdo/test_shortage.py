@@ -1,0 +1,88 @@
+"""What the locker and the watch on RAM do when a plan cannot be carried out."""
+
+import threading
+
+from paged_quant import aimdo
+from paged_quant.aimdo import ram
+from paged_quant.aimdo.backends import file_calls
+from paged_quant.quant import MappedFile
+from paged_quant.tests.aimdo.support import small_page
+from paged_quant.tests.aimdo.test_pager import PLENTY, Model
+from paged_quant.tests.aimdo.test_tiers import BLOCKS, until, work
+
+
+def build(backend, folder, budget):
+    return Model(backend, folder, [[small_page(backend)]] * BLOCKS, budget=budget, in_files=True)
+
+
+def test_pins_that_the_driver_refuses_are_left_to_the_application(backend, ledger, tmp_path):
+    def refuse(call):
+        if call == "lock":
+            raise aimdo.DriverError(call, 999, "INJECTED")
+
+    budget, ledger.before = aimdo.LockBudget(PLENTY), refuse
+    with build(backend, tmp_path, budget) as model:
+        work(model, 0)
+        assert budget.used == 0
+
+
+def test_copies_stop_when_the_ram_that_they_were_given_has_gone(
+    backend, ledger, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(backend, "locks_files", False)
+    budget = aimdo.LockBudget(PLENTY)
+    room = budget.measure()
+    monkeypatch.setattr(budget, "measure", lambda: room)
+    monkeypatch.setattr(ram, "system_ram", lambda: (budget.kept_free() // 4, PLENTY))
+    with build(backend, tmp_path, budget) as model:
+        assert work(model, 0).ram_bytes == budget.copied == budget.used == 0
+    assert "the machine has run short" in caplog.text
+
+
+def test_a_watch_that_failed_says_so_once_and_starts_again(backend, ledger, tmp_path, monkeypatch, caplog):
+    budget = aimdo.LockBudget(PLENTY)
+    with build(backend, tmp_path, budget) as model:
+        work(model, 0)
+        monkeypatch.setattr(budget, "pins", lambda: 1 // 0)
+        until(lambda: "could not give back" in caplog.text)
+        monkeypatch.setattr(budget, "pins", lambda: PLENTY)
+        work(model, 0)
+        monkeypatch.setattr(budget, "pins", lambda: model.page)
+        until(lambda: budget.used == model.page)
+    assert caplog.text.count("could not give back") == 1
+
+
+def test_only_the_files_own_pages_count_as_locked_in_files(backend, ledger, tmp_path):
+    page = small_page(backend)
+    # Every fifth block has no file, and an extent of a few bytes is always copied.
+    with Model(backend, tmp_path, [[page, 64]] * 5) as model:
+        model.step(0, range(5))
+        locker = model.pager.locker
+        locker.wait()
+        assert locker.locked_in_files == 4 * page * backend.locks_files
+        model.pager.unlock_sources()
+        assert locker.locked_in_files == 0
+
+
+def test_a_file_is_read_ahead_only_into_the_ram_that_the_working_model_leaves(
+    backend, ledger, tmp_path, monkeypatch
+):
+    page, reads, real = small_page(backend), [], file_calls.read
+    monkeypatch.setattr(aimdo.file_ahead, "_PART", page)
+    monkeypatch.setattr(file_calls, "shows_cache", lambda _: False)
+    budget = aimdo.LockBudget(PLENTY, ram=(BLOCKS + 3) * page)
+    (tmp_path / "next").write_bytes(bytes(8 * page))
+    file = MappedFile(tmp_path / "next")
+    with build(backend, tmp_path, budget) as model:
+        ahead = aimdo.FileAhead(file, file.address, file.size, budget)
+
+        def read(handle, target, position, size):
+            if handle == aimdo.files.reads_of(file)._cached:
+                reads.append((position, threading.current_thread() is threading.main_thread()))
+            return real(handle, target, position, size)
+
+        monkeypatch.setattr(file_calls, "read", read)
+        assert work(model, 0).ram_bytes == BLOCKS * page
+        ahead.locker.wait()
+        ahead.close()
+        assert reads == [(index * page, False) for index in range(3)] and budget.used == BLOCKS * page
