@@ -8,11 +8,12 @@ from typing import Any
 
 from .. import runtime
 from .host import safe_point, stock_pager
+from .host.web_server import has_prompts
 
 
 def _release(model: runtime.PagedModel) -> None:
     model.release("released on request")
-    model.pager.unlock_sources()
+    model.unlock_ram()
 
 
 # What each does to one of our models, and to one in the host's pager.
@@ -42,6 +43,21 @@ def submit(action: str, model_id: int) -> Future[None]:
     outcome = safe_point.submit(run)
     _last[model_id] = action, outcome
     return outcome
+
+
+def unlock_all_ram() -> None:
+    """For /free. The host unloads only the models on its list, and one that it has dropped keeps its RAM.
+
+    While a prompt runs, its models still need theirs, so those on the list are left to the host.
+    """
+    ids = [] if has_prompts() else [model.id for model in runtime.live_models()]
+
+    def run() -> None:
+        for model in filter(None, map(our_model, ids)):
+            model.unlock_ram()
+
+    if ids:
+        safe_point.submit(run)
 
 
 def last(model_id: int) -> dict[str, Any] | None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
+from .commands import unlock_all_ram
 from .files import InspectCheckpoint, SaveQuantizedModel
-from .host.web_server import add_prompt_hook
+from .host.web_server import add_free_hook, add_prompt_hook
 from .loaders import LoadQuantizedCheckpoint, LoadQuantizedCLIP, LoadQuantizedLTXEncoder, LoadQuantizedModel
 from .replay import ReplaySteps
 from .routes import add_routes
@@ -19,6 +20,7 @@ class PagedQuantExtension(ComfyExtension):
     async def on_load(self) -> None:
         add_routes()
         add_prompt_hook(on_prompt)
+        add_free_hook(unlock_all_ram)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [

@@ -12,6 +12,7 @@ from comfy_api.latest import io
 from .. import quant
 from ..runtime.quantizing import QUANTIZE_CHOICES
 from ..workflows import NO_FILE
+from . import read_ahead
 from .host import devices, folders, loading
 from .host.options import ATTENTION_MODES, LoadOptions
 from .titles import note_part
@@ -97,7 +98,8 @@ def _with_weight_dtype(options: LoadOptions, weight_dtype: str, path: Path) -> L
 
 def _load_clip(paths: list[Path], clip_type: str, device: str, options: dict[str, str]) -> io.NodeOutput:
     try:
-        clip = loading.load_clip(paths, clip_type, LoadOptions(**options))
+        with read_ahead.loading():
+            clip = loading.load_clip(paths, clip_type, LoadOptions(**options))
     except quant.UnsupportedFile as error:
         # That advice would lead in a circle, since an LTX checkpoint alone gives no encoder.
         if clip_type != "ltxv" or "LoadQuantizedCheckpoint" not in error.fix:
@@ -152,7 +154,8 @@ class LoadQuantizedModel(io.ComfyNode):
     @classmethod
     def execute(cls, unet_name: str, weight_dtype: str = "default", **options: str) -> io.NodeOutput:
         path = folders.model_path("diffusion_models", unet_name)
-        model = loading.load_model(path, _with_weight_dtype(LoadOptions(**options), weight_dtype, path))
+        with read_ahead.loading():
+            model = loading.load_model(path, _with_weight_dtype(LoadOptions(**options), weight_dtype, path))
         note_part(model)
         return io.NodeOutput(model)
 
@@ -296,7 +299,8 @@ class LoadQuantizedCheckpoint(io.ComfyNode):
     @classmethod
     def execute(cls, ckpt_name: str, **options: str) -> io.NodeOutput:
         path = folders.model_path("checkpoints", ckpt_name)
-        model, clip, vae = loading.load_checkpoint(path, LoadOptions(**options))
+        with read_ahead.loading():
+            model, clip, vae = loading.load_checkpoint(path, LoadOptions(**options))
         note_part(model)
         if clip is not None:
             note_part(clip.patcher)

@@ -9,7 +9,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from .. import quant
-from ..workflows import FILE_INPUTS, PAGED_LOADERS, STOCK_LOADERS, paged_inputs
+from ..workflows import FILE_INPUTS, PAGED_LOADERS, STOCK_LOADERS, paged_inputs, stand_in_for
 from . import loaders, switch
 from .host import devices, registered
 
@@ -18,11 +18,6 @@ _OTHER_CONTAINER = "PagedQuant reads only safetensors and GGUF files"
 log = logging.getLogger("paged_quant")
 # By the host's model, so that an entry lasts as long as the host's cache serves that model.
 _declined: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
-
-
-def stand_in_for(loader: str) -> str:
-    """Errors name a node's type, and this one reads as the user's own."""
-    return f"{loader} (PagedQuant)"
 
 
 def declined() -> list[dict[str, str]]:

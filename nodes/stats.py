@@ -54,11 +54,9 @@ def _our_entry(model: runtime.PagedModel) -> dict[str, Any]:
 
 def _ram_entry(ours: list[runtime.PagedModel]) -> dict[str, int]:
     available, total = system_ram()
-    lockers = [model.pager.locker for model in ours]
     # The system counts a file's pages as available even while they are locked.
-    in_files = sum(each.locked_bytes - each.locked_without_files for each in lockers if each.in_place)
-    free = max(0, available - in_files)
-    locked = min(sum(locker.locked_bytes for locker in lockers), total - free)
+    free = max(0, available - sum(model.locked_file_bytes for model in ours))
+    locked = min(sum(model.locked_bytes for model in ours), total - free)
     return {
         "total_bytes": total,
         "locked_bytes": locked,

@@ -5,10 +5,9 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from ..workflows import OTHER_LOADERS, PAGED_LOADERS, STOCK_LOADERS
+from ..workflows import OTHER_LOADERS, PAGED_LOADERS, STOCK_LOADERS, stand_in_for
 from . import switch
 from .host import registered
-from .stand_ins import stand_in_for
 
 Json = dict[str, Any]
 

@@ -7,6 +7,7 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -183,6 +184,51 @@ class PagedModel:
     def held_bytes(self) -> int:
         """All that the model has on the device."""
         return self.pager.vbar.loaded_size() + self.staging_bytes + self.adapter_bytes
+
+    @property
+    def page_and_ring_bytes(self) -> int:
+        return self.pager.vbar.loaded_size() + self.pager.ring_bytes
+
+    @property
+    def locked_bytes(self) -> int:
+        return self.pager.locker.locked_bytes
+
+    @property
+    def locked_file_bytes(self) -> int:
+        """The part of the locked RAM that is the files' own cached pages."""
+        return self.pager.locker.locked_in_files
+
+    @property
+    def paths(self) -> set[Path]:
+        return {file.path for file in self._files}
+
+    @property
+    def replays(self) -> bool:
+        return self.replayer.enabled
+
+    @property
+    def capturing(self) -> bool:
+        """Whether the step is being recorded as a CUDA graph."""
+        return self.replayer.capturing
+
+    def set_replay(self, enabled: bool) -> None:
+        self.replayer.enable(enabled)
+
+    def call_or_replay(self, function: Callable[..., torch.Tensor], *args: Any) -> torch.Tensor:
+        """In a step: calls `function`, or replays the graph that an earlier call like this one left."""
+        return self.replayer.call(function, *args)
+
+    def forget_graphs(self) -> None:
+        """For when something that a recorded step reads is about to move or change."""
+        self.replayer.reset()
+
+    def unlock_ram(self) -> None:
+        """Between steps: gives the locked RAM back, until the next step."""
+        self.pager.unlock_sources()
+
+    def wait_for_timings(self) -> None:
+        """Waits for the last step to end on the device, so that the statistics include it."""
+        self.pager.meter.collect(wait=True)
 
     def stats(self) -> dict[str, Any]:
         return stats.describe(self)

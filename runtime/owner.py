@@ -9,7 +9,6 @@ import torch
 
 from .. import aimdo
 from .budget import Surroundings
-from .replay import Replayer
 
 
 class Owner(Protocol):
@@ -20,10 +19,14 @@ class Owner(Protocol):
     matmul: str
     kernels: str
     pager: aimdo.Pager
-    replayer: Replayer
     surroundings: Surroundings
     active: bool
     stepping: bool
+
+    @property
+    def capturing(self) -> bool: ...
+
+    def forget_graphs(self) -> None: ...
 
     def step(self, *, whole: bool) -> AbstractContextManager[None]: ...
 

@@ -8,6 +8,7 @@ from .loaders import (
     PAGED_LOADERS,
     STOCK_LOADERS,
     paged_inputs,
+    stand_in_for,
 )
 from .swap import NoWorkflow, Swapped, WorkflowError, swap_loaders
 
@@ -22,5 +23,6 @@ __all__ = [
     "Swapped",
     "WorkflowError",
     "paged_inputs",
+    "stand_in_for",
     "swap_loaders",
 ]

@@ -75,6 +75,11 @@ OTHER_PAGED_NODES = (
 )
 
 
+def stand_in_for(loader: str) -> str:
+    """The type of the node that the switch runs instead. Errors name it, so it begins with the user's own."""
+    return f"{loader} (PagedQuant)"
+
+
 class Stays(Exception):
     """A node cannot be swapped. The message is a clause that says why."""
 

@@ -129,7 +129,7 @@ class Binding:
             for name in missing:
                 self._clear(name)
             paged.follow_sources()
-            paged.pager.unlock_sources()
+            paged.unlock_ram()
         for name in missing:
             comfy.model_management.throw_exception_if_processing_interrupted()
             patch = paged.with_room(functools.partial(self._head_patch, name, heads[name], ways[name]))

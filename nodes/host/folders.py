@@ -28,13 +28,21 @@ def model_path(folder: str, name: str) -> Path:
     return Path(path)
 
 
-def file_identity(folder: str, name: str) -> list[tuple[int, int, int] | None] | None:
-    """Changes when a file of the model does, so that the host's cache does not serve the old model."""
+def model_files(folder: str, name: str) -> list[Path]:
+    """The file, or all the shards that it stands for. It is empty for a model that cannot be found."""
     try:
         path = model_path(folder, name)
-        files = shards.indexed_shards(path) if shards.is_index(path) else shards.other_shards(path, ())
+        return shards.indexed_shards(path) if shards.is_index(path) else shards.other_shards(path, ())
     except (OSError, CheckpointError):
+        return []
+
+
+def file_identity(folder: str, name: str) -> list[tuple[int, int, int] | None] | None:
+    """Changes when a file of the model does, so that the host's cache does not serve the old model."""
+    files = model_files(folder, name)
+    if not files:
         return None
+    path = files[0]
     if folder == "text_encoders" and path.suffix.lower() == ".gguf":  # its vision tower may lie beside it
         files += sorted(file for file in path.parent.iterdir() if "mmproj" in file.name.lower())
     return [identity(file) for file in files]

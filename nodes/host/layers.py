@@ -162,7 +162,7 @@ class Paged(nn.Module):
         paged = all(slot.is_the_files for slot in self._slots.values())
         if not paged and self._view is not None:
             log.info("PagedQuant: another pack has changed %s, which now runs unpaged.", layer.name)
-            layer.model.replayer.reset()
+            layer.model.forget_graphs()
         # Past nn.Module, which would register two more parameters.
         vars(self).update(_view=parameters["weight"] if paged else None, _bias_view=parameters.get("bias"))
 
@@ -207,7 +207,7 @@ class Paged(nn.Module):
         if parameters["weight"] is self._view and parameters.get("bias") is self._bias_view:
             return True
         self._notice_assignments()
-        if self.layer is not None and self.layer.model.replayer.capturing:
+        if self.layer is not None and self.layer.model.capturing:
             # A graph would not see the next write. The replayer gives this as its reason for stepping aside.
             raise RuntimeError(f"another pack has changed {self.layer.name}")
         return False

@@ -132,6 +132,7 @@ def has_company(device: torch.device) -> bool:
 
 
 def adopt_entry(model: torch.nn.Module) -> None:
+    """Called as a model sets to work, because the host lists it only after its load, and gives no notice."""
     for entry in management.current_loaded_models:
         if type(entry) is management.LoadedModel and getattr(entry.model, "model", None) is model:
             entry.__class__ = PagedEntry

@@ -67,9 +67,6 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
         return self.paging.unpaged_bytes + self.paged.held_bytes
 
     def loaded_size(self) -> int:
-        adopt_entry(
-            self.model
-        )  # the host asks this before each unload, and gives no other notice of its entry
         return int(min(super().loaded_size(), self.paging.unpaged_bytes)) + self.paged.held_bytes
 
     def get_free_memory(self, device: torch.device) -> int:
@@ -81,10 +78,7 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
         free = int(super().get_free_memory(device))
         if self.paged.stepping:
             return free
-        held = sum(
-            model.pager.vbar.loaded_size() + model.pager.ring_bytes
-            for model in arbiter_of(device).lowest_first()
-        )
+        held = sum(model.page_and_ring_bytes for model in arbiter_of(device).lowest_first())
         return min(free + held, _BATCH_BUDGET)
 
     def _load_list(self, *args: Any, **kwargs: Any) -> list[Any]:
@@ -102,8 +96,8 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
             raise
         return self.loaded_size() - before
 
+    @safe_point.working()
     def _load(self, device_to: torch.device, extra_memory: float, *args: Any, **kwargs: Any) -> None:
-        safe_point.drain()
         paging, paged = self.paging, self.paged
         paged.check_files()
         if device_to != paged.device:
@@ -125,7 +119,7 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
         paged.prioritize()
 
     def load(self, *args: Any, **kwargs: Any) -> None:
-        self.paged.replayer.reset()  # the host is about to move its weights
+        self.paged.forget_graphs()  # the host is about to move its weights
         super().load(*args, **kwargs)
         self._bind()
 
@@ -138,7 +132,7 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
             and self.paging.unpaged_bytes > _ALWAYS_RESIDENT
             and not self.paged.stepping
         ):
-            self.paged.replayer.reset()
+            self.paged.forget_graphs()
             freed += super().partially_unload(device_to, memory_to_free - freed, *args, **kwargs)
         return freed
 
@@ -166,13 +160,14 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
                 "apply, as with the stock loader. Load the file with a second loader node.",
                 self.paged.name,
             )
+        adopt_entry(self.model)
         super().pre_run(*args, **kwargs)
 
     def cleanup(self, *args: Any, **kwargs: Any) -> None:
         """The host calls this after sampling."""
-        self.paged.pager.meter.collect(wait=True)  # so that the statistics include the last step
+        self.paged.wait_for_timings()
         if self._reads_foreign_tensors():
-            self.paged.replayer.reset()
+            self.paged.forget_graphs()
         super().cleanup(*args, **kwargs)
 
     def _reads_foreign_tensors(self) -> bool:
@@ -234,7 +229,7 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
         paging = self.paging
         if not self._is_bound():
             paging.bound = weakref.ref(self)
-            self.paged.replayer.enable(bool(self.attachments.get(REPLAY)))
+            self.paged.set_replay(bool(self.attachments.get(REPLAY)))
         self.paged.set_limits(self.attachments.get(LIMITS) or Limits())
         hooked = self.get_combined_hook_patches(self.current_hooks)
 

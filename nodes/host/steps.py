@@ -22,6 +22,7 @@ from ...runtime import PagedModel
 from ...runtime.modules import input_shape, wrap_method
 from . import logits, safe_point
 from .blocks.fusion import Fusion
+from .memory import adopt_entry
 
 _LARGEST_PINNED_INPUT = 64 << 20
 
@@ -56,8 +57,9 @@ def _settle_attention(device: torch.device) -> None:
             torch._fused_sdp_choice(query, query, query)
 
 
+@safe_point.working()
 def _encoder_step(model: Any, encode: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    safe_point.drain()
+    adopt_entry(model)
     paged: PagedModel = model.paging.paged
     tokens = args[0] if args else None
     batches = tokens.values() if isinstance(tokens, dict) else [tokens]
@@ -83,6 +85,7 @@ def _upload(value: Any, device: torch.device) -> Any:
     return value.pin_memory().to(device, non_blocking=True)
 
 
+@safe_point.working()
 def _diffusion_step(
     fusion: Fusion,
     model: Any,
@@ -96,11 +99,11 @@ def _diffusion_step(
     transformer_options: dict[str, Any] | None = None,
     **conditioning: Any,
 ) -> Tensor:
-    safe_point.drain()
     if model.paging.bound is None and model.current_patcher is not None:
         # Something has unloaded the model in mid-sampling, and its patches with it.
         in_use = comfy.model_management.loaded_models(only_currently_used=True)
         comfy.model_management.load_models_gpu([model.current_patcher, *in_use])
+    adopt_entry(model)
     paged: PagedModel = model.paging.paged
     options = transformer_options or {}
     # A prompt's identifiers are new every time, and a replayed step runs no code that could read them.
@@ -110,7 +113,7 @@ def _diffusion_step(
     def forward(
         inputs: list[Any], own_options: dict[str, Any], keywords: dict[str, Any], _key: str
     ) -> Tensor:
-        given = options | own_options if paged.replayer.capturing else options
+        given = options | own_options if paged.capturing else options
         with fusion.step(options, model.get_dtype_inference()), attention.attempt(given) as with_attention:
             return apply_model(*inputs, with_attention, **keywords)
 
@@ -119,7 +122,7 @@ def _diffusion_step(
         own_control = control and {key: copy.copy(value) for key, value in control.items()}
         inputs = [x, t, _upload(c_concat, x.device), _upload(c_crossattn, x.device), own_control]
         keywords = {key: _upload(value, x.device) for key, value in conditioning.items()}
-        return paged.replayer.call(forward, inputs, stable, keywords, attention.replay_key())
+        return paged.call_or_replay(forward, inputs, stable, keywords, attention.replay_key())
 
     shape = input_shape(x, c_concat, c_crossattn, control, conditioning)
     result = paged.run(attempt, shape, int(model.memory_required(x.shape)))

@@ -151,8 +151,8 @@ def _on_load(patcher: Any, *_: Any) -> None:
 
 
 def _before_step(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    safe_point.drain()
-    return step(*args, **kwargs)
+    with safe_point.working():
+        return step(*args, **kwargs)
 
 
 def _apply_cap_and_floor(vbar: Any, limits: Limits) -> None:

@@ -11,7 +11,7 @@ from aiohttp import web
 def _server() -> Any:
     from server import PromptServer
 
-    return PromptServer.instance
+    return getattr(PromptServer, "instance", None)
 
 
 def route_table() -> web.RouteTableDef:
@@ -24,6 +24,18 @@ def add_prompt_hook(hook: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
     _server().add_on_prompt_handler(hook)
 
 
+def add_free_hook(hook: Callable[[], None]) -> None:
+    """The hook is called when the host has accepted a request to unload its models."""
+
+    async def on_answer(request: web.Request, response: web.StreamResponse) -> None:
+        if request.method == "POST" and request.path in ("/free", "/api/free") and response.status == 200:
+            asked = await request.json()
+            if asked.get("unload_models") or asked.get("free_memory"):
+                hook()
+
+    _server().app.on_response_prepare.append(on_answer)
+
+
 def broadcast(event: str, data: dict[str, Any]) -> None:
     _server().send_sync(event, data)
 
@@ -31,3 +43,9 @@ def broadcast(event: str, data: dict[str, Any]) -> None:
 def has_prompts() -> bool:
     """Whether one is running or waiting."""
     return bool(_server().prompt_queue.get_tasks_remaining())
+
+
+def running_prompt(prompt_id: str) -> tuple[dict[str, Any], list[str]]:
+    """Its nodes and the ids of its outputs. Both are empty in a program that runs prompts with no server."""
+    running = _server().prompt_queue.get_current_queue_volatile()[0] if _server() else []
+    return next(((item[2], list(item[4])) for item in running if item[1] == prompt_id), ({}, []))

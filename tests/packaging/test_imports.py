@@ -114,3 +114,13 @@ def test_loading_the_pack_is_cheap_and_leaves_cuda_alone(comfy_path, tmp_path):
     assert libraries <= {"PIL", "comfy", "comfy_api"}, report["new_modules"]
     assert not report["cuda"]
     assert report["new_threads"] == 0
+
+
+def test_nodes_talk_to_a_model_and_not_to_its_parts():
+    wrong = [
+        f"{path.relative_to(ROOT)}:{node.lineno}"
+        for path in (ROOT / "nodes").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Attribute) and node.attr in ("pager", "replayer")
+    ]
+    assert wrong == []

@@ -107,7 +107,7 @@ class Step:
 
     def replay_key(self) -> str:
         """Differs wherever the kernels could, and never comes twice for a step that checks."""
-        if self._rules is None or not self._attention._paged.replayer.enabled:
+        if self._rules is None or not self._attention._paged.replays:
             return ""
         text, settled = verdicts.summary(self._batch)
         return text if settled else f"{text} {self._attention._unrepeatable_steps}"
