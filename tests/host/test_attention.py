@@ -257,6 +257,9 @@ def test_a_guider_that_the_host_has_cached_is_checked_again(host, checks):
 def test_items_are_judged_and_served_apart_however_they_are_batched(host, checks):
     name, size = host.flux_file("fp8"), replace(WIDE, cfg=2.0, batch=2)
     troubles, results = [{"what": "sharp", "block": 1, "conds": [1]}], []
+    # Batching alone moves an 8-bit picture as much as int8 in one layer does, so exact items are marked.
+    for method in ("on_host", "items_on_host"):
+        probe(host, "ProbeWrapHost", function=f"{PACKAGE}.calls:Call.{method}")
     for needs_mib, batches in ((100, 1), (1000, 2)):
         probe(host, "ProbeFreeMemory", free_mib=4000, needs_mib=needs_mib)
         in_int8 = counter(host, ".quant.attention.plan:Int8Attention.quantize")
@@ -266,7 +269,7 @@ def test_items_are_judged_and_served_apart_however_they_are_batched(host, checks
         assert in_int8() == 2 * batches * LAYERS - (batches - 1)
     assert reasons(name, results[0]) == reasons(name, results[1]) == exact_in(1)
     forced = troubled(host, name, troubles, size, attention="int8")
-    assert error(results[0].tensor, results[1].tensor) < error(forced.tensor, results[1].tensor)
+    assert 2 * error(results[0].tensor, results[1].tensor) < error(forced.tensor, results[1].tensor)
 
 
 def test_a_skipped_block_lends_its_verdict_to_no_other(host, checks):
