@@ -6,6 +6,7 @@ COMFYUI_ARGS adds to its command line, as in COMFYUI_ARGS=--disable-dynamic-vram
 import os
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +28,8 @@ def testbed(comfy_path, tmp_path_factory):
 def shared_host(testbed):
     args = shlex.split(os.environ.get("COMFYUI_ARGS", ""))
     server = testbed.server("shared", args=args, env=testbed.small_pages)
+    if not testbed.on_gpu:
+        shutil.copy(Path(__file__).parents[1] / "cpu_savings.py", server.base / "custom_nodes")
     server.start()
     try:
         host = Host(testbed, server)

@@ -47,7 +47,8 @@ def cpu_server(harness, comfy_path, models, tmp_path_factory):
     # Small pages, so that a 10 MB model has a grid to look at.
     env = {"PAGED_QUANT_PAGE_SIZE": "65536"}
     server = harness.Server(comfy_path, base, models.root, cpu=True, env=env)
-    shutil.copy(Path(__file__).with_name("probes.py"), base / "custom_nodes")
+    for nodes in (Path(__file__).with_name("probes.py"), Path(__file__).parents[1] / "cpu_savings.py"):
+        shutil.copy(nodes, base / "custom_nodes")
     with server:
         yield server
 
