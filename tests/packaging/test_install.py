@@ -75,7 +75,7 @@ def pip(scripts, *arguments):
 
 
 def shipped_files(clone):
-    return {"__init__.py", *run("git", "ls-files", *SHIPPED, cwd=clone).splitlines()}
+    return {"__init__.py", "__main__.py", *run("git", "ls-files", *SHIPPED, cwd=clone).splitlines()}
 
 
 def assert_demo_runs(scripts, tmp_path):
@@ -86,6 +86,7 @@ def assert_demo_runs(scripts, tmp_path):
     assert "resident" in run(scripts / "paged-quant", "demo", cwd=tmp_path, **offline)
 
 
+@pytest.mark.slow
 def test_wheel_holds_every_source_file_and_runs_the_demo(clone, scripts, tmp_path):
     source = shutil.copytree(clone, tmp_path / "source" / clone.name)
     pip(scripts, "wheel", *OFFLINE, "--no-deps", "--wheel-dir", tmp_path, source)
@@ -97,6 +98,7 @@ def test_wheel_holds_every_source_file_and_runs_the_demo(clone, scripts, tmp_pat
     assert_demo_runs(scripts, tmp_path)
 
 
+@pytest.mark.slow
 def test_git_url_installs_and_runs_the_demo(clone, scripts, tmp_path):
     pip(scripts, "install", *OFFLINE, f"git+{clone.as_uri()}")
     assert_demo_runs(scripts, tmp_path)
@@ -125,17 +127,22 @@ def test_requirements_match_the_wheels_and_cannot_reach_torch_or_kitchen():
 
 
 @pytest.mark.comfy
-def test_installed_as_the_manager_does_it_the_nodes_load(clone, scripts, comfy_path, tmp_path):
-    from paged_quant.benchmarks.harness import Server
+def test_installed_as_the_manager_does_it_the_nodes_load_and_sample(clone, scripts, comfy_path, tmp_path):
+    """The manager clones the repository, and hands pip the lines of requirements.txt as arguments."""
+    from paged_quant.benchmarks.harness import Graph, ModelFolder, Sampling, Server, newest_entry
 
+    run("git", "clone", "--recursive", clone.as_uri(), clone.name, cwd=tmp_path)
+    pack = tmp_path / clone.name
+    lines = [line.split("#")[0].strip() for line in (pack / "requirements.txt").read_text().splitlines()]
     before = pip(scripts, "freeze")
-    pip(scripts, "install", "--no-index", "-r", clone / "requirements.txt")
+    pip(scripts, "install", "--no-index", *filter(None, lines))
     assert "torch==" in before
     assert pip(scripts, "freeze") == before
 
-    (tmp_path / "models").mkdir()
-    options = {"cpu": True, "pack": clone, "env": {"PAGED_QUANT_TAKE_OVER": "1"}}
-    with Server(comfy_path, tmp_path / "server", tmp_path / "models", **options) as server:
+    models = ModelFolder(comfy_path, tmp_path / "models")
+    name = models.model("flux_tiny", "fp8")
+    options = {"cpu": True, "pack": pack, "env": {"PAGED_QUANT_TAKE_OVER": "1"}}
+    with Server(comfy_path, tmp_path / "server", models.root, **options) as server:
         ours = {
             name for name, node in server.get("/object_info").items() if node["category"] == "paged_quant"
         }
@@ -144,6 +151,12 @@ def test_installed_as_the_manager_does_it_the_nodes_load(clone, scripts, comfy_p
         assert sorted(server.get("/workflow_templates")[clone.name]) == sorted(NAMES.values())
         assert server.get("/paged_quant/switch")["take_over"]
         assert server.stats()["models"] == []
+
+        graph = Graph()
+        graph.record(graph.sample(graph.model(name, paged=False), Sampling(steps=1)))
+        assert server.run(graph).tensor.isfinite().all()
+        entry = newest_entry(server.stats(), name)
+        assert entry["owner"] == "paged_quant" and entry["bytes_loaded"] > 0
 
 
 @pytest.mark.skipif(importlib.util.find_spec("comfy_cli") is None, reason="needs comfy-cli")
