@@ -1,6 +1,7 @@
 """Steps under comfy-aimdo's real allocation graph. Put a release that has one first on PYTHONPATH."""
 
 import importlib.util
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 from paged_quant.benchmarks.harness import SAMPLING, TINY_MODELS, Graph, write_adapter
 from paged_quant.tests.host.support import Host, assert_same_bits
+from paged_quant.tests.host.test_blocks import probe
 
 pytestmark = pytest.mark.comfy
 
@@ -83,3 +85,19 @@ def test_a_step_leaves_no_tensor_to_the_collector(host, architecture):
     name, size = host.models.model(architecture, "fp8"), replace(SAMPLING[architecture], steps=1)
     host.latent(name, size=size, attention="int8")  # the blocks' trials run on tensors of their own
     host.run(lambda graph: graph.add("ProbeNoGarbage", model=graph.model(name, attention="int8")), size)
+
+
+@pytest.mark.usefixtures("emptied")
+def test_a_model_that_places_a_cache_is_not_told_that_its_pages_are_free(host):
+    """Qwen-Image 2.1 asks inside its step. The sampler asks between steps, when the pages can give way."""
+    name, free, seen = host.flux_file(), 500 << 20, len(host.server.log())
+    probe(host, "ProbeFreeMemory", free_mib=free >> 20, needs_mib=1)
+    try:
+        result = host.run(lambda graph: graph.add("ProbeLogFreeMemory", model=graph.model(name)))
+    finally:
+        probe(host, "ProbeRestore")
+    found = re.findall(r"Probe: (\d+) bytes are free (\w+)", host.server.log()[seen:])
+    last = {place: int(size) for size, place in found}
+    pages = host.entry(name, result)["resident_bytes"]
+    assert pages > 0
+    assert last == {"before": free + pages, "inside": free}

@@ -87,6 +87,28 @@ class ProbeShortageInStep(Probe):
         return (clone,)
 
 
+class ProbeLogFreeMemory(Probe):
+    """Logs what the patcher calls free, before each call of Flux and inside it."""
+
+    INPUTS = {"model": MODEL}
+    RETURN_TYPES = ("MODEL",)
+
+    def run(self, model: Any) -> tuple[Any]:
+        def noting(place: str, value: Any) -> Any:
+            logging.info(
+                "Probe: %d bytes are free %s the step", model.get_free_memory(model.load_device), place
+            )
+            return value
+
+        def call(apply_model: Any, given: dict[str, Any]) -> Any:
+            return noting("before", apply_model)(given["input"], given["timestep"], **given["c"])
+
+        clone = model.clone()
+        clone.set_model_unet_function_wrapper(call)
+        clone.set_model_post_input_patch(partial(noting, "inside"))
+        return (clone,)
+
+
 class ProbeShortageAtLoad(Probe):
     INPUTS = {"model": MODEL}
     RETURN_TYPES = ("MODEL",)
