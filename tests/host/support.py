@@ -8,15 +8,13 @@ import pytest
 import safetensors.torch
 import torch
 
+from paged_quant import quant
 from paged_quant.benchmarks.harness import Graph, Sampling, newest_entry, write_adapter
 
 GIB = 2**30
 PICTURE = Sampling(96, 96)
 TEXT = "a lighthouse on a cliff at dusk"
 RESIDENT, PINNED = 1, 2
-# A LoRA strength that changes each weight by an eighth. At 1, the patched model itself amplifies
-# the file's error by some 15%, with exact arithmetic too. Stock's requantizing adds 70% or more at either.
-MILD = 0.5
 
 
 def error(value, reference):
@@ -51,7 +49,7 @@ class Host:
         self.on_gpu = testbed.on_gpu
         # Two right results differ by rounding: the host computes in 16 bits on a GPU, and in 32 on the CPU.
         self.rounding = 2e-2 if self.on_gpu else 1e-4
-        self._stock_latents = {}
+        self._stock_latents, self._unpacked = {}, {}
 
     def flux_file(self, format="bf16", seed=0):
         return self.models.model(self.flux, format, seed)
@@ -89,6 +87,19 @@ class Host:
         """An fp8 model's weights in the type that stock computes in: its hooks fail on any other."""
         dtype = on_gpu if self.on_gpu else torch.float32
         return self.save({key: tensor.to(dtype) for key, tensor in decoded_fp8(self.tensors(name)).items()})
+
+    def unpacked_copy(self, name):
+        """The same for any format, by the decoders that tests/quant holds against comfy-kitchen's."""
+        if name not in self._unpacked:
+            dtype = torch.bfloat16 if self.on_gpu else torch.float32
+            entries = quant.open_checkpoint(self.path(name)).entries
+            self._unpacked[name] = self.save(
+                {
+                    key: entry.to(dtype, copy=True) if torch.is_tensor(entry) else entry.dequantize(dtype)
+                    for key, entry in entries.items()
+                }
+            )
+        return self._unpacked[name]
 
     def half_of(self, name):
         """A watermark, in GiB, that leaves about half of a file to stream."""

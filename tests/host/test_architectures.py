@@ -4,7 +4,7 @@ import pytest
 import safetensors.torch
 
 from paged_quant.benchmarks.harness import Graph, Sampling, write_adapter
-from paged_quant.tests.host.support import MILD, TEXT, assert_same_bits, decoded_fp8, error
+from paged_quant.tests.host.support import TEXT, assert_same_bits, decoded_fp8, error
 
 pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("emptied")]
 
@@ -45,12 +45,13 @@ def test_convolutions_are_paged(host):
 def test_quantized_wan_whose_feed_forward_reads_weights_without_calling_the_layer(host, format):
     host.skip_unless_stock_reads(format)
     name, bf16 = host.models.model("wan_tiny", format), host.models.model("wan_tiny")
-    loras = [(write_adapter(host.models, "wan_tiny"), MILD)]
+    loras = [write_adapter(host.models, "wan_tiny")]
     stock = error(host.stock_latent(name, size=VIDEO), host.stock_latent(bf16, size=VIDEO))
     plain = error(host.latent(name, size=VIDEO), host.stock_latent(bf16, size=VIDEO))
-    patched = host.latent(name, size=VIDEO, loras=loras)
     assert plain <= 1.25 * stock
-    assert error(patched, host.stock_latent(bf16, size=VIDEO, loras=loras)) <= 1.15 * plain
+    merged = host.stock_latent(host.unpacked_copy(name), size=VIDEO, loras=loras)
+    host.assert_matches(host.latent(name, size=VIDEO, loras=loras, matmul="exact"), merged)
+    patched = host.latent(name, size=VIDEO, loras=loras)
     assert_same_bits(host.latent(name, size=VIDEO, loras=loras, watermark=0), patched)
 
 

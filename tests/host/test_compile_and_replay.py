@@ -50,7 +50,7 @@ def test_replay_gives_the_eager_bits_through_every_change(host, format):
         (0, 0.5, replace(LONG, width=64)),
     ]
     replays = 0
-    for watermark, strength, size in changes if host.on_gpu else changes[-1:]:
+    for watermark, strength, size in changes if host.on_gpu or format == "fp8" else changes[-1:]:
 
         def replayed(graph, watermark=watermark, strength=strength):
             model = graph.watermark(graph.lora(graph.model(name), lora, strength), watermark)
@@ -63,5 +63,7 @@ def test_replay_gives_the_eager_bits_through_every_change(host, format):
             assert replay["replays"] > replays
             replays = replay["replays"]
         else:
-            assert replay["disabled"]
-        assert_same_bits(result.tensor, host.latent(name, loras=[(lora, strength)], size=size))
+            assert replay == {"replays": 0, "captures": 0, "disabled": "it needs a CUDA device"}
+        eager = host.result(name, loras=[(lora, strength)], size=size)
+        assert_same_bits(result.tensor, eager.tensor)
+        assert host.entry(name, eager)["replay"] is None, "the node has reached a clone that it is not on"

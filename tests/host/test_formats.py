@@ -58,33 +58,6 @@ def test_same_bits_at_every_watermark(host, format):
         streamed = entry["bytes_streamed"]
 
 
-@pytest.mark.parametrize("format", ["fp8", "int8_convrot", "nvfp4", "mxfp8"])
-def test_matmul_modes_trade_little_accuracy(host, format):
-    name = host.flux_file(format)
-    errors = {mode: error_against_bf16(host, host.latent(name, matmul=mode)) for mode in ("exact", "auto")}
-    fast = host.latent(name, matmul="fast")
-    print(format, errors, error_against_bf16(host, fast))
-    assert errors["exact"] <= 1.1 * errors["auto"]
-    assert error_against_bf16(host, fast) <= 2 * errors["exact"]
-    assert_same_bits(host.latent(name, matmul="fast", watermark=0), fast)
-
-
-@pytest.mark.gpu
-def test_fast_takes_a_float_model_through_int8_as_a_conversion_would(host):
-    name = host.flux_file()
-    fast, converted = host.latent(name, matmul="fast"), host.latent(name, quantize="int8_convrot")
-    assert error(fast, host.latent(name, matmul="exact")) > 0
-    assert error_against_bf16(host, fast) <= 1.25 * error_against_bf16(host, converted)
-    assert_same_bits(host.latent(name, matmul="fast", watermark=0), fast)
-
-
-@pytest.mark.parametrize("kernels", ["kitchen", "native", "torch"])
-def test_every_choice_of_kernels_is_as_accurate(host, kernels):
-    name = host.flux_file("fp8+int8_convrot+nvfp4+mxfp8")
-    chosen, automatic = host.latent(name, kernels=kernels), host.latent(name)
-    assert error_against_bf16(host, chosen) <= 1.25 * error_against_bf16(host, automatic)
-
-
 @pytest.mark.parametrize("format", WRITABLE)
 def test_quantizing_on_load_is_as_good_as_a_quantized_file(host, format):
     name = host.flux_file()

@@ -3,19 +3,18 @@
 import pytest
 
 from paged_quant.benchmarks.harness import FORMATS, Graph
-from paged_quant.tests.host.support import MILD, PICTURE, assert_same_bits, error
+from paged_quant.tests.host.support import PICTURE, assert_same_bits, error
 
 pytestmark = pytest.mark.comfy
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_lora_adds_no_error(host, format):
-    name, bf16, loras = host.flux_file(format), host.flux_file(), [(host.adapter(), MILD)]
-    plain = error(host.latent(name), host.stock_latent(bf16))
-    patched = error(host.latent(name, loras=loras), host.stock_latent(bf16, loras=loras))
-    print(f"{format}: {plain:.2%} without a LoRA, {patched:.2%} with")
-    assert error(host.stock_latent(bf16, loras=loras), host.stock_latent(bf16)) > 1.5 * plain
-    assert patched <= 1.15 * plain
+    """The reference is stock's merge into the decoded weights. test_matmul_modes.py rounds the inputs too."""
+    name, loras = host.flux_file(format), [host.adapter()]
+    decoded = host.unpacked_copy(name)
+    ours, merged = host.latent(name, loras=loras, matmul="exact"), host.stock_latent(decoded, loras=loras)
+    host.assert_matches(ours, merged, without=host.stock_latent(decoded))
 
 
 @pytest.mark.parametrize("format", ["bf16", *FORMATS])
