@@ -141,12 +141,17 @@ class LazyWeight(Guarded):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
+def moved_to(packed: PackedWeight, device: torch.device, copy: bool = False) -> PackedWeight:
+    """What lies in a file is read, since touching the mapping of a shortened file would end the process."""
+    moved = {}
+    for name, tensor in packed.tensors.items():
+        values = tensor if packed.source is None else packed.source.read(tensor)
+        moved[name] = values.to(device, copy=copy and values is tensor)
+    return packed.with_tensors(moved)
+
+
 def decode_from_ram(packed: PackedWeight, device: torch.device, dtype: torch.dtype) -> Tensor:
     """A new tensor, which the caller may change. The packed bytes travel, not the decoded ones."""
     if packed.source is not None:
         packed.source.check_unchanged()
-    moved = {}
-    for name, tensor in packed.tensors.items():
-        values = tensor if packed.source is None else packed.source.read(tensor)
-        moved[name] = values.to(device, copy=packed.is_plain and values is tensor)
-    return packed.with_tensors(moved).dequantize(dtype)
+    return moved_to(packed, device, copy=packed.is_plain).dequantize(dtype)

@@ -12,11 +12,11 @@ from .. import quant
 from ..aimdo.ram import system_ram
 from .adapters import LayerPatch, Merge
 from .layer import PagedLayer
-from .lazy import decode_from_ram
+from .lazy import decode_from_ram, moved_to
 
 _ROW_SCALED = ("int8_tensorwise", "float8_e4m3fn", "float8_e5m2")
 _MERGED_FORMAT = "int8_convrot"
-# As much as ComfyUI pins for its own models on Windows.
+# Merged weights may take as much of the RAM as ComfyUI pins for its own models on Windows.
 _SHARE_OF_RAM = 0.4
 # Rounding to the nearest code must keep this much of a change.
 _LEAST_KEPT = 0.95
@@ -27,7 +27,7 @@ def file_values(layer: PagedLayer) -> Tensor:
     weight, model = layer.weight, layer.model
     if weight.is_plain:
         return decode_from_ram(weight, model.device, torch.float32)
-    return _values(layer, weight.with_tensors({k: t.to(model.device) for k, t in weight.tensors.items()}))
+    return _values(layer, moved_to(weight, model.device))
 
 
 def fold_scales(weight: quant.PackedWeight, patch: LayerPatch) -> LayerPatch:
@@ -43,7 +43,7 @@ def fold_scales(weight: quant.PackedWeight, patch: LayerPatch) -> LayerPatch:
 
 
 def room_for_merged() -> int:
-    """It goes by all the RAM and not by what is free, so that no earlier prompt can change the arithmetic."""
+    """It ignores how much RAM is free, since an earlier prompt could otherwise change the arithmetic."""
     return int(system_ram()[1] * _SHARE_OF_RAM)
 
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from paged_quant import quant
+from paged_quant import aimdo, quant, runtime
 from paged_quant.runtime.lazy import decode_from_ram
+from paged_quant.runtime.merged import file_values
 
 
 @pytest.fixture
@@ -27,3 +28,18 @@ def test_a_file_that_is_shortened_just_after_its_check_is_an_error(stored, devic
     monkeypatch.setattr(stored.source, "check_unchanged", lambda: os.truncate(stored.source.path, 0))
     with pytest.raises(quant.CheckpointError, match=r"floats\.safetensors.*changed on disk"):
         decode_from_ram(stored, device, torch.float32)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows lets nobody change a mapped file")
+def test_a_file_that_is_shortened_during_a_merge_is_an_error(tmp_path, device):
+    path = tmp_path / "packed.safetensors"
+    save_file(quant.quantize(torch.ones(256, 256), "float8_e4m3fn").state_dict("layer."), path)
+    layer = runtime.PagedLayer("layer", quant.open_checkpoint(path).entries["layer.weight"], None, "linear")
+    surroundings = runtime.Surroundings()
+    surroundings.lock_budget = aimdo.LockBudget(0)
+    model = runtime.PagedModel("model", [layer], device, torch.float32, surroundings=surroundings)
+    assert torch.allclose(file_values(layer), torch.ones((), device=device))
+    os.truncate(path, 0)
+    with pytest.raises(quant.CheckpointError, match="changed on disk"):
+        file_values(layer)
+    model.close()
