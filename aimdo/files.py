@@ -26,7 +26,7 @@ class OpenFile(Protocol):
 
 
 class FileReads:
-    """It has handles of its own, so that a read that is under way outlasts the file's owner."""
+    """Reads one file through handles of its own, so that a read may outlast the file's owner."""
 
     def __init__(self, file: OpenFile) -> None:
         self._path = file.path
@@ -61,7 +61,7 @@ class FileReads:
                 )
             except OSError as error:
                 self.read(target, position, size)
-                # So the disk is sound, and it is the file system or the target that refuses direct reads.
+                # The ordinary read worked, so it is the file system or the target that refuses direct ones.
                 log.info("PagedQuant reads %s through the system's cache: %s.", self._path, error)
                 self._direct = None
         else:
@@ -89,7 +89,8 @@ class FileReads:
         return ReadError(f"{self._path} could not be read ({error.strerror}). Check its disk, and run again.")
 
 
-# By id, so that a file need not be hashable. The extents that keep an entry alive keep its file alive too.
+# The key is an id, so that a file need not be hashable. No id is reused too early, because the extents that
+# keep an entry alive keep its file alive too.
 _opened: weakref.WeakValueDictionary[int, FileReads] = weakref.WeakValueDictionary()
 
 

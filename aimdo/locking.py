@@ -25,6 +25,7 @@ log = logging.getLogger("paged_quant")
 
 # An extent has two neighbours in its file, so one of three views is free of both.
 _VIEWS_PER_FILE = 3
+# An extent below this size may share a page with any number of others, so it is copied.
 _TINY = 2 * mmap.PAGESIZE
 _READ_AT_ONCE = 4 << 20
 # Most of a copy's time goes to the system clearing fresh pages, which several threads do side by side.
@@ -64,6 +65,7 @@ class Locker:
         self._budget = budget
         self.in_place = backend.locks_files
         self._views: dict[OpenFile, list[_FileView]] = {}
+        #: The locked extents, each with the call that unlocks it.
         self._undo: dict[Extent, Callable[[], None]] = {}
         self._in_files: set[Extent] = set()
         #: Where this locker last put each extent, as far as the system's cache goes.
@@ -72,7 +74,9 @@ class Locker:
         self._thread: threading.Thread | None = None
         self._stopping = False
         self._closed = False
-        self._guard = threading.RLock()  # the collector and the watch on RAM have threads of their own
+        # The garbage collector and the watch on RAM call from threads of their own.
+        self._guard = threading.RLock()
+        #: What the budget counts for this locker: the bytes that are locked, or about to be.
         self.charged = 0
         #: Every stream that may have copies from locked RAM queued.
         self.streams = {backend.copy_stream}
@@ -94,7 +98,7 @@ class Locker:
         return sum(extent.size for extent in list(self._in_files))
 
     def keep_only(self, wanted: Iterable[Extent]) -> None:
-        """Unlocks the rest now."""
+        """Unlocks every other extent now, and stops the chores if they would lock one."""
         with self._guard:
             kept = set(wanted)
             if kept.issuperset(self._chores.lock) and kept.issuperset(list(self._undo)):
@@ -104,7 +108,7 @@ class Locker:
             self._charge()
 
     def start(self, chores: Chores) -> None:
-        """Takes the place of the chores that are under way."""
+        """Starts these chores in the place of those that are under way."""
         with self._guard:
             if self._closed or self._covers(chores):
                 return
@@ -138,6 +142,7 @@ class Locker:
         run_off_workers(self.release)
 
     def _undone(self, chores: Chores) -> Chores:
+        """The part of the chores that is still to do."""
         return chores._replace(
             uncache=[extent for extent in chores.uncache if self._settled.get(extent) is not Tier.DISK],
             lock=[extent for extent in chores.lock if extent not in self._undo],
@@ -188,7 +193,7 @@ class Locker:
                 self._cache(extent)
 
     def _uncache(self, extent: Extent) -> None:
-        # The system keeps whatever is mapped anywhere.
+        # The system will not drop a page that is mapped anywhere, so our views let go of it first.
         for view in self._views.get(extent.file, ()) if extent.file else ():
             address_space.let_go(view.address + extent.file_offset, extent.size)
         extent.uncache()
@@ -204,7 +209,7 @@ class Locker:
         self._settled[extent] = Tier.CACHED
 
     def _lock_in_place(self, extent: Extent) -> bool:
-        if extent.size < _TINY:  # it may share a page with any number of others
+        if extent.size < _TINY:
             return False
         try:
             if extent.file is None:
@@ -257,7 +262,7 @@ class Locker:
             except (AimdoError, OSError) as error:
                 errors.append(str(error))
 
-        # Not a pool, which would finish every copy before the process could end.
+        # These are plain threads, because a pool would finish every copy before the process could end.
         count = min(_COPYING_THREADS, len(extents))
         threads = [threading.Thread(target=copy, name=LOCKING, daemon=True) for _ in range(count)]
         for thread in threads:

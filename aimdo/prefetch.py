@@ -155,7 +155,7 @@ class Prefetcher:
                     if len(queue) >= _BLOCKING_AHEAD:
                         return
                 if not followed and not self.homes[block]:
-                    # The ring's last tenant must be done before it is overwritten.
+                    # The kernels that read this part of the ring must be done before it is overwritten.
                     self.follow(backend.copy_stream, backend.current_stream())
                     followed = True
                 self._send(block, self._cursor, address)
@@ -260,6 +260,6 @@ class Prefetcher:
         end = address + self._blocks[block].size
         self._queue.append(_Transfer(position, block, address, end, meter.stamp(backend.copy_stream)))
         if backend.batches and self.wraps:  # a stream that is being captured may not be asked
-            # The copy waits for the ring's last tenant, which may itself still be held back.
+            # The copy waits for kernels on the compute stream, which the driver may also be holding back.
             backend.flush(backend.current_stream())
             backend.flush(backend.copy_stream)

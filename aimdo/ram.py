@@ -53,7 +53,7 @@ def container_ram(
 
 @functools.cache
 def _limited_groups(root: Path, membership: Path) -> list[tuple[Path, _Controller]]:
-    """Those of this process's group and the groups above it that have a limit. Looked for once."""
+    """Those of this process's group and the groups above it that have a limit. They are looked for once."""
     try:
         paths = dict(line.split(":", 2)[1:] for line in membership.read_text().splitlines())
     except (OSError, ValueError):
@@ -85,7 +85,7 @@ class LockBudget:
         self._limit = limit
         self._ram = ram
         self._guard = threading.RLock()  # the collector may close a pager at any moment
-        #: Locked, or about to be.
+        #: The bytes that are locked, or about to be.
         self.used = 0
         #: The part of it that is copies, and so already missing from the available RAM.
         self.copied = 0

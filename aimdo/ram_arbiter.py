@@ -19,14 +19,14 @@ from .sources import Extent
 log = logging.getLogger("paged_quant")
 
 _WATCH_SECONDS = 0.5
-# Free RAM wavers, and each unlocking waits for the device.
+# A shortage smaller than this is ignored, because free RAM wavers and each unlocking waits for the device.
 _TOLERANCE = 512 << 20
 
 
 class Holding(NamedTuple):
     extent: Extent
     need: Need
-    #: Its place in a step.
+    #: How early a step uses it. Extents are read and locked in this order.
     position: int
 
 
@@ -39,7 +39,7 @@ class RamTenant:
     holdings: Callable[[], Callable[[], Sequence[Holding]] | None]
     visit: Visit
     stepping: bool = False
-    #: It has stepped since the latest turn began.
+    #: Whether it has stepped since the latest turn began. Two models that alternate steps both work.
     working: bool = False
 
 
@@ -56,6 +56,7 @@ class RamArbiter:
         self._guard = threading.RLock()
         self._tenants: weakref.WeakSet[RamTenant] = weakref.WeakSet()
         self._clock = itertools.count(1)
+        #: When the working tenant began its previous turn. Those that followed it then are expected next.
         self._turn_before = 0
         #: RAM is to be shared out again when a step begins, and when one ends.
         self._due = False
@@ -63,7 +64,7 @@ class RamArbiter:
         self._watching = False
 
     def admit(self, locker: Locker, holdings: Callable[[], Sequence[Holding]]) -> RamTenant:
-        """It is a tenant for as long as the result is kept."""
+        """The caller must keep the result: the arbiter holds its tenants weakly."""
         with self._guard:
             tenant = RamTenant(locker, weakref.WeakMethod(holdings), Visit(next(self._clock), 0))
             self._tenants.add(tenant)
@@ -84,7 +85,7 @@ class RamArbiter:
                 tenant.visit = tenant.visit._replace(turn=next(self._clock))
 
     def settle(self, tenant: RamTenant, changed: bool) -> None:
-        """In a step, once the tenant's pages are decided. `changed` says that its needs have."""
+        """Called in a step, once the tenant's pages are decided. `changed` says that its needs are new."""
         if changed or self._due:
             with self._guard:
                 self._due = False
@@ -125,7 +126,9 @@ class RamArbiter:
         return sum(tenant.locker.locked_without_files for tenant in self._tenants)
 
     def _share(self, asker: RamTenant | None, filling: bool) -> bool:
-        """Says whether RAM was short. With no asker, it only takes away.
+        """Gives every extent a tier, and returns whether any was left to the disk.
+
+        With no asker it only unlocks, and starts no reading or locking.
 
         While the asker is `filling` its pages, a short machine reads nothing ahead and drops nothing from its
         cache: the step needs the disk, and whatever happens to be cached.
@@ -140,7 +143,7 @@ class RamArbiter:
         if filling:
             streamed = (h.extent.size for tenant, h in claims if tenant.working and h.need is Need.STREAMED)
             self._budget.make_room(sum(streamed))
-        # Those that another thread is stepping keep what they have.
+        # Tenants that are in mid-step keep what they have, so that much is not shared out.
         apart = sum(tenant.locker.charged for tenant in self._tenants if tenant not in places)
         tiers = assign(wishes, Room(*(size - apart for size in self._budget.measure())))
         short = Tier.DISK in tiers
@@ -149,7 +152,8 @@ class RamArbiter:
         for (tenant, holding), tier in zip(claims, tiers, strict=True):
             holding.extent.tier = tier
             own[tenant].append(holding)
-        for tenant, holdings in own.items():  # all give before any takes
+        # Every tenant unlocks before any locks, so that the limit holds in between too.
+        for tenant, holdings in own.items():
             tenant.locker.keep_only(h.extent for h in holdings if h.extent.tier is Tier.LOCKED)
         for tenant, holdings in own.items() if asker else ():
             waits = short and filling

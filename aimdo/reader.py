@@ -35,7 +35,7 @@ class _Slot:
         self.address = address
         #: An event that follows the last copy out of the slot.
         self.emptied = emptied
-        #: Counts its reads. One that has been given up finds the count moved on, and does nothing.
+        #: Counts the reads into the slot. A read that was given up sees that the count has moved, and stops.
         self.turn = 0
         self.in_use = threading.Lock()
 
@@ -74,7 +74,7 @@ class DiskReader:
 
     @property
     def has_room(self) -> bool:
-        """For another request. Each takes a slot at least, so more would only wait."""
+        """Whether another request is worth making. Each needs a slot, so more than that would only wait."""
         return len(self._requests) < _SLOTS * _WIDENING
 
     def request(self, extent: Extent, position: int, recurs: bool) -> None:
@@ -133,7 +133,7 @@ class DiskReader:
         with self._closing:
             self.forget()
             for slot in self._slots:
-                with slot.in_use:  # a read that had begun
+                with slot.in_use:  # This waits for a read that had begun.
                     pass
             if self._pinned or self._unpinned:
                 self._backend.fence([self._backend.copy_stream])

@@ -12,7 +12,7 @@ from .layer import PagedLayer
 
 
 class Constants:
-    """Also a private copy in RAM, so staging again touches neither the file nor a thousand tensors."""
+    """It keeps a copy in RAM, so that staging again touches neither the file nor a thousand tensors."""
 
     def __init__(self, layers: Sequence[PagedLayer]) -> None:
         self._places: list[tuple[PagedLayer, str, slice, torch.dtype, torch.Size]] = []

@@ -83,7 +83,7 @@ class DeviceArbiter(Generic[Model]):
         return sorted(models, key=lambda model: model.pager.vbar.rank)
 
     def most_pages(self, model: Model) -> int:
-        """Before its first step: what it could keep at best, going by the device as it is now."""
+        """A guess for a model that has not stepped: the most bytes of pages that the device could give it."""
         ours = sum(other.held_bytes for other in self._others(model))
         return max(0, self._free() + ours - model.surroundings.headroom(self.device))
 
@@ -100,7 +100,8 @@ class DeviceArbiter(Generic[Model]):
             pager.take_turn()
 
         need = account.activations.expected(shape, estimate)
-        if fresh and account.has_foreign_activations:  # from the second step on, the free memory shows them
+        # Torch cannot measure what the application allocates. From the second step on, free memory shows it.
+        if fresh and account.has_foreign_activations:
             need = max(need, estimate)
         measure_room = self._gauge(model, appetite, shape, need, unstaged_bytes)
 
@@ -150,7 +151,7 @@ class DeviceArbiter(Generic[Model]):
         if size > 0 and model.pager.vbar.loaded_size():
             _shrink(model.pager, size, "out of memory", floor=0)
         elif size > 0 and not self.evict(self._others(model), size, "out of memory", staging_too=True):
-            account.relief = 0  # one more attempt, with the emptied cache
+            account.relief = 0  # Nothing is left to free, so the next attempt is the last.
 
     def explain(self, model: Model) -> RuntimeError:
         """The error for a lack of memory that nothing could cure."""
@@ -174,7 +175,10 @@ class DeviceArbiter(Generic[Model]):
         return lambda: appetite.held - apart + model.account.activations.spare(shape, need, wanted)
 
     def _take(self, model: Model, size: int, staging_too: bool) -> None:
-        """Without `staging_too`, two models that take turns need not stage again on every step."""
+        """Frees `size` bytes from the models that this one outranks, and then from the application.
+
+        Without `staging_too` they lose only pages, so two that alternate need not stage on every step.
+        """
         rank = model.pager.vbar.rank
         outranked = [other for other in self._others(model) if other.pager.vbar.rank < rank]
         size -= self.evict(outranked, size, f"room for {model.name}", staging_too)

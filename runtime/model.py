@@ -308,7 +308,7 @@ class PagedModel:
         if not self.surroundings.is_shortage(error, self.device):
             return False
         if self.surroundings.is_recording():
-            # Here, and not only in the step: on its way up, the error frees the callers' temporaries.
+            # The recording must end here, before the error travels up and frees the callers' temporaries.
             self.surroundings.before_retry()
             if self._can_repeat:
                 return False

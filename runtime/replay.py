@@ -19,7 +19,7 @@ from .budget import Surroundings
 
 log = logging.getLogger("paged_quant")
 
-# Enough for a positive and a negative prompt of different lengths, twice.
+# A positive and a negative prompt of different lengths need a graph each. There is room for two such pairs.
 _MOST_GRAPHS = 4
 _MOST_IDLE_CAPTURES = 8
 

@@ -8,7 +8,7 @@ from .loops import visits
 
 # A text generator loops over its layers thousands of times in one step; a few rounds predict the rest.
 _MAX_ROUNDS = 32
-# No layer of a transformer's blocks is this large, and a vocabulary's head, which is, is seldom called.
+# Only a vocabulary's head is this large. It is seldom called, so the first guess leaves it out.
 _OUTSIZED = 512 << 20
 
 

@@ -32,7 +32,7 @@ def _spread(index: int) -> int:
 
 
 def place(sizes: Sequence[int], order: Sequence[int], work: Sequence[int]) -> list[int]:
-    """Each block's offset. Blocks that `order` leaves out lie on top, and so go first."""
+    """Each block's offset. Blocks that `order` leaves out lie on top, and so are the first to be evicted."""
     times: dict[int, float] = {}
     repeated = set()
     for block, time in zip(order, _start_times(order, work), strict=True):

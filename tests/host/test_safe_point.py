@@ -5,21 +5,11 @@ import sys
 
 import pytest
 
-from paged_quant.tests.packaging.test_imports import ROOT
+from paged_quant.tests.packaging.test_imports import ROOT, START_COMFY
 
 pytestmark = pytest.mark.comfy
 
 TWO_THREADS = """
-import asyncio, sys, threading
-
-comfy_path, pack, base = sys.argv[1:]
-sys.path[0] = comfy_path
-sys.argv[1:] = ["--cpu", "--base-directory", base]
-import comfy.options
-comfy.options.enable_args_parsing()
-import utils.install_util  # before `nodes` puts comfy/ on the path, as in main.py
-import nodes, server
-
 async def load():
     server.PromptServer(asyncio.get_running_loop())
     assert await nodes.load_custom_node(pack)
@@ -58,6 +48,6 @@ assert events == ["command", "step", "step"], "a step began in the middle of the
 
 
 def test_a_command_and_a_step_on_another_thread_exclude_each_other(comfy_path, tmp_path):
-    command = [sys.executable, "-c", TWO_THREADS, comfy_path, ROOT, tmp_path]
+    command = [sys.executable, "-c", START_COMFY + TWO_THREADS, comfy_path, ROOT, tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -76,7 +76,7 @@ def test_no_files_import_each_other():
     assert order.index(ROOT / "runtime" / "layer.py") < order.index(ROOT / "runtime" / "model.py")
 
 
-LOAD_IN_COMFY = """
+START_COMFY = """
 import asyncio, json, sys, threading
 
 comfy_path, pack, base = sys.argv[1:]
@@ -86,7 +86,8 @@ import comfy.options
 comfy.options.enable_args_parsing()
 import utils.install_util  # before `nodes` puts comfy/ on the path, as in main.py
 import comfy_config.config_parser, nodes, server, torch
-
+"""
+LOAD_IN_COMFY = """
 async def load():
     server.PromptServer(asyncio.get_running_loop())
     before, threads = set(sys.modules), threading.active_count()
@@ -105,7 +106,7 @@ asyncio.run(load())
 @pytest.mark.comfy
 def test_loading_the_pack_is_cheap_and_leaves_cuda_alone(comfy_path, tmp_path):
     """Import time comes from libraries, so the budget is held by what gets imported and not by a clock."""
-    command = [sys.executable, "-c", LOAD_IN_COMFY, comfy_path, ROOT, tmp_path]
+    command = [sys.executable, "-c", START_COMFY + LOAD_IN_COMFY, comfy_path, ROOT, tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout.splitlines()[-1])
