@@ -12,8 +12,8 @@ ROOT = Path(__file__).resolve().parents[1]
 # Tests that need ComfyUI take most of the suite's time, so the quick run has only these files of them.
 QUICK_WITH_COMFY = {
     "tests/host/test_bad_files.py",
-    "tests/host/test_formats.py",
-    "tests/host/test_lora.py",
+    "tests/host/test_file_names.py",
+    "tests/host/test_patches.py",
 }
 
 # The checkout's folder may have any name, so it is bound to the import name by hand.

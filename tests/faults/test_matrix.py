@@ -123,6 +123,7 @@ def play_every_fault(rig, count, monkeypatch):
     return play
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "call"),
     [

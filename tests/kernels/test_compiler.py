@@ -85,6 +85,7 @@ def sources_for(target):
         yield gemm_hopper.HopperGemm.source(fp8, gemm_hopper.TILES[-1], residual=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles(target):
     if target not in compiler._nvrtc()[0].nvrtcGetSupportedArchs()[1]:
