@@ -1,49 +1,33 @@
 """Writes small models as converters leave them, loads them, and compares with stock on the clean floats.
 
-It runs as a process of its own with ComfyUI on its path, and answers one line of JSON with another. ComfyUI
-fixes the sizes of its text encoders, so they are narrowed here, for the stock loader and ours alike.
+It runs in a lab (lab.py). ComfyUI fixes the sizes of its text encoders, so they are narrowed here, for the
+stock loader and ours alike.
 """
 
 import functools
-import importlib.util
-import json
 import logging
 import random
 import re
-import sys
-import traceback
 from pathlib import Path
 
-COMFY, FOLDER = map(Path, sys.argv[1:])
-ROOT = Path(__file__).resolve().parents[2]
-sys.path[0] = str(COMFY)
-ANSWERS, sys.stdout = sys.stdout, sys.stderr
-_spec = importlib.util.spec_from_file_location(
-    "paged_quant", ROOT / "__init__.py", submodule_search_locations=[str(ROOT)]
-)
-sys.modules["paged_quant"] = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(sys.modules["paged_quant"])
+import comfy.sample
+import comfy.sd
+import gguf
+import safetensors.torch
+import tokenizers
+import torch
+from comfy.text_encoders import gemma4, llama, qwen3vl
 
-# First, since it tells ComfyUI to stay on the CPU.
-from paged_quant.benchmarks.harness import architectures  # noqa: E402
-
-# isort: split
-import comfy.sample  # noqa: E402
-import comfy.sd  # noqa: E402
-import gguf  # noqa: E402
-import safetensors.torch  # noqa: E402
-import tokenizers  # noqa: E402
-import torch  # noqa: E402
-from comfy.text_encoders import gemma4, llama, qwen3vl  # noqa: E402
-
-from paged_quant import quant  # noqa: E402
-from paged_quant.benchmarks.harness.checkpoints import Parameter, random_weight  # noqa: E402
-from paged_quant.benchmarks.harness.families import SAMPLING  # noqa: E402
-from paged_quant.benchmarks.harness.probe_nodes import narrow_models  # noqa: E402, F401
-from paged_quant.nodes.host import loading  # noqa: E402
-from paged_quant.nodes.host.options import LoadOptions  # noqa: E402
+from paged_quant import quant
+from paged_quant.benchmarks.harness import architectures
+from paged_quant.benchmarks.harness.checkpoints import Parameter, random_weight
+from paged_quant.benchmarks.harness.families import SAMPLING
+from paged_quant.benchmarks.harness.probe_nodes import narrow_models  # noqa: F401
+from paged_quant.nodes.host import loading
+from paged_quant.nodes.host.options import LoadOptions
 
 Q8_0, F32 = gguf.GGMLQuantizationType.Q8_0, gguf.GGMLQuantizationType.F32
+FOLDER = Path.cwd()
 VOCABULARY = 256
 # Deep enough for the layers that each type takes its conditioning from.
 DEPTHS = {llama.Qwen3VL_32BConfig: 2, llama.Qwen3VL_8BConfig: 2}
@@ -352,17 +336,3 @@ def encoder_without(name, type, pattern):
 
 def model_as_encoder(name):
     return judge_clip([write_safetensors(floats(name))], "flux", None)
-
-
-if __name__ == "__main__":
-    for line in sys.stdin:
-        case, arguments = json.loads(line)
-        try:
-            with torch.inference_mode():
-                answer = {"result": globals()[case](*arguments)}
-        except Exception:
-            answer = {"failure": traceback.format_exc()}
-        print(json.dumps(answer), file=ANSWERS, flush=True)
-        comfy.model_management.unload_all_models()
-        for file in FOLDER.iterdir():
-            file.unlink()

@@ -1,12 +1,10 @@
 """Files as converters leave them give stock's result on the clean floats, or a refusal with the cause."""
 
-import json
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+
+from paged_quant.tests.host.lab import started
 
 pytestmark = pytest.mark.comfy
 pytest.importorskip("gguf")
@@ -20,19 +18,8 @@ def lab(comfy_path, tmp_path_factory):
     """Calls a case of file_lab.py by name."""
     if not (comfy_path / "comfy" / "text_encoders" / "minimax.py").exists():
         pytest.skip("this ComfyUI is older than the models that these files hold")
-    command = [sys.executable, "-B", Path(__file__).with_name("file_lab.py"), comfy_path]
-    command.append(tmp_path_factory.mktemp("lab"))
-    environment = {**os.environ, "PAGED_QUANT_PAGE_SIZE": "65536"}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=environment, **pipes) as process:
-
-        def run(case, *arguments):
-            print(json.dumps([case, arguments]), file=process.stdin, flush=True)
-            answer = json.loads(process.stdout.readline())
-            assert "result" in answer, answer["failure"]
-            return answer["result"]
-
-        yield run
+    with started("file_lab", comfy_path, tmp_path_factory.mktemp("lab")) as call:
+        yield call
 
 
 def assert_right(outcome, tolerance=1e-4):
