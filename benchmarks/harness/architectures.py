@@ -65,6 +65,15 @@ def wan(width: int, feed_forward: int, layers: int) -> Any:
     return comfy.ldm.wan.model.WanModel(**sizes, **BUILD)
 
 
+def wan_for_clip_l() -> Any:
+    """Wan's own encoder takes gigabytes. The host reads another width of text from the file's metadata."""
+    model = comfy.ldm.wan.model.WanModel(
+        dim=256, ffn_dim=256, num_heads=2, num_layers=1, text_dim=768, **BUILD
+    )
+    model.file_metadata = {"config": json.dumps({"transformer": {"text_dim": 768}})}
+    return model
+
+
 def recent(module: str, name: str, **config: Any) -> Any:
     """A class that older hosts lack, and so is imported only when it is needed."""
     return getattr(importlib.import_module(f"comfy.ldm.{module}"), name)(**config, **BUILD)
@@ -194,6 +203,7 @@ ARCHITECTURES: dict[str, Callable[[], torch.nn.Module]] = {
     "controlnet_tiny": partial(flux, 256, 1, 0, 768, comfy.ldm.flux.controlnet.ControlNetFlux),
     "wan_14b": partial(wan, 5120, 13824, 40),
     "wan_tiny": partial(wan, 256, 1024, 3),
+    "wan_for_clip_l": wan_for_clip_l,
     "flux2_klein": partial(flux2, 3072, 5, 20, 7680),
     "flux2_tiny": partial(flux2, 256, 2, 2, 768),
     "z_image": partial(z_image, 3840, 30, 2560),

@@ -7,6 +7,7 @@ from urllib.parse import quote, urlparse
 
 import pytest
 
+from paged_quant.tests.released.releases import RELEASES, label, recorded
 from paged_quant.tests.web.examples import (
     NAMES,
     ROOT,
@@ -19,6 +20,7 @@ from paged_quant.tests.web.examples import (
 from paged_quant.tests.web.samples import BLOCKS
 from paged_quant.tests.web.samples import model as sample_model
 from paged_quant.workflows import swap_loaders
+from paged_quant.workflows.loaders import DEFAULTS
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
@@ -108,6 +110,12 @@ def exported(page):
     return prompt
 
 
+def without_defaults(prompt):
+    for node in prompt.values():
+        node["inputs"] = {key: value for key, value in node["inputs"].items() if value != DEFAULTS.get(key)}
+    return prompt
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_an_examples_two_forms_are_one_workflow_with_a_thumbnail(page, cpu_server, name):
     skip_if_too_new(cpu_server, name)
@@ -117,6 +125,16 @@ def test_an_examples_two_forms_are_one_workflow_with_a_thumbnail(page, cpu_serve
         f"{cpu_server.url}/api/workflow_templates/{quote(f'{ROOT.name}/{NAMES[name]}')}.jpg"
     )
     assert Image.open(io.BytesIO(thumbnail.body())).size == (400, 400)
+
+
+@pytest.mark.parametrize(
+    "path", [path for release in RELEASES for path in sorted(release.glob("workflows/*.json"))], ids=label
+)
+def test_a_released_example_still_opens_as_the_prompt_that_it_was(page, path):
+    """test_released.py runs those prompts. An input that is newer than the workflow has its default."""
+    load(page, recorded(path))
+    prompts = [without_defaults(recorded(other)) for other in path.parent.glob("api/*")]
+    assert without_defaults(exported(page)) in prompts
 
 
 def test_a_stock_blueprint_runs_on_the_pack_after_one_click_and_is_saved_unchanged(
