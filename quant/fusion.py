@@ -82,7 +82,7 @@ class Rope(NamedTuple):
     #: A pair is a value from each half, rather than two neighbours.
     split: bool = False
 
-    def of_tokens(self, tokens: slice) -> Rope:
+    def of_tokens(self, tokens: slice | Tensor) -> Rope:
         return Rope(self.table[:, tokens], self.split)
 
 

@@ -15,6 +15,7 @@ FEWEST_TOKENS = 1024
 LAYER_LIMIT, HEAD_LIMIT = 0.03, 0.06
 
 _ROWS = 128
+_KEYS_AT_ONCE = 1024
 _LARGE_PRIME = 2654435761
 # A head that rests on a sink gives next to nothing. Its error counts against this share of the usual head.
 _QUIET_HEAD = 0.25
@@ -73,11 +74,41 @@ def measure(operands: Operands, result: Tensor) -> list[Error]:
     rows = sampled_rows(result.shape[1], result.device)
     sums = []
     for item, own in enumerate(result):
-        exact = _exact_rows(operands.of_items(slice(item, item + 1)), rows).float()
-        # The sum is there for a value that is not finite in any other row.
-        difference = own[rows].view_as(exact) - exact + 0 * own.sum(dtype=torch.float32)
-        sums.append(torch.linalg.vector_norm(torch.stack((difference, exact)), dim=(1, 3)))
+        sums.append(_norms(own, rows, _exact_rows(operands.of_items(slice(item, item + 1)), rows)))
     return [error_of(*pair) for pair in torch.stack(sums).tolist()]
+
+
+class CheckInPieces:
+    """`measure` for one item without a mask, whose k and v come in runs of tokens and are never whole."""
+
+    def __init__(self, rows: Tensor, queries: Tensor) -> None:
+        """`queries` is [rows, heads, head], at the `sampled_rows`."""
+        self._rows = rows
+        self._queries = queries.transpose(0, 1).float() * queries.shape[2] ** -0.5
+        # The exact result over the keys so far, and the logarithm of their weight.
+        self._exact = torch.zeros_like(self._queries)
+        self._weight = self._queries.new_full((*self._queries.shape[:2], 1), -math.inf)
+
+    def add(self, keys: Tensor, values: Tensor) -> None:
+        """Each is [tokens, heads, head]."""
+        for k, v in zip(keys.split(_KEYS_AT_ONCE), values.split(_KEYS_AT_ONCE), strict=True):
+            logits = self._queries @ k.permute(1, 2, 0).float()
+            weight = torch.logaddexp(self._weight, logits.logsumexp(2, keepdim=True))
+            self._exact *= (self._weight - weight).exp()
+            self._exact += logits.sub_(weight).exp_() @ v.transpose(0, 1).float()
+            self._weight = weight
+
+    def measure(self, result: Tensor) -> Error:
+        """`result` is [queries, heads * head]. It waits for the GPU."""
+        return error_of(*_norms(result, self._rows, self._exact.transpose(0, 1)).tolist())
+
+
+def _norms(result: Tensor, rows: Tensor, exact: Tensor) -> Tensor:
+    """Of each head's difference, and of its exact result."""
+    exact = exact.float()
+    # The sum is there for a value that is not finite in any other row.
+    difference = result[rows].view_as(exact) - exact + 0 * result.sum(dtype=torch.float32)
+    return torch.linalg.vector_norm(torch.stack((difference, exact)), dim=(1, 3))
 
 
 def error_of(differences: list[float], sizes: list[float]) -> Error:

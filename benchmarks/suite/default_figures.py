@@ -62,6 +62,14 @@ LIMITS = (
         6,
         " GiB",
     ),
+    Limit(
+        "default-memory-h3-243",
+        "Defaults: H3 int8, 1344x768x243 finishes on 8 GiB: peak VRAM",
+        peak_vram,
+        (replace(_LONG, clip="longest"),),
+        8,
+        " GiB",
+    ),
     same_bits("default-sizes-h3", f"defaults, {LONG_CLIP} on 6 GiB", _LONG, _LONG_6),
     *(
         same_bits(

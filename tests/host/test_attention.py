@@ -3,6 +3,7 @@
 import json
 import uuid
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("eight_bits", "short_is
 FEWEST = 24
 # Enough rows that int8 takes the wrong key in some, where a softmax is sharp.
 WIDE = replace(PICTURE, width=256, height=192)
+LONG_CLIP = replace(SAMPLING["h3_tiny"], width=640, height=512)
 PACKAGE = ".nodes.host.attention"
 HEAD_LIMIT = ".runtime.attention_check:HEAD_LIMIT"
 TOO_LARGE = "its error in int8 was too large"
@@ -309,14 +311,14 @@ def test_replay_follows_the_verdicts(host):
 
 
 def test_a_long_clip_goes_by_heads_in_int8_and_by_queries_where_it_is_exact(host):
-    name, size = file_of(host, "h3_tiny", "fp8"), replace(SAMPLING["h3_tiny"], width=640, height=512)
+    name, size = file_of(host, "h3_tiny", "fp8"), LONG_CLIP
     whole = host.result(name, size=size)
     probe(host, "ProbeSetNumber", name=f"{PACKAGE}.kernels:WHOLE_BYTES", value=1)
     by_heads = host.result(name, size=size)
     assert reasons(name, by_heads)["blocks.0-1.attn"] is None
     assert error(by_heads.tensor, whole.tensor) < 1e-2
 
-    # With pieces, a block is checked ahead, on a sample. Even its first step then has no whole result.
+    # With pieces, a block makes its own check, so even its first step hands no whole call to the override.
     probe(host, "ProbeSetNumber", name=".runtime.fused:PIECE_BYTES", value=1)
     whole_calls, exact_calls = (
         counter(host, f"{PACKAGE}.override:{f}") for f in ("Override._by_verdicts", "_exact")
@@ -335,6 +337,18 @@ def test_a_long_clip_goes_by_heads_in_int8_and_by_queries_where_it_is_exact(host
     exact = host.result(name, size=size, attention="exact")
     assert_same_bits(exact.tensor, host.latent(name, size=size, attention="host"))
     assert_same_bits(failed.tensor, exact.tensor)
+
+
+def test_a_long_clips_check_makes_no_whole_q_k_and_v_and_leaves_no_tensor_behind(host):
+    name, size = file_of(host, "h3_tiny", "fp8"), replace(LONG_CLIP, steps=1)
+    host.latent(name, size=size)  # the blocks' trials run on tensors of their own
+    probe(host, "ProbeSetNumber", name=".runtime.fused:PIECE_BYTES", value=1)
+    projections = partial(probe, host, "ProbeCountCalls", function=".nodes.host.blocks.h3:linear")
+    projections()
+    result = host.run(lambda graph: graph.add("ProbeNoGarbage", model=graph.model(name)), size)
+    assert reasons(name, result)["blocks.0-1.attn"] is None
+    rows_of_a_piece, width = 256, 3 * 4 * 128
+    assert projections().ui("largest") == [rows_of_a_piece * width]
 
 
 def test_another_nodes_override_outranks_every_mode(host, checks):

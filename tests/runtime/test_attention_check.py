@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from paged_quant.runtime.attention_check import Operands, measure, sampled_rows
+from paged_quant.runtime.attention_check import CheckInPieces, Operands, measure, sampled_rows
 
 ITEMS, QUERIES, KEYS, HEADS, HEAD = 2, 300, 200, 32, 64
 
@@ -31,6 +31,18 @@ def test_it_measures_each_items_own_error(device, shared, mask_shape):
     right, wrong = measure(operands, result.flatten(2))
     assert right.head < 2e-3 and right.is_small
     assert wrong.layer == pytest.approx(0.05, abs=1e-3) and not wrong.is_small
+
+
+@pytest.mark.parametrize("sharpness", [1, 40])
+def test_keys_in_uneven_pieces_give_the_same_measure(device, monkeypatch, sharpness):
+    monkeypatch.setattr("paged_quant.runtime.attention_check._KEYS_AT_ONCE", 48)
+    (q, k, v, *_), result = drawn(device, scale=sharpness * HEAD**-0.5)
+    rows = sampled_rows(QUERIES, device)
+    check = CheckInPieces(rows, q[0, rows].float() * sharpness)
+    for keys in (slice(0, 7), slice(7, 130), slice(130, None)):
+        check.add(k[0, keys], v[0, keys])
+    assert check.measure(result[0].flatten(1)).head < 2e-3
+    assert check.measure(1.05 * result[0].flatten(1)).layer == pytest.approx(0.05, abs=1e-3)
 
 
 def test_one_broken_head_cannot_hide_among_many(device):

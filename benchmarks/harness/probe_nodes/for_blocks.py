@@ -179,7 +179,7 @@ class ProbeFreeMemory(Probe):
 
 
 class ProbeCountCalls(Probe):
-    """How often a function has been called since this node first saw it."""
+    """How often a function has been called since this node first saw it, and the largest tensor it gave."""
 
     INPUTS = {"function": TEXT, "nonce": NONCE}
     OUTPUT_NODE = True
@@ -187,12 +187,15 @@ class ProbeCountCalls(Probe):
     def run(self, function: str, nonce: str) -> dict[str, Any]:
         owner, name = _resolve(function)
         current = getattr(owner, name)
-        if not hasattr(current, "calls"):
+        if not hasattr(current, "seen"):
 
             def counted(*args: Any, **kwargs: Any) -> Any:
-                counted.calls += 1  # type: ignore[attr-defined]
-                return current(*args, **kwargs)
+                seen["calls"] += 1
+                result = current(*args, **kwargs)
+                if isinstance(result, torch.Tensor):
+                    seen["largest"] = max(seen["largest"], result.numel())
+                return result
 
-            counted.calls = 0  # type: ignore[attr-defined]
+            seen = counted.seen = {"calls": 0, "largest": 0}  # type: ignore[attr-defined]
             _set_until_restored(owner, name, counted)
-        return {"ui": {"calls": [getattr(owner, name).calls]}}
+        return {"ui": {key: [value] for key, value in getattr(owner, name).seen.items()}}

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ....quant.attention import Int8Attention
 from ....quant.ops import Unsupported
-from ....runtime.attention_check import Operands, measure, sampled_rows
+from ....runtime.attention_check import Error, Operands, measure
 from ....runtime.modules import outside_graphs
 from ....runtime.out_of_memory import is_out_of_memory
 from . import kernels, report
@@ -112,27 +112,32 @@ class Override:
         self.attempt.advance((name, form), q[0])
         return kernel.plan
 
-    def check_ahead(
-        self, owner: nn.Module, shape: Sequence[int], dtype: torch.dtype, make: Callable[[], Sequence[Tensor]]
-    ) -> None:
-        """Settles this self-attention on a sample of its queries, if its check is due.
+    def checked_by_caller(
+        self,
+        owner: nn.Module,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        run: Callable[[Int8Attention], tuple[Tensor, Error]],
+    ) -> Tensor | None:
+        """The result of one item's self-attention in our int8, if its check is due and it passes.
 
-        For a call whose result would not fit beside its floats. `make` gives q, k and v, all of that shape.
+        For a call too long for whole q, k and v. `run` makes the result in pieces, and measures it.
         """
         name = self._layer(owner)
         try:
             form = form_of(shape, shape, dtype, None, {})
             kernel = self._int8(name, form)
         except Unsupported:
-            return
-        slots = self.attempt.slots((name, form), shape[0])
-        known = [self.attempt.verdict(slot) for slot in slots]
-        if not all(known):
-            q, k, v = make()
-            sample = Operands(q[:, sampled_rows(shape[1], q.device)], k, v)
-            for problem, error, _ in self._judge(kernel, sample, slots, known)[0]:
-                if not problem:
-                    report.add(self.notes, (name, form), Note(kernel.name, None, error))
+            return None
+        (slot,) = self.attempt.slots((name, form), 1)
+        if kernel.plan is None or self.attempt.verdict(slot):
+            return None
+        result, error = run(kernel.plan)
+        if self._record(slot, error).problem:
+            return None
+        report.add(self.notes, (name, form), Note(kernel.name, None, error))
+        self.attempt.advance((name, form), 1)
+        return result
 
     def takes_pieces(self, owner: nn.Module, q: Sequence[int], k: Sequence[int], dtype: torch.dtype) -> bool:
         """Whether this call is settled on an exact kernel. The caller must then make it, in any pieces."""
@@ -238,13 +243,14 @@ class Override:
                 raise
             problem = f"{kernel.name} could not run it ({str(error).partition(chr(10))[0]})"
             return [self.attempt.record(slot, problem, None) for slot in slots], None
-        verdicts = []
-        for slot, verdict, measured in zip(slots, known, measure(operands, result), strict=True):
-            why = None if measured.is_finite else "its result in int8 was not finite"
-            if not why and not self._rules.forced and not measured.is_small:
-                why = "its error in int8 was too large"
-            verdicts.append(verdict or self.attempt.record(slot, why, measured))
-        return verdicts, result
+        items = zip(slots, known, measure(operands, result), strict=True)
+        return [verdict or self._record(slot, error) for slot, verdict, error in items], result
+
+    def _record(self, slot: Slot, error: Error) -> Verdict:
+        why = None if error.is_finite else "its result in int8 was not finite"
+        if not why and not self._rules.forced and not error.is_small:
+            why = "its error in int8 was too large"
+        return self.attempt.record(slot, why, error)
 
 
 def _runs(verdicts: Sequence[Verdict | None]) -> list[tuple[bool, slice]]:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ....quant.attention import Codes, Heads, Int8Attention, sampled_tokens
 from ....quant.fusion import Prologue, Residual, Rope
+from ....runtime.attention_check import CheckInPieces, Error, sampled_rows
 from ....runtime.fused import feed_forward, linear, linear_of_pieces, runs_of_tokens
 from ..attention.override import attention_of
 from .attending import Stream, attend, attends_row_by_row, by_heads, self_attention
@@ -60,17 +61,14 @@ def _attend(
     runs, ours = runs_of_tokens(shape[1], 2 * heads * head * x.itemsize), attention_of(options)
     is_long = len(runs) >= _FEWEST_PIECES
 
-    def floats() -> Sequence[Tensor]:
-        attention.qkv_proj.layer.expect_repeats()
-        qkv = linear(attention.qkv_proj.layer, source).chunk(3, dim=2)
-        turn(qkv[:2], norms, head, rope)
-        return [each.unflatten(2, (heads, head)) for each in qkv]
-
-    if is_long and ours:  # a check of the whole result would be the peak of the run
-        ours.check_ahead(attention, shape, x.dtype, floats)
-    if plan := is_long and ours and ours.settled(attention, shape, shape, x.dtype):
-        yield slice(None), _codes_in_pieces(plan, attention, source, rope).attend()
-        return
+    if is_long and ours:
+        if plan := ours.settled(attention, shape, shape, x.dtype):
+            yield slice(None), _Pieces(attention, source, rope).codes(plan).attend()
+            return
+        result = ours.checked_by_caller(attention, shape, x.dtype, _Pieces(attention, source, rope).checked)
+        if result is not None:
+            yield slice(None), result
+            return
 
     qkv = list(linear(attention.qkv_proj.layer, source).chunk(3, dim=2))
     if not is_long or not attends_row_by_row(host, attention, by_heads(qkv, heads, head), options):
@@ -86,28 +84,48 @@ def _attend(
     qkv.clear()
 
 
-def _codes_in_pieces(plan: Int8Attention, attention: Any, source: Prologue, rope: Rope | None) -> Codes:
-    """Only v is ever whole in floats, until its ranges are known."""
-    x, entries, layer = source.x, source.entries, attention.qkv_proj.layer
-    tokens, by_head = x.shape[1], (attention.heads, attention.head_dim)
-    q_norm, k_norm = norm_of(attention.q_norm, x), norm_of(attention.k_norm, x)
+class _Pieces(NamedTuple):
+    """Int8 attention in which only v is ever whole in floats, until its ranges are known."""
 
-    def project(rows: slice) -> tuple[Heads, Heads, Tensor]:
+    attention: Any
+    source: Prologue
+    rope: Rope | None
+
+    def codes(self, plan: Int8Attention, check: CheckInPieces | None = None) -> Codes:
+        x, layer = self.source.x, self.attention.qkv_proj.layer
+        tokens = x.shape[1]
+        codes = plan.start(*self._project(sampled_tokens(tokens))[:2], tokens, tokens)
+        values = x.new_empty((1, tokens, self.attention.heads, self.attention.head_dim))
+        for rows in runs_of_tokens(tokens, layer.shape[0] * x.itemsize):
+            q, k, values[:, rows] = self._project(rows)
+            codes.add_queries(q, rows.start)
+            codes.add_keys(k, rows.start)
+            if check:
+                check.add(_turned(k), values[0, rows])
+            del q, k  # or the next piece would be made beside them
+        codes.add_values(values)
+        return codes
+
+    def checked(self, plan: Int8Attention) -> tuple[Tensor, Error]:
+        rows = sampled_rows(self.source.x.shape[1], self.source.x.device)
+        check = CheckInPieces(rows, _turned(self._project(rows)[0]))
+        result = self.codes(plan, check).attend()
+        return result, check.measure(result[0])
+
+    def _project(self, rows: slice | Tensor) -> tuple[Heads, Heads, Tensor]:
+        attention, source, rope = self
+        x, entries, layer = source.x, source.entries, attention.qkv_proj.layer
         piece = source._replace(x=x[:, rows], entries=None if entries is None else entries[rows].contiguous())
-        q, k, v = linear(layer, piece).unflatten(2, (3, *by_head)).unbind(2)
+        layer.expect_repeats()
+        q, k, v = linear(layer, piece).unflatten(2, (3, attention.heads, attention.head_dim)).unbind(2)
         own = rope and rope.of_tokens(rows)
-        return Heads(q, q_norm, own), Heads(k, k_norm, own), v
+        return Heads(q, norm_of(attention.q_norm, x), own), Heads(k, norm_of(attention.k_norm, x), own), v
 
-    layer.expect_repeats()
-    codes = plan.start(*project(sampled_tokens(tokens))[:2], tokens, tokens)
-    values = x.new_empty((1, tokens, *by_head))
-    for rows in runs_of_tokens(tokens, layer.shape[0] * x.itemsize):
-        q, k, values[:, rows] = project(rows)
-        codes.add_queries(q, rows.start)
-        codes.add_keys(k, rows.start)
-        del q, k  # or the next piece would be made beside them
-    codes.add_values(values)
-    return codes
+
+def _turned(part: Heads) -> Tensor:
+    """[tokens, heads, head], after the norm and the rope, which are applied in place."""
+    turn([part.values.flatten(2)], [part.norm], part.values.shape[3], part.rope)
+    return part.values[0]
 
 
 def final_forward(
