@@ -6,6 +6,7 @@ from comfy_api.latest import ComfyExtension, io
 
 from .commands import unlock_all_ram
 from .files import InspectCheckpoint, SaveQuantizedModel
+from .host.console import escape_what_the_log_cannot_encode
 from .host.web_server import add_free_hook, add_prompt_hook
 from .loaders import LoadQuantizedCheckpoint, LoadQuantizedCLIP, LoadQuantizedLTXEncoder, LoadQuantizedModel
 from .replay import ReplaySteps
@@ -18,6 +19,7 @@ from .watermark import SetCLIPWatermark, SetVRAMWatermark
 
 class PagedQuantExtension(ComfyExtension):
     async def on_load(self) -> None:
+        escape_what_the_log_cannot_encode()
         add_routes()
         add_prompt_hook(on_prompt)
         add_free_hook(unlock_all_ram)

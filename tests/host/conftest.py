@@ -27,7 +27,8 @@ def testbed(comfy_path, tmp_path_factory):
 @pytest.fixture(scope="session")
 def shared_host(testbed):
     args = shlex.split(os.environ.get("COMFYUI_ARGS", ""))
-    server = testbed.server("shared", args=args, env=testbed.small_pages)
+    # Its log has the encoding of a pipe on Windows.
+    server = testbed.server("shared", args=args, env={**testbed.small_pages, "PYTHONIOENCODING": "cp1252"})
     if not testbed.on_gpu:
         shutil.copy(Path(__file__).parents[1] / "cpu_savings.py", server.base / "custom_nodes")
     server.start()

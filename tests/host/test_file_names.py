@@ -20,3 +20,4 @@ def test_a_model_with_a_chinese_name_samples_as_in_stock_at_any_watermark(host):
     unquantized = host.stock_latent(host.flux_file())
     assert error(whole.tensor, unquantized) <= 1.25 * error(host.stock_latent(source), unquantized)
     assert "UnicodeEncodeError" not in host.server.log()
+    assert r" \u6a21\u578b.safetensors" in host.server.log()
