@@ -37,13 +37,13 @@ def test_the_direct_way_gives_the_bits_that_were_checked(host, architecture):
 
 def test_so_does_a_long_clip_in_pieces(host):
     probe(host, "ProbeSetNumber", name=".runtime.fused:PIECE_BYTES", value=1)
-    in_pieces = ".nodes.host.blocks.h3:_codes_in_pieces"
-    judged = f"{PACKAGE}.override:Override._judge"
+    in_pieces = ".nodes.host.blocks.h3:_Pieces.codes"
+    judged = f"{PACKAGE}.override:Override._record"
     before, checks = calls(host, in_pieces), calls(host, judged)
     name, size = file_of(host, "h3_tiny", "fp8"), replace(SAMPLING["h3_tiny"], width=640, height=512)
-    # It is checked ahead, on a sample, so that not even its first step makes the whole result from floats.
+    # The check is made in pieces too, so that not even its first step makes the whole result from floats.
     assert assert_same_bits_through_floats(host, name, size) == 0
     made, checked = calls(host, in_pieces) - before, calls(host, judged) - checks
-    blocks = made // size.steps
-    assert blocks > 0 and made == blocks * size.steps
+    blocks = 2
+    assert made == blocks * (size.steps + 1), "every step of the first run, and the second run's check"
     assert checked == 2 * blocks, "each block is checked once in each of the two runs"
