@@ -31,6 +31,8 @@ def assert_same_bits_through_floats(host, name, size):
 
 @pytest.mark.parametrize("architecture", TINY_MODELS)
 def test_the_direct_way_gives_the_bits_that_were_checked(host, architecture):
+    if architecture == "ltx_tiny":
+        host.skip_before_0_33("LTX's block steps aside, so there is no direct way")
     size = replace(SAMPLING[architecture], width=192, height=160)
     assert assert_same_bits_through_floats(host, file_of(host, architecture, "fp8"), size) > 0
 
