@@ -5,7 +5,19 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .cases import Case, Side
-from .family_figures import FLUX, H3, H3_LONG, LONG_CLIP, LTX, PICTURES, Q4_0, WAN, Z_IMAGE_BF16, title_of
+from .family_figures import (
+    FLUX,
+    H3,
+    H3_LONG,
+    H3_LONGEST,
+    LONG_CLIP,
+    LTX,
+    PICTURES,
+    Q4_0,
+    WAN,
+    Z_IMAGE_BF16,
+    title_of,
+)
 from .figures import Limit, Speedup, activation_ratio, peak_vram, same_bits
 
 
@@ -66,7 +78,7 @@ LIMITS = (
         "default-memory-h3-243",
         "Defaults: H3 int8, 1344x768x243 finishes on 8 GiB: peak VRAM",
         peak_vram,
-        (replace(_LONG, clip="longest"),),
+        (_at_defaults(H3_LONGEST),),
         8,
         " GiB",
     ),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ....quant.attention import Codes, Heads, Int8Attention, sampled_tokens
-from ....quant.fusion import Prologue, Residual, Rope
+from ....quant.fusion import Norm, Prologue, Residual, Rope
 from ....runtime.attention_check import CheckInPieces, Error, sampled_rows
 from ....runtime.fused import feed_forward, linear, linear_of_pieces, runs_of_tokens
 from ..attention.override import attention_of
@@ -62,10 +62,11 @@ def _attend(
     is_long = len(runs) >= _FEWEST_PIECES
 
     if is_long and ours:
+        pieces = _Pieces(attention, source, rope, norm_of(norms[0], x), norm_of(norms[1], x))
         if plan := ours.settled(attention, shape, shape, x.dtype):
-            yield slice(None), _Pieces(attention, source, rope).codes(plan).attend()
+            yield slice(None), pieces.codes(plan).attend()
             return
-        result = ours.checked_by_caller(attention, shape, x.dtype, _Pieces(attention, source, rope).checked)
+        result = ours.checked_by_caller(attention, shape, x.dtype, pieces.checked)
         if result is not None:
             yield slice(None), result
             return
@@ -90,6 +91,8 @@ class _Pieces(NamedTuple):
     attention: Any
     source: Prologue
     rope: Rope | None
+    q_norm: Norm
+    k_norm: Norm
 
     def codes(self, plan: Int8Attention, check: CheckInPieces | None = None) -> Codes:
         x, layer = self.source.x, self.attention.qkv_proj.layer
@@ -113,13 +116,13 @@ class _Pieces(NamedTuple):
         return result, check.measure(result[0])
 
     def _project(self, rows: slice | Tensor) -> tuple[Heads, Heads, Tensor]:
-        attention, source, rope = self
+        attention, source, rope, q_norm, k_norm = self
         x, entries, layer = source.x, source.entries, attention.qkv_proj.layer
         piece = source._replace(x=x[:, rows], entries=None if entries is None else entries[rows].contiguous())
         layer.expect_repeats()
         q, k, v = linear(layer, piece).unflatten(2, (3, attention.heads, attention.head_dim)).unbind(2)
         own = rope and rope.of_tokens(rows)
-        return Heads(q, norm_of(attention.q_norm, x), own), Heads(k, norm_of(attention.k_norm, x), own), v
+        return Heads(q, q_norm, own), Heads(k, k_norm, own), v
 
 
 def _turned(part: Heads) -> Tensor:
