@@ -15,12 +15,11 @@ _PIECE = 4 << 20
 
 
 @contextmanager
-def limited_ram(parent: Path, size: int) -> Iterator[dict[str, str]]:
+def limited_ram(group: Path, size: int) -> Iterator[dict[str, str]]:
     """The environment for one server that is to have `size` bytes, its files' cache included.
 
-    `parent` is a control group with the memory controller, in which this user may make another.
+    `group` is made and removed again. Its parent must be a control group with the memory controller.
     """
-    group = parent / f"paged-quant-{os.getpid()}"
     group.mkdir()
     try:
         version_2 = (group / "memory.max").exists()

@@ -46,7 +46,7 @@ SUBJECTS = {
         "z_image_short", "z_image_tiny", "bf16", ("lora", "dora", "loha"), ("whole", "slice")
     ),
     "z_image_int8": Subject("z_image", "z_image_tiny", "int8_convrot", _KINDS, ("8GiB",)),
-    "sdxl": Subject("sdxl", "sdxl_narrow", "bf16", ("locon",), ("whole", "slice", "8GiB")),
+    "sdxl": Subject("sdxl", "sdxl_narrow", "bf16", ("none", "locon"), ("whole", "slice", "8GiB")),
     "qwen3_4b": Subject("qwen3_4b", "qwen3_06b", "bf16", (TEXT,), ("whole", "8GiB")),
 }
 

@@ -49,7 +49,7 @@ class SmallMachines:
 
     def windows(self) -> tuple[Sides, list[Figure]]:
         """Krea 2 from a cached file at 5 GiB, with pinned copies in place of the locked file."""
-        path, size = self._write("krea2")
+        path, size, write = self._draft("krea2")
 
         def measure(side: str, server: Server) -> Measurement:
             paged, pinning = side not in STOCK, Graph()
@@ -66,7 +66,7 @@ class SmallMachines:
                 "sha256": hashlib.sha256(first.tensor.numpy().tobytes()).hexdigest(),
             }
 
-        sides = self._each(["ours", "locked"], measure, [], card=5)
+        sides = self._each(["ours", "locked"], measure, write, [], card=5)
         path.unlink()
         ours, locked = sides["ours"], sides["locked"]
         return sides, [
@@ -79,13 +79,13 @@ class SmallMachines:
 
     def disk(self) -> tuple[Sides, list[Figure]]:
         """H3 with 12 GiB of RAM and 8 GiB of VRAM."""
-        path, size = self._write("h3")
+        path, size, write = self._draft("h3")
 
         def measure(side: str, server: Server) -> Measurement:
             result = server.run(_sampling(path, side == "ours", replace(size, steps=3)), _TIMEOUT)
             return {"seconds": min(result.timing["step_seconds"]), "steps": result.timing["step_seconds"]}
 
-        sides = self._each(["ours"], measure, [path], card=8, ram=12)
+        sides = self._each(["ours"], measure, write, [path], card=8, ram=12)
         ours = sides["ours"]
         limit = _disk_seconds(ours, [path], 12)
         path.unlink()
@@ -99,11 +99,16 @@ class SmallMachines:
         """New text through an encoder and two Wan experts, with 24 GiB of RAM and 12 GiB of VRAM."""
         # No miniature encoder is as wide as Wan's text.
         model: Model = "fp8" if self.scale.tiny else "wan"
-        path, size = self._write(model)
-        paths = [path.rename(path.with_stem("first-expert")), self._write(model)[0]]
+        path, size, write_expert = self._draft(model)
+        paths = [path.with_stem("first-expert"), path]
         kind, format = next(iter(self.scale.encoders.items()))
         encoder = self.testbed.models.model(kind, format)
         size = replace(size, steps=2)
+
+        def write() -> None:
+            write_expert()
+            path.rename(paths[0])
+            write_expert()
 
         def prompt(paged: bool) -> Graph:
             graph = Graph()
@@ -126,7 +131,7 @@ class SmallMachines:
             }
 
         files = [*paths, self.testbed.models.path(kind, format)]
-        sides = self._each(["ours"], measure, files, card=12, ram=24)
+        sides = self._each(["ours"], measure, write, files, card=12, ram=24)
         ours = sides["ours"]
         limit = max(_disk_seconds(ours, files, 24), ours["seconds"] - ours["outside"])
         return sides, [
@@ -136,44 +141,58 @@ class SmallMachines:
             Figure("Or the prompt, over its bound", ours["seconds"] / limit, "at most 1.15"),
         ]
 
-    def _write(self, model: Model) -> tuple[Path, Sampling]:
+    def _draft(self, model: Model) -> tuple[Path, Sampling, Callable[[], None]]:
         models, recipe = self.testbed.models, (self.scale.architecture(model), RECIPES[model].format)
-        models.draft(*recipe)()
-        return models.path(*recipe), SAMPLING[recipe[0]]
+        return models.path(*recipe), SAMPLING[recipe[0]], models.draft(*recipe)
 
     def _each(
         self,
         ours: list[str],
         measure: Callable[[str, Server], Measurement],
+        write: Callable[[], None],
         cold: list[Path],
         card: int,
         ram: int | None = None,
     ) -> Sides:
+        """The servers start side by side while the files are written, and each is stopped once measured."""
+        ballast = Card() if self.testbed.on_gpu else None
         sides: Sides = {}
-        for side in [*ours, *self.stock_sides]:
-            for path in cold:
-                chill(path)
-            with self._server(side, card, ram) as server:
+        with ExitStack() as stack:
+            servers = {side: stack.enter_context(self._server(side, ram)) for side in ours + self.stock_sides}
+            write()
+            for server in servers.values():
+                server.wait_ready()
+            if ballast:
+                ballast.admit(list(servers))
+            for side, server in servers.items():
+                if ballast:
+                    ballast.resize(side, card)
+                    stack.callback(ballast.resize, side, None)
+                    time.sleep(STOCK_POLL_SECONDS * (side in STOCK))
+                for path in cold:
+                    chill(path)
                 idle = private_ram(server.pid)
                 sides[side] = {**measure(side, server), "idle_ram_bytes": idle}
                 print(side, sides[side], flush=True)
                 if side in ours:
                     sides[side]["models"] = server.stats()["models"]
+                server.stop()
+                if ballast:
+                    ballast.held_by(side)
         return sides
 
     @contextmanager
-    def _server(self, side: str, card_gib: int, ram_gib: int | None) -> Iterator[Server]:
+    def _server(self, side: str, ram_gib: int | None) -> Iterator[Server]:
+        """Started, but not yet ready."""
+        name = f"{side}-{uuid.uuid4().hex[:8]}"
         with ExitStack() as stack:
-            card = Card() if self.testbed.on_gpu else None
             options: dict[str, Any] = {"args": STOCK.get(side, []), "pack": None if side in STOCK else PACK}
             if ram_gib and self.parent_group:
-                options["env"] = stack.enter_context(limited_ram(self.parent_group, ram_gib * GIB))
-            server = stack.enter_context(self.testbed.server(f"{side}-{uuid.uuid4().hex[:8]}", **options))
-            if card:
-                card.admit([side])
-                stack.callback(card.resize, side, None)
-                card.resize(side, card_gib)
-                time.sleep(STOCK_POLL_SECONDS * (side in STOCK))
+                group = self.parent_group / f"paged-quant-{name}"
+                options["env"] = stack.enter_context(limited_ram(group, ram_gib * GIB))
+            server = self.testbed.server(name, **options)
+            stack.callback(server.stop)
+            server.start()
             yield server
 
 

@@ -398,12 +398,17 @@ def test_the_files_choice_survives_saving(host, node, inputs):
     assert reasons(saved, host.result(saved))["single_blocks.1"] is None
 
 
+def small_is_enough_for_cudnn(host):
+    probe(host, "ProbeSetNumber", name=f"{PACKAGE}.kernels:CUDNN_OPERATIONS", value=0)
+    probe(host, "ProbeSetNumber", name=f"{PACKAGE}.kernels:CUDNN_TOKENS", value=FEWEST)
+
+
 def test_cudnn_steps_aside_where_it_fails(host):
     if host.on_gpu:
         pytest.skip("it is a CPU that cuDNN fails on")
     name, seen = host.flux_file(), len(host.server.log())
     probe(host, "ProbePlanFor", multiprocessors=0, generation=90)
-    probe(host, "ProbeSetNumber", name=f"{PACKAGE}.kernels:CUDNN_OPERATIONS", value=0)
+    small_is_enough_for_cudnn(host)
 
     def run(mode):
         return host.run(
@@ -423,7 +428,7 @@ def test_cudnn_serves_large_exact_calls_on_hopper(host):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper card")
     name = host.flux_file()
-    probe(host, "ProbeSetNumber", name=f"{PACKAGE}.kernels:CUDNN_OPERATIONS", value=0)
+    small_is_enough_for_cudnn(host)
     result = host.result(name)
     assert {row["kernel"] for row in rows(name, result)} == {"cuDNN"}
     host.assert_matches(result.tensor, host.latent(name, attention="host"))

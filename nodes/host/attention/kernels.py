@@ -25,7 +25,9 @@ log = logging.getLogger("paged_quant")
 WHOLE_BYTES = 192 << 20
 #: cuDNN builds a kernel for each new shape, and a prompt of another length is one. An item with fewer
 #: operations than this would not earn that back in a short run.
-CUDNN_OPERATIONS = 2 * 10**11
+CUDNN_OPERATIONS = 10**11
+#: The fewest queries and keys for cuDNN. Wan pads every prompt to this length, so one kernel serves them all.
+CUDNN_TOKENS = 512
 
 _KEYS_TO_BEAT_CUDNN = 8192
 _SIXTEEN_BITS = (torch.bfloat16, torch.float16)
@@ -131,7 +133,7 @@ def has_cudnn(device: torch.device) -> bool:
 
 def cudnn_gains(form: CallForm, device: torch.device) -> bool:
     """Given a mask, the host comes to cuDNN by itself."""
-    is_long = min(form.queries, form.keys) >= FEWEST_TOKENS
+    is_long = min(form.queries, form.keys) >= CUDNN_TOKENS
     is_large = 4 * form.queries * form.keys * form.heads * form.head >= CUDNN_OPERATIONS
     is_plain = form.mask is None and form.dtype in _SIXTEEN_BITS and form.head in (64, 128)
     return is_long and is_large and is_plain and has_cudnn(device)
