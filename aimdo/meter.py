@@ -131,7 +131,7 @@ class Meter:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For a graph capture, in which nothing runs and no event can be read."""
+        """For copies that are no step's, and for a graph capture, in which no event can be read."""
         running, streamed, self._current = self._current, self.bytes_streamed, None
         try:
             yield

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -26,6 +26,8 @@ from .sources import Block
 from .vbar import PAGE_SIZE, ModelVBAR, Signature
 
 log = logging.getLogger("paged_quant")
+
+_HALF_EDITED = object()
 
 
 def _give_back(prefetcher: Prefetcher, meter: Meter, locker: Locker) -> None:
@@ -68,6 +70,10 @@ class Pager:
         self.locker = Locker(self.backend, lock_budget)
         self._prefetcher = Prefetcher(self.backend, self.blocks, self.meter, lock_budget)
         self._ready = self._prefetcher.ready
+        #: For an acquired block, the name of the `edit` that its bytes have had, or None.
+        self.edits = self._prefetcher.edits
+        # An edited block is verified against what it held when it was first checked.
+        self._checksums: dict[int, list[int]] = {}
         self.offsets = placement.place(self._sizes, self._prefetcher.order.blocks, self._sizes)
         #: The blocks that steps have used, or until the first step, are guessed to use. They size the ring.
         self._called: set[int] = set()
@@ -183,6 +189,22 @@ class Pager:
         self._taken = True
         return self._prefetcher.take(block)
 
+    def edit(self, block: int, address: int, name: Hashable, change: Callable[[], None]) -> None:
+        """Has `change` work on an acquired block in place, after undoing any earlier edit."""
+        if self._ready[block]:
+            self._address_changes += 1  # a captured graph expects the bytes as they were
+        self._checksums.pop(block, None)
+        was_edited, self.edits[block] = self.edits[block] is not None, _HALF_EDITED
+        if was_edited:
+            self.fetch(block, address)
+        change()
+        self.edits[block] = name
+
+    def fetch(self, block: int, address: int) -> None:
+        """Copies a block from its source to any place on the device, for work on the current stream."""
+        # Between steps, another thread may unlock the RAM at any moment.
+        self._prefetcher.fetch(block, address, from_locked=self._tenant.stepping)
+
     def release(self) -> None:
         """Follows an `acquire`, once the work on the block is queued."""
         if self._taken:
@@ -286,15 +308,17 @@ class Pager:
 
     def _differs(self, block: int) -> bool:
         backend, stream = self.backend, self.backend.current_stream()
+        resident, expected = [], []
         for offset, extent in self.blocks[block].parts:
             scratch = np.empty(extent.size, dtype=np.uint8)
             backend.copy_to_host(scratch.ctypes.data, self._ready[block] + offset, extent.size, stream)
             backend.fence([stream])
-            resident = zlib.crc32(scratch.data)
+            resident.append(zlib.crc32(scratch.data))
             extent.read(scratch.ctypes.data, 0, extent.size)
-            if resident != zlib.crc32(scratch.data):
-                return True
-        return False
+            expected.append(zlib.crc32(scratch.data))
+        if self.edits[block] is not None:
+            expected = self._checksums.setdefault(block, resident)
+        return resident != expected
 
     def _holdings(self) -> list[Holding]:
         if not self._cleanup.alive:

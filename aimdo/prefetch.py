@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from .backends import Backend
@@ -47,6 +47,8 @@ class Prefetcher:
         self.homes = [0] * len(blocks)
         #: The same, once the bytes are there and compute has waited for them.
         self.ready = [0] * len(blocks)
+        #: The name of what has been done to each block's bytes since they arrived, or None.
+        self.edits: list[Hashable] = [None] * len(blocks)
         #: The number of each block's loop, or 0. Call `restart` after a change.
         self.loops = [0] * len(blocks)
         #: The streamed blocks of the loop that the step is in. They keep their places in the ring.
@@ -130,7 +132,7 @@ class Prefetcher:
         else:
             self._meter.recycle(transfer.arrived)
         self._used = max(self._used, transfer.position + 1)
-        self.ready[block] = self.homes[block]
+        self.ready[block], self.edits[block] = self.homes[block], None
         if self.loops[block] and not self.homes[block]:
             self.held[block] = transfer
         return transfer.address
@@ -160,6 +162,15 @@ class Prefetcher:
                     followed = True
                 self._send(block, self._cursor, address)
             self._cursor += 1
+
+    def fetch(self, block: int, address: int, from_locked: bool) -> None:
+        """A copy apart from the queue, in the order of the current stream."""
+        backend = self._backend
+        self.follow(backend.copy_stream, backend.current_stream())
+        try:
+            self._copy(block, address, from_locked)
+        finally:
+            self.follow(backend.current_stream(), backend.copy_stream)
 
     def is_locked(self, block: int) -> bool:
         return all(extent.locked_address for _, extent in self._blocks[block].parts)
@@ -240,14 +251,14 @@ class Prefetcher:
         for transfer in transfers:
             if self.homes[transfer.block] == transfer.address:  # a filled page is worth keeping
                 self._backend.wait(self._backend.current_stream(), transfer.arrived)
-                self.ready[transfer.block] = transfer.address
+                self.ready[transfer.block], self.edits[transfer.block] = transfer.address, None
             self._queue.remove(transfer)
             self._meter.recycle(transfer.arrived)
 
-    def _send(self, block: int, position: int, address: int) -> None:
+    def _copy(self, block: int, address: int, from_locked: bool = True) -> None:
         backend, meter = self._backend, self._meter
         for offset, extent in self._blocks[block].parts:
-            source, uncached = extent.locked_address, 0
+            source, uncached = extent.locked_address if from_locked else 0, 0
             blocking = meter.timing and not (source and backend.asynchronous)
             since = meter.stamp(backend.current_stream()) if blocking else 0
             if source:
@@ -256,7 +267,11 @@ class Prefetcher:
                 uncached = self._reader.copy(address + offset, extent)
             if blocking:
                 meter.stall(since, meter.stamp(backend.current_stream()))
-            meter.count(extent.size, bool(self.homes[block]), bool(source), uncached)
+            meter.count(extent.size, address == self.homes[block], bool(source), uncached)
+
+    def _send(self, block: int, position: int, address: int) -> None:
+        backend, meter = self._backend, self._meter
+        self._copy(block, address)
         end = address + self._blocks[block].size
         self._queue.append(_Transfer(position, block, address, end, meter.stamp(backend.copy_stream)))
         if backend.batches and self.wraps:  # a stream that is being captured may not be asked

@@ -46,11 +46,11 @@ def with_scales(
 def convolve(
     operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | None, low_rank: LowRank | None
 ) -> Tensor:
-    """A LoRA passes over the input or over the weight, whichever is smaller."""
+    """A LoRA passes over the input or over the weight, whichever is smaller. In fp16, over the weight."""
     if low_rank is None:
         return operation(x, weight, bias)
     is_plain_batch = x.ndim == weight.ndim and x.shape[1] == weight.shape[1]  # it has no groups
-    if weight.numel() <= x.numel() or not is_plain_batch:
+    if weight.numel() <= x.numel() or weight.dtype is torch.float16 or not is_plain_batch:
         return operation(x, folded(weight, low_rank), bias)
     hidden = operation(x, low_rank.down.view(-1, *weight.shape[1:]), None).flatten(2)
     y = operation(x, weight, bias).contiguous()

@@ -1,10 +1,10 @@
-"""One paged weight, and the operations on it. This is the hot path."""
+"""The operations on one paged weight. This is the hot path."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, Literal, cast
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,145 +14,30 @@ from .. import aimdo, quant
 from ..quant.fusion import Form, Prepared, Residual
 from ..quant.ops import Unsupported, products
 from ..quant.ops.compose import add_low_rank
-from .adapters import LayerPatch, StagedPatch
+from . import in_place
+from .adapters import LayerPatch
 from .branches import Operation, convolve, with_kroneckers, with_scales
+from .layer_state import Bound, LayerState
 from .lazy import LazyWeight, decode_from_ram
-from .out_of_memory import is_out_of_memory
-from .owner import Owner
 
-Role = Literal["linear", "table", "other"]
-Bound = Callable[[Any], Tensor]
 Binder = Callable[["PagedLayer", dict[str, Tensor], torch.dtype, Any], Bound]
 
-# A scale this small stays on the device: a copy of its own would take longer to queue than to run.
-_LARGEST_CONSTANT = 256 << 10
 # Below this many rows a matmul's time is that of reading the weight.
 _MEMORY_BOUND_ROWS = 64
 _MOST_BINDINGS = 16
 
 
-class PagedLayer:
+class PagedLayer(LayerState):
     """Resident or streamed, it runs the same bound kernel on the same bytes; only the address differs."""
 
-    model: Owner
-    #: Negative for a layer that is not among its model's paged ones, and is always read from RAM.
-    index = -1
-    #: Whether `matmul=fast` may take a float weight through int8.
-    round_floats = False
-
-    def __init__(self, name: str, weight: quant.PackedWeight, bias: Tensor | None, role: Role) -> None:
-        self.name = name
-        self.weight = weight
-        self.bias = bias
-        self.role = role
-        self.patch: LayerPatch | None = None
-        self.staged: StagedPatch | None = None
-        #: The small tensors and the bias on the device, while the model is staged.
-        self.constants: dict[str, Tensor] = {}
-        #: Whether the pages are for another weight than the one in use, until the next step.
-        self.is_displaced = False
-        #: Runs of its rows, which are paged in its place.
-        self.pieces: list[PagedLayer] = []
-        self._in_pages: list[Tensor] = []
-        self._plans: dict[tuple[bool, torch.dtype], Any] = {}
-        self._bound: dict[tuple[int, Binder, torch.dtype], Bound] = {}
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.patch and self.patch.shape) or self.weight.shape
-
-    @property
-    def weight_in_use(self) -> quant.PackedWeight:
-        return (self.patch and self.patch.weight) or self.weight
-
-    @property
-    def merged_bytes(self) -> int:
-        """The RAM of a weight that was merged once."""
-        weight = self.weight_in_use
-        return 0 if weight.tensors["weight"] is self.weight.tensors["weight"] else weight.nbytes
-
-    @property
-    def merges_patch(self) -> bool:
-        """Whether the weight is decoded and patched on each call, so that `multiply` cannot serve."""
-        return (self.patch is not None and self.patch.needs_dense) or (
-            self.is_displaced and self.model.stepping
-        )
-
-    def paged_tensors(self) -> dict[str, Tensor]:
-        return _split(self.weight_in_use)[0]
-
-    def small_tensors(self) -> dict[str, Tensor]:
-        """Those of the layer's own weight. A patch's weight brings its own."""
-        small = _split(self.weight)[1]
-        return small if self.bias is None else {**small, "bias": self.bias}
-
-    def block(self) -> aimdo.Block:
-        """What a new pager is to hold for this layer."""
-        extents, weight = [], self.weight_in_use
-        self._in_pages, self.is_displaced = list(self.paged_tensors().values()), False
-        for tensor in self._in_pages:
-            offset = weight.source.offset_of(tensor) if weight.source else None
-            in_file = () if offset is None else (weight.source, offset)
-            extents.append(aimdo.Extent(tensor.data_ptr(), tensor.nbytes, tensor, *in_file))
-        # The few rows that a step reads of an absent table are fetched alone.
-        by_rows = self.role == "table" and weight.layout.row_granule(weight) == 1
-        return aimdo.Block(self.name, extents, streamable=not by_rows)
+    #: Runs of its rows, which are paged in its place.
+    pieces: Sequence[PagedLayer] = ()
 
     def cut_into_pieces(self, size: int) -> bool:
         """For a layer with no bias, before it joins a model. False if its format cannot be cut by rows."""
         runs = enumerate(self.weight.runs_of_rows(size))
         self.pieces = [PagedLayer(f"{self.name}[{index}]", rows, None, "linear") for index, rows in runs]
         return bool(self.pieces)
-
-    def plan(self, dtype: torch.dtype, matmul: bool | None = None) -> Any:
-        """The kernel for the layer's matmul or for decoding it; by default, the one that its role uses."""
-        matmul = self.role == "linear" if matmul is None else matmul
-        if (matmul, dtype) not in self._plans:
-            model, weight = self.model, self.weight_in_use
-            self._plans[matmul, dtype] = (
-                quant.plan_linear(
-                    weight, dtype, model.device, model.matmul, model.kernels, round_floats=self.round_floats
-                )
-                if matmul
-                else quant.plan_decode(weight, dtype, model.device, model.kernels)
-            )
-        return self._plans[matmul, dtype]
-
-    def set_patch(self, patch: LayerPatch | None) -> None:
-        if patch is self.patch:
-            return
-        staged, bound, weight = self.staged, self._bound, self.weight_in_use
-        self.patch, self.staged, self._bound = patch, None, {}
-        if self.weight_in_use is not weight:
-            self._plans, self.is_displaced = {}, self.index >= 0 and not self._is_in_pages(self.weight_in_use)
-        self.model.note_patch_change()
-        try:
-            if staged and patch and staged.rescale(patch):
-                # A kernel bound for another dtype reads a converted copy, which is now out of date.
-                self._bound = {key: run for key, run in bound.items() if key[2] == self.model.dtype}
-                self.staged = staged
-        except RuntimeError as error:
-            if not is_out_of_memory(error):  # otherwise the next step makes room, and stages it afresh
-                raise
-
-    def unstaged_bytes(self) -> int:
-        """What `stage_patch` would add to the device."""
-        if self.patch is None or self.staged is not None:
-            return 0
-        return self.patch.device_bytes(self.model.dtype) + sum(
-            t.nbytes for t in self._small_of_patch().values()
-        )
-
-    def stage_patch(self) -> None:
-        if self.patch is not None and self.staged is None:
-            device, dtype = self.model.device, self.model.dtype
-            self.staged = StagedPatch(self.patch, self.weight.shape, device, dtype, self._small_of_patch())
-
-    def unstage(self, forget_plans: bool = False) -> None:
-        self.staged, self.constants = None, {}
-        self._bound.clear()
-        if forget_plans:
-            self._plans = {}
 
     def linear(self, x: Tensor) -> Tensor:
         if not self._needs_a_copy(x):
@@ -201,9 +86,6 @@ class PagedLayer:
         """The patched weight as a new float tensor, decoded from the pages if they are on that device."""
         return self._decoded(self.patch, device, dtype)
 
-    def decoded_bias(self, device: torch.device, dtype: torch.dtype) -> Tensor | None:
-        return None if self.bias is None else self._decoded_bias(self.patch, device, dtype)
-
     def views(
         self, device: torch.device, dtype: torch.dtype, patch: LayerPatch | None
     ) -> dict[str, LazyWeight]:
@@ -225,12 +107,6 @@ class PagedLayer:
         # The kernels have no backward pass, and know only the model's device.
         return self.merges_patch or x.requires_grad or x.device != self.model.device or self.index < 0
 
-    def _is_in_pages(self, weight: quant.PackedWeight) -> bool:
-        return list(map(id, _split(weight)[0].values())) == list(map(id, self._in_pages))
-
-    def _small_of_patch(self) -> dict[str, Tensor]:
-        return {} if self.weight_in_use is self.weight else _split(self.weight_in_use)[1]
-
     def _from_ram(self, weight: quant.PackedWeight, device: torch.device, dtype: torch.dtype) -> Tensor:
         """These bytes cross the link too, so the statistics count them."""
         if self.model.stepping and aimdo.resolve_device(device) == self.model.device:
@@ -248,12 +124,6 @@ class PagedLayer:
         if patch is None:
             return weight
         return ((patch is self.patch and self.staged) or patch).apply(weight).to(dtype)
-
-    def _decoded_bias(self, patch: LayerPatch | None, device: torch.device, dtype: torch.dtype) -> Tensor:
-        bias = cast(Tensor, self.constants.get("bias", self.bias))
-        if patch is not None and patch.bias is not None:
-            bias = patch.bias(bias.to(device, torch.float32, copy=True))
-        return bias.to(device, dtype)
 
     def _use(self, binder: Binder, dtype: torch.dtype, argument: Any) -> Tensor:
         model = self.model
@@ -284,15 +154,26 @@ class PagedLayer:
                 self.staged.small if self.staged and self.weight_in_use is not self.weight else self.constants
             )
             tensors = {name: tensor for name, tensor in small.items() if name != "bias"}
-            parts = self.model.pager.blocks[self.index].parts
-            for (offset, extent), (name, like) in zip(parts, self.paged_tensors().items(), strict=True):
-                view = aimdo.get_tensor_from_raw_ptr(address + offset, extent.size, self.model.device)
-                tensors[name] = view.view(like.dtype).view(like.shape)
+            size = self.model.pager.blocks[self.index].size
+            tensors |= self._views_in(aimdo.get_tensor_from_raw_ptr(address, size, self.model.device))
         if len(self._bound) >= _MOST_BINDINGS:
             self._bound.clear()
         with self.model.surroundings.lasting_allocations():
-            run = self._bound[address, binder, dtype] = binder(self, tensors, dtype, argument)
+            if tensors and self._is_rewritable():
+                run = self._bind_rewritten(tensors["weight"], binder, dtype, argument)
+            else:
+                run = binder(self, tensors, dtype, argument)
+        self._bound[address, binder, dtype] = run
         return run
+
+    def _bind_rewritten(self, stored: Tensor, binder: Binder, dtype: torch.dtype, argument: Any) -> Bound:
+        target = in_place.retyped(stored, dtype) if self._casts_in_place(dtype) else stored
+        folds = binder is not PagedLayer._bind_decode and self._folds_in_place(dtype)
+        low_rank = self.staged.low_rank_in(dtype) if folds and self.staged else None
+        run = binder(self, {"weight": target}, dtype, argument)
+        return in_place.on_rewritten(
+            run, self.model, self.index, stored, target, low_rank, self._patch_number
+        )
 
     def _bind_linear(self, tensors: dict[str, Tensor], dtype: torch.dtype, x: Tensor) -> Bound:
         self._note_work(x)
@@ -327,8 +208,11 @@ class PagedLayer:
         self.model.pager.blocks[self.index].work = math.prod(self.weight.shape) * rows // _MEMORY_BOUND_ROWS
 
     def _bias_and_low_rank(self, dtype: torch.dtype) -> tuple[Tensor | None, quant.LowRank | None]:
-        low_rank = self.staged.low_rank_in(dtype) if self.staged else None
-        return self.decoded_bias(self.model.device, dtype), low_rank
+        """The term is the one that is not in the weight yet."""
+        staged, bias = None if self._folds_in_place(dtype) else self.staged, self._staged_bias
+        if bias is None or bias.dtype is not dtype:
+            bias = self.decoded_bias(self.model.device, dtype)
+        return bias, staged.low_rank_in(dtype) if staged else None
 
     def _bind_decode(self, tensors: dict[str, Tensor], dtype: torch.dtype, _: None) -> Bound:
         if not tensors:
@@ -353,10 +237,3 @@ class PagedLayer:
             return decode(rows, index.device, dtype).view(*index.shape, -1)
 
         return run
-
-
-def _split(weight: quant.PackedWeight) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The tensors that are paged, and those that stay on the device."""
-    tensors = weight.tensors.items()
-    paged = {name: part for name, part in tensors if name == "weight" or part.nbytes > _LARGEST_CONSTANT}
-    return paged, {name: part for name, part in tensors if name not in paged}

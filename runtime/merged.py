@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,6 @@ from .. import quant
 from ..aimdo.ram import system_ram
 from .adapters import LayerPatch, Merge
 from .layer import PagedLayer
-from .lazy import decode_from_ram, moved_to
 
 _ROW_SCALED = ("int8_tensorwise", "float8_e4m3fn", "float8_e5m2")
 _MERGED_FORMAT = "int8_convrot"
@@ -24,10 +24,7 @@ _LEAST_KEPT = 0.95
 
 def file_values(layer: PagedLayer) -> Tensor:
     """The unpatched weight as a new f32 tensor on the model's device. It takes no step, and moves no page."""
-    weight, model = layer.weight, layer.model
-    if weight.is_plain:
-        return decode_from_ram(weight, model.device, torch.float32)
-    return _values(layer, moved_to(weight, model.device))
+    return _values(layer, layer.file_weight_on_device())
 
 
 def fold_scales(weight: quant.PackedWeight, patch: LayerPatch) -> LayerPatch:
@@ -61,7 +58,7 @@ def merged_bytes(layer: PagedLayer) -> int | None:
 def merge_once(layer: PagedLayer, merge: Merge) -> quant.PackedWeight:
     """The layer's weight with the patch in it, in RAM."""
     if dtype := _float_type(layer):
-        return quant.PackedWeight.plain(merge(file_values(layer)).to(dtype).cpu())
+        return quant.PackedWeight.plain(_in_ram(merge(file_values(layer)).to(dtype)))
     before = file_values(layer)
     after = merge(before.clone())
     packed = _pack(layer, after, seed=None)
@@ -70,7 +67,18 @@ def merge_once(layer: PagedLayer, merge: Merge) -> quant.PackedWeight:
     change = torch.sub(after, before, out=before).flatten()
     if kept.dot(change) < _LEAST_KEPT * change.dot(change):
         packed = _pack(layer, after, seed=layer.index)
-    return packed.with_tensors({name: tensor.cpu() for name, tensor in packed.tensors.items()})
+    return packed.with_tensors({name: _in_ram(tensor) for name, tensor in packed.tensors.items()})
+
+
+def _in_ram(tensor: Tensor) -> Tensor:
+    """Most of a plain download's time goes to the system handing out fresh pages, one by one.
+
+    NumPy asks for huge pages, and torch clears them on all cores.
+    """
+    if tensor.is_cpu:
+        return tensor
+    space = torch.from_numpy(np.empty(tensor.nbytes, dtype=np.uint8)).zero_()
+    return space.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def _values(layer: PagedLayer, placed: quant.PackedWeight) -> Tensor:

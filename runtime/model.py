@@ -78,6 +78,8 @@ class PagedModel:
         #: Whether the model is in use, so that reading a weight may bring pages in.
         self.active = False
         self.stepping = False
+        #: Whether a patch has changed since the first step of this turn, as those of hooks do all the time.
+        self.patches_vary = False
         self.adapter_bytes = 0
         self.constant_bytes = 0
         #: The layers of each part, such as a feed-forward, that a block or another pack may run in pieces.
@@ -248,6 +250,11 @@ class PagedModel:
         self.pager.vbar.prioritize()
         self.set_limits(self.limits)
         self.account.fresh = True
+        if self.patches_vary:
+            self.patches_vary = False
+            for layer in self.paged_layers:
+                if layer.weight_in_use.is_float:
+                    layer.unbind()
         self.pager.expect_loops([])  # the next prompt may be of another size
 
     def expect_loops(self) -> None:
@@ -255,6 +262,7 @@ class PagedModel:
 
     def note_patch_change(self) -> None:
         self._patches_staged = self._sources_are_current = False
+        self.patches_vary |= not self.account.fresh
         self.replayer.reset()
 
     def check_files(self) -> None:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from .. import aimdo, quant
-from .layer import PagedLayer, Role
+from .layer import PagedLayer
+from .layer_state import Role
 from .lazy import decode_from_ram
 from .limits import Limits
 from .model import PagedModel

@@ -22,6 +22,7 @@ class Owner(Protocol):
     surroundings: Surroundings
     active: bool
     stepping: bool
+    patches_vary: bool
 
     @property
     def capturing(self) -> bool: ...

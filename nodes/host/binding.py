@@ -91,10 +91,11 @@ class Binding:
             if layer.role == "linear" and dora.is_scalable(heads[name])
         }
         # Floats lose nothing by a merge, and have no scales that a DoRA's could join for free.
+        # Scales for the columns would cost a fused block a pass of their own in each layer.
         sizes = {
             name: size
             for name, layer in layers.items()
-            if (name not in ways or layer.weight.is_float)
+            if (name not in ways or layer.weight.is_float or dora.scales_columns(heads[name]))
             and heads[name].shape() == layer.weight.shape
             and (size := merged.merged_bytes(layer))
         }

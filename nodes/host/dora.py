@@ -43,6 +43,12 @@ def is_scalable(merge: HostMerge) -> bool:
     return is_known and _measures_rows_first() is not None
 
 
+def scales_columns(merge: HostMerge) -> bool:
+    """For one that `is_scalable`."""
+    magnitudes = (factors_of(patch[1])[_MAGNITUDE] for patch in merge.patches)
+    return any(each is not None and len(each) == 1 for each in magnitudes)
+
+
 def scaled_patch(patches: Sequence[HostPatch], weight: Unpatched) -> LayerPatch:
     return _scaled_patch(patches, weight, bool(_measures_rows_first()))
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ... import quant
 from ...runtime import LayerPatch, LazyWeight, PagedLayer
-from ...runtime.layer import Role
+from ...runtime.layer_state import Role
 from ...runtime.modules import outside_graphs
 from ...runtime.owner import Owner
 from .parameters import Slot

@@ -79,8 +79,9 @@ def test_a_patch_stays_fused_and_errs_no_more_than_stocks(host, decoded, format,
     assert mine < max(stocks, host.rounding) < error(plain, exact)
 
 
-def test_a_dora_on_int8_moves_no_page_and_is_exact(host, decoded):
-    name, stack = host.copy_of(host.flux_file("int8_convrot")).name, STACKS["doras_and_loras"]
+def test_a_dora_by_rows_on_int8_moves_no_page_and_is_exact(host, decoded):
+    name = host.copy_of(host.flux_file("int8_convrot")).name
+    stack = [("lora", 0.5), ("dora_slices", 0.7), ("dora", -0.4), ("qkv_slices", 1.0)]
     plain, patched = run(host, name, []), run(host, name, stack)
     assert entry(host, name, patched)["bytes_loaded"] == entry(host, name, plain)["bytes_loaded"]
     floor = error(plain.tensor, run(host, decoded["int8_convrot"], [], paged=False).tensor)

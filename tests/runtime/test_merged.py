@@ -106,7 +106,8 @@ def test_a_weight_that_changes_in_mid_step_is_not_read_from_the_old_pages(paged,
 @pytest.mark.parametrize("format", FORMATS[1:])
 @pytest.mark.parametrize("size", [0.002, 0.02, 0.5])
 def test_a_merge_keeps_a_change_of_any_size_and_errs_no_more_than_rounding_at_random(paged, format, size):
-    layer = paged(blocks=1, quantize=format)[0].blocks[0][1].layer
+    module, _ = paged(blocks=1, quantize=format)
+    layer = module.blocks[0][1].layer
     before = layer.weight.dequantize(torch.float32)
     change = noise(1024, 512) * size * before.std()
     after = merged.merge_once(layer, Adding(change)).dequantize(torch.float32)

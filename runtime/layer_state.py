@@ -1,0 +1,206 @@
+"""What a paged layer holds between calls: its weight, its patch, their device tensors and its plans."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal, cast
+
+import torch
+from torch import Tensor
+
+from .. import aimdo, quant
+from . import in_place
+from .adapters import LayerPatch, StagedPatch
+from .lazy import moved_to
+from .out_of_memory import is_out_of_memory
+from .owner import Owner
+
+Role = Literal["linear", "table", "other"]
+Bound = Callable[[Any], Tensor]
+
+# A scale this small stays on the device: a copy of its own would take longer to queue than to run.
+_LARGEST_CONSTANT = 256 << 10
+
+
+class LayerState:
+    model: Owner
+    #: Negative for a layer that is not among its model's paged ones, and is always read from RAM.
+    index = -1
+    #: Whether `matmul=fast` may take a float weight through int8.
+    round_floats = False
+
+    def __init__(self, name: str, weight: quant.PackedWeight, bias: Tensor | None, role: Role) -> None:
+        self.name = name
+        self.weight = weight
+        self.bias = bias
+        self.role = role
+        self.patch: LayerPatch | None = None
+        self.staged: StagedPatch | None = None
+        #: The small tensors and the bias on the device, while the model is staged.
+        self.constants: dict[str, Tensor] = {}
+        #: Whether the pages are for another weight than the one in use, until the next step.
+        self.is_displaced = False
+        self._in_pages: list[Tensor] = []
+        self._patch_number = 0
+        self._staged_bias: Tensor | None = None
+        self._plans: dict[tuple[bool, torch.dtype], Any] = {}
+        #: Kernels by the address, the kind of use and the type that they were bound for.
+        self._bound: dict[tuple[int, object, torch.dtype], Bound] = {}
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.patch and self.patch.shape) or self.weight.shape
+
+    @property
+    def weight_in_use(self) -> quant.PackedWeight:
+        return (self.patch and self.patch.weight) or self.weight
+
+    @property
+    def merged_bytes(self) -> int:
+        """The RAM of a weight that was merged once."""
+        weight = self.weight_in_use
+        return 0 if weight.tensors["weight"] is self.weight.tensors["weight"] else weight.nbytes
+
+    @property
+    def merges_patch(self) -> bool:
+        """Whether the weight is decoded and patched on each call, so that `multiply` cannot serve."""
+        return (self.patch is not None and self.patch.needs_dense) or (
+            self.is_displaced and self.model.stepping
+        )
+
+    def paged_tensors(self) -> dict[str, Tensor]:
+        return _split(self.weight_in_use)[0]
+
+    def small_tensors(self) -> dict[str, Tensor]:
+        """Those of the layer's own weight. A patch's weight brings its own."""
+        small = _split(self.weight)[1]
+        return small if self.bias is None else {**small, "bias": self.bias}
+
+    def block(self) -> aimdo.Block:
+        """What a new pager is to hold for this layer."""
+        extents, weight = [], self.weight_in_use
+        self._in_pages, self.is_displaced = list(self.paged_tensors().values()), False
+        for tensor in self._in_pages:
+            offset = weight.source.offset_of(tensor) if weight.source else None
+            in_file = () if offset is None else (weight.source, offset)
+            extents.append(aimdo.Extent(tensor.data_ptr(), tensor.nbytes, tensor, *in_file))
+        # The few rows that a step reads of an absent table are fetched alone.
+        by_rows = self.role == "table" and weight.layout.row_granule(weight) == 1
+        return aimdo.Block(self.name, extents, streamable=not by_rows)
+
+    def plan(self, dtype: torch.dtype, matmul: bool | None = None) -> Any:
+        """The kernel for the layer's matmul or for decoding it; by default, the one that its role uses."""
+        matmul = self.role == "linear" if matmul is None else matmul
+        if (matmul, dtype) not in self._plans:
+            model, weight = self.model, self.weight_in_use
+            if self._casts_in_place(dtype):
+                weight = in_place.as_cast(weight, dtype)
+            self._plans[matmul, dtype] = (
+                quant.plan_linear(
+                    weight, dtype, model.device, model.matmul, model.kernels, round_floats=self.round_floats
+                )
+                if matmul
+                else quant.plan_decode(weight, dtype, model.device, model.kernels)
+            )
+        return self._plans[matmul, dtype]
+
+    def set_patch(self, patch: LayerPatch | None) -> None:
+        if patch is self.patch:
+            return
+        staged, bound, weight = self.staged, self._bound, self.weight_in_use
+        self.patch, self.staged, self._bound, self._staged_bias = patch, None, {}, None
+        self._patch_number += 1
+        if self.weight_in_use is not weight:
+            self._plans, self.is_displaced = {}, self.index >= 0 and not self._is_in_pages(self.weight_in_use)
+        self.model.note_patch_change()
+        try:
+            if staged and patch and staged.rescale(patch):
+                # A kernel bound for another dtype reads a converted copy, which is now out of date.
+                # So is a float weight that has the old strength in it.
+                if not weight.is_float:
+                    self._bound = {key: run for key, run in bound.items() if key[2] == self.model.dtype}
+                self.staged = staged
+        except RuntimeError as error:
+            if not is_out_of_memory(error):  # otherwise the next step makes room, and stages it afresh
+                raise
+
+    def unstaged_bytes(self) -> int:
+        """What `stage_patch` would add to the device."""
+        if self.patch is None or self.staged is not None:
+            return 0
+        return self.patch.device_bytes(self.model.dtype) + sum(
+            t.nbytes for t in self._small_of_patch().values()
+        )
+
+    def stage_patch(self) -> None:
+        device, dtype = self.model.device, self.model.dtype
+        if self.patch is not None and self.staged is None:
+            self.staged = StagedPatch(self.patch, self.weight.shape, device, dtype, self._small_of_patch())
+        # Made at the layer's first call, it would lie among the activations and fragment their memory.
+        if self._staged_bias is None and not (self.patch and self.patch.needs_dense):
+            self._staged_bias = self.decoded_bias(device, dtype)
+
+    def unbind(self) -> None:
+        self._bound.clear()
+
+    def unstage(self, forget_plans: bool = False) -> None:
+        self.staged, self.constants, self._staged_bias = None, {}, None
+        self.unbind()
+        if forget_plans:
+            self._plans = {}
+
+    def file_weight_on_device(self) -> quant.PackedWeight:
+        """A copy of the layer's own weight. It takes no step, and moves no page."""
+        weight, device, pager = self.weight, self.model.device, self.model.pager
+        if weight.source is not None:
+            weight.source.check_unchanged()
+        if self.index < 0 or self.is_displaced or not self._is_in_pages(weight):
+            return moved_to(weight, device, copy=True)
+        # The pager reads on several threads into RAM that it uses again, which is several times as fast.
+        space = torch.empty(pager.blocks[self.index].size, dtype=torch.uint8, device=device)
+        with pager.meter.paused():  # no layer is streamed by this
+            pager.fetch(self.index, space.data_ptr())
+        small = moved_to(weight.with_tensors(_split(weight)[1]), device).tensors
+        return weight.with_tensors({**small, **self._views_in(space)})
+
+    def decoded_bias(self, device: torch.device, dtype: torch.dtype) -> Tensor | None:
+        return None if self.bias is None else self._decoded_bias(self.patch, device, dtype)
+
+    def _decoded_bias(self, patch: LayerPatch | None, device: torch.device, dtype: torch.dtype) -> Tensor:
+        bias = cast(Tensor, self.constants.get("bias", self.bias))
+        if patch is not None and patch.bias is not None:
+            bias = patch.bias(bias.to(device, torch.float32, copy=True))
+        return bias.to(device, dtype)
+
+    def _is_in_pages(self, weight: quant.PackedWeight) -> bool:
+        return list(map(id, _split(weight)[0].values())) == list(map(id, self._in_pages))
+
+    def _small_of_patch(self) -> dict[str, Tensor]:
+        return {} if self.weight_in_use is self.weight else _split(self.weight_in_use)[1]
+
+    def _views_in(self, space: Tensor) -> dict[str, Tensor]:
+        """The paged tensors, in the bytes of a copy of the layer's block."""
+        parts = zip(self.model.pager.blocks[self.index].parts, self.paged_tensors().items(), strict=True)
+        return {
+            name: space[offset : offset + extent.size].view(like.dtype).view(like.shape)
+            for (offset, extent), (name, like) in parts
+        }
+
+    def _is_rewritable(self) -> bool:
+        is_rounded = self.round_floats and self.model.matmul == "fast"
+        return self.role != "table" and not is_rounded and in_place.is_rewritable(self.weight_in_use)
+
+    def _casts_in_place(self, dtype: torch.dtype) -> bool:
+        return dtype.itemsize == 2 and self._is_rewritable()
+
+    def _folds_in_place(self, dtype: torch.dtype) -> bool:
+        """A fold on each call gives the same bits, and is cheaper while the patch keeps changing."""
+        is_steady = self.patch is not None and self.patch.is_low_rank and not self.model.patches_vary
+        return is_steady and dtype is torch.float16 and self._is_rewritable()
+
+
+def _split(weight: quant.PackedWeight) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The tensors that are paged, and those that stay on the device."""
+    tensors = weight.tensors.items()
+    paged = {name: part for name, part in tensors if name == "weight" or part.nbytes > _LARGEST_CONSTANT}
+    return paged, {name: part for name, part in tensors if name not in paged}
