@@ -1,4 +1,4 @@
-"""A float weight is cast, and takes its LoRAs, once for each copy. No reader ever sees the wrong form of it."""
+"""A float weight is cast, and takes its LoRAs, once for each copy. No reader sees the wrong form of it."""
 
 import random
 
