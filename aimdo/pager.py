@@ -192,6 +192,8 @@ class Pager:
     def edit(self, block: int, address: int, name: Hashable, change: Callable[[], None]) -> None:
         """Has `change` work on an acquired block in place, after undoing any earlier edit."""
         if self._ready[block]:
+            if not self._prefetcher.wraps:  # a capture would record the edit, and not make it
+                raise RuntimeError(f"{self.blocks[block].name} is used in two forms in one step")
             self._address_changes += 1  # a captured graph expects the bytes as they were
         self._checksums.pop(block, None)
         was_edited, self.edits[block] = self.edits[block] is not None, _HALF_EDITED

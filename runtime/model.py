@@ -252,6 +252,7 @@ class PagedModel:
         self.account.fresh = True
         if self.patches_vary:
             self.patches_vary = False
+            self.replayer.reset()  # a graph may read tensors that only the bindings keep
             for layer in self.paged_layers:
                 if layer.weight_in_use.is_float:
                     layer.unbind()

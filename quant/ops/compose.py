@@ -31,7 +31,9 @@ def add_low_rank(base: Linear, low_rank: LowRank | None) -> Linear:
 
 def folded(weight: Tensor, low_rank: LowRank) -> Tensor:
     """A float weight plus the term, as a new tensor."""
-    return torch.addmm(weight.flatten(1), low_rank.up, low_rank.down).view(weight.shape)
+    rows = weight.flatten(1)
+    # Autocast leaves a call with `out` alone, so this has the bits of a fold in place.
+    return torch.addmm(rows, low_rank.up, low_rank.down, out=torch.empty_like(rows)).view(weight.shape)
 
 
 def fold_in_fp16(

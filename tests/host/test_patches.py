@@ -135,3 +135,25 @@ def test_a_scheduled_lora_over_a_plain_one(host, files, check):
     for strength in (0.0, 1.5):  # neither end of the schedule held throughout
         loras = [(host.adapter(), 0.3), (host.adapter(seed=1), strength)]
         assert error(scheduled, host.stock_latent(files[0][1], loras=loras, size=size)) > host.rounding
+
+
+@pytest.mark.slow
+def test_in_fp16_a_lora_leaves_nothing_in_the_pages_for_the_next_prompt(host):
+    name, size = host.flux_file(), replace(PICTURE, width=32, height=32, steps=3, cfg=2.0)
+
+    def latent(lora, hook, watermark=None, paged=True):
+        graph = Graph()
+        model = graph.add("ModelComputeDtype", model=graph.model(name, paged=paged), dtype="fp16")
+        model = graph.lora(model, lora, 0.8) if lora else model
+        model = model if watermark is None else graph.watermark(model, watermark)
+        positive = [hooked(graph, size, hook, keyframes=[(0.0, 0.5), (0.4, 1.5)])] if hook else []
+        graph.record(graph.sample(model, size, *positive))
+        return host.server.run(graph).tensor
+
+    one, other = host.adapter(), host.adapter(seed=1)
+    cases = [(None, None), (one, None), (other, None), (one, other)]
+    first = {case: latent(*case) for case in cases}
+    for case, watermark in zip(cases[::-1], (host.half_of(name), 0, host.half_of(name), None), strict=True):
+        assert_same_bits(latent(*case, watermark), first[case])
+    for case in cases[1:]:
+        assert error(first[case], latent(*case, paged=False)) < error(first[case], first[None, None]) / 20

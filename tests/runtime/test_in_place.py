@@ -119,6 +119,25 @@ def test_any_history_gives_the_patched_weights_result(stack, device, error, stor
             assert error(own.step(dtype, order), own.expected(order)) < 1e-2
 
 
+def test_both_folds_give_the_same_bits_under_another_types_autocast(stack, device):
+    own = stack(torch.bfloat16)
+    own.patch(0.7)
+    with torch.autocast(device.type, torch.bfloat16):
+        steady = own.step()
+        own.patch(0.7)
+        assert own.model.patches_vary and torch.equal(own.step(), steady)
+
+
+def test_a_capture_may_not_edit_a_page(stack, device):
+    own = stack(torch.bfloat16)
+    own.patch(0.7)
+    clean, pager = own.step(), own.model.pager
+    refused = pytest.raises(RuntimeError, match="layer3 is used in two forms")
+    with own.model.step(), pager.replayed(), pager.captured(), refused:
+        own.layers[3].decoded(device, torch.float32)
+    assert torch.equal(own.step(), clean)
+
+
 def test_an_edit_that_fails_midway_is_not_made_twice(stack, monkeypatch):
     own = stack(torch.bfloat16)
     own.patch(0.7)
@@ -170,3 +189,18 @@ def test_a_graph_is_not_replayed_on_pages_that_a_reader_has_put_back(stack, devi
         assert own.model.stats()["replay"]["replays"] > replays
         for layer in own.layers:
             layer.decoded(device, torch.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", [torch.device("cuda", 0)])
+def test_graphs_go_with_the_bindings_whose_tensors_they_read(stack, device):
+    own = stack(torch.bfloat16)
+    own.step()
+    own.patch(0.7)
+    clean = own.step(torch.float32)
+    own.model.set_replay(True)
+    for _ in range(4):
+        assert torch.equal(own.model.run(lambda: own.model.call_or_replay(own.forward, own.x)), clean)
+    assert own.model.replayer.graphs
+    own.model.prioritize()
+    assert not own.model.replayer.graphs
