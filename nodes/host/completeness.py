@@ -48,9 +48,10 @@ class Audit:
         self._supplied: dict[str, int] = {}
         self._unused: dict[str, int] = {}
         self.missing: dict[str, None] = {}
-        for path, module in self._model.named_modules():
+        distinct = list(self._model.named_modules())
+        for path, module in distinct:
             self._read_offers(path + "." if path else "", module)
-        for path, module in self._model.named_modules():
+        for path, module in distinct:
             self._read_adoption(path + ".", module)
         self.missing = dict.fromkeys(self._needed())
 

@@ -22,6 +22,7 @@ from ...runtime.layer_state import Role
 from ...runtime.modules import outside_graphs
 from ...runtime.owner import Owner
 from .parameters import Slot
+from .witness import unwatched
 
 log = logging.getLogger("paged_quant")
 
@@ -72,8 +73,9 @@ class Paged(nn.Module):
             bound = inspect.signature(torch_class.__init__).bind(self, *args, **kwargs)  # type: ignore[misc]
             bound.arguments["device"] = "meta"
             args, kwargs = bound.args[1:], bound.kwargs
-        torch_class.__init__(self, *args, **kwargs)  # type: ignore[misc]
-        self._await_file()
+        with unwatched():
+            torch_class.__init__(self, *args, **kwargs)  # type: ignore[misc]
+            self._await_file()
 
     def _await_file(self) -> None:
         self._slots = {}

@@ -50,8 +50,23 @@ class Paging:
         return self.modules.get(key.rpartition(".")[0])
 
 
+class _WithoutPagedLayers:
+    """A model, for the host's list of what to load. Sizing up paged layers would take most of its time."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> list[tuple[str, torch.nn.Module]]:
+        return [item for item in self._model.named_modules(*args, **kwargs) if not isinstance(item[1], Paged)]
+
+
 class PagedPatcher(comfy.model_patcher.ModelPatcher):
     """Adds no state of its own: the host makes clones through a constructor that keeps changing."""
+
+    model: Any
 
     @property
     def paging(self) -> Paging:
@@ -82,7 +97,13 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
         return min(free + held, _BATCH_BUDGET)
 
     def _load_list(self, *args: Any, **kwargs: Any) -> list[Any]:
-        return [item for item in super()._load_list(*args, **kwargs) if not isinstance(item[-2], Paged)]
+        model, self.model = self.model, _WithoutPagedLayers(self.model)
+        try:
+            items = super()._load_list(*args, **kwargs)
+        finally:
+            self.model = model
+        # A later host may find the modules in another way.
+        return [item for item in items if not isinstance(item[-2], Paged)]
 
     def partially_load(
         self, device_to: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any

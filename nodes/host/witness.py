@@ -74,7 +74,8 @@ def watching() -> Iterator[list[Offer]]:
     def on_load(module: nn.Module, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
         if not prefix:
             _metadata, _strict, missing, unexpected, _errors = arguments
-            offers.append(_receive(module, state, missing, unexpected))
+            with unwatched():
+                offers.append(_receive(module, state, missing, unexpected))
             vars(module).setdefault(_OFFERS, []).append(offers[-1])
 
     with contextlib.ExitStack() as stack, _MarkingBareMemory():
@@ -82,6 +83,12 @@ def watching() -> Iterator[list[Offer]]:
         stack.callback(hooks.register_module_module_registration_hook(on_submodule).remove)
         stack.callback(hooks.register_module_buffer_registration_hook(on_buffer).remove)
         yield offers
+
+
+def unwatched() -> contextlib.AbstractContextManager[object]:
+    """For our own code that makes no buffer. While it is watched, even reading a shape calls into Python."""
+    suspended: contextlib.AbstractContextManager[object] = torch._C.DisableTorchFunction()
+    return suspended
 
 
 class _MarkingBareMemory(TorchFunctionMode):
