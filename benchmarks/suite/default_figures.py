@@ -19,6 +19,7 @@ from .family_figures import (
     title_of,
 )
 from .figures import Limit, Speedup, activation_ratio, peak_vram, same_bits
+from .paging_figures import UNSLICED
 
 
 def _at_defaults(case: Case) -> Case:
@@ -57,6 +58,7 @@ HEADLINES = {
     "Qwen-Image fp8, 1024 px, 12 GiB": _BY_KEY["qwen"],
     "MiniMax H3 int8, 864x480x124, 12 GiB": _BY_KEY["h3"],
     "Wan 14B fp8, 832x480x33, 12 GiB": _BY_KEY["wan"],
+    "Flux.1 fp8, 1024 px, 8 GiB, all of the H100, ComfyUI's attention": UNSLICED,
 }
 LIMITS = (
     Limit(

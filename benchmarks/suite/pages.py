@@ -38,7 +38,7 @@ def _filled(page: Path, texts: Mapping[str, str]) -> str:
 def _headline(results: Results) -> str:
     rows = []
     for title, figure in HEADLINES.items():
-        ours, theirs = (results.get(case) for case in figure.cases)
+        ours, theirs = (results.get(case) for case in figure.cases[:2])
         if ours and theirs:
             rows.append([title, duration(theirs), duration(ours), f"{theirs / ours:.2f}"])
     return table(["Model and card's memory", "Stock", "PagedQuant", "Times as fast"], rows)

@@ -31,8 +31,9 @@ TRIPLE = Case("triple", 8)
 ALL_STREAMED = replace(TRIPLE, streamed=True), replace(FP8, streamed=True)
 CURVE = tuple(Case("fp8", size) for size in CARD_SIZES)
 
+UNSLICED = Speedup("fp8-8", "fp8, 8 GiB", FP8, 1.5)
 SPEEDUPS = (
-    Speedup("fp8-8", "fp8, 8 GiB", FP8, 1.5),
+    UNSLICED,
     Speedup("fp8-8-lora", "fp8 with a rank-32 LoRA, 8 GiB", FP8_LORA, 1.85),
     Speedup("int8-8", "int8 ConvRot, 8 GiB", INT8, 1.45),
     Speedup("int8-8-lora", "int8 ConvRot with that LoRA, 8 GiB", replace(INT8, loras=1), 1.7),

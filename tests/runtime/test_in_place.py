@@ -119,6 +119,16 @@ def test_any_history_gives_the_patched_weights_result(stack, device, error, stor
             assert error(own.step(dtype, order), own.expected(order)) < 1e-2
 
 
+def test_a_fold_errs_no_more_than_adding_a_rounded_change_as_stock_does(stack, device, error):
+    own = stack(torch.bfloat16)
+    up, down, layer = UP.bfloat16().float() / 4, DOWN.bfloat16().float(), own.layers[0]
+    layer.bias = None
+    layer.set_patch(LayerPatch((LowRankBranch(up, down, 0.5),)))
+    folded = own.model.run(lambda: layer.linear(torch.eye(WIDTH, dtype=HALF, device=device))).t()
+    exact = own.weights[0].float() + 0.5 * up @ down
+    assert error(folded, exact) <= error(own.weights[0].half() + 0.5 * (up @ down).half(), exact)
+
+
 def test_both_folds_give_the_same_bits_under_another_types_autocast(stack, device):
     own = stack(torch.bfloat16)
     own.patch(0.7)
