@@ -5,10 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import weakref
-import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-
-import numpy as np
 
 from .backends import DeviceLike, get_backend
 from .errors import AimdoError, CorruptPage, OutOfDeviceMemory
@@ -24,6 +21,7 @@ from .ram import DEFAULT_LOCK_BUDGET, LockBudget
 from .ram_arbiter import Holding, arbiter_of_ram
 from .sources import Block
 from .vbar import PAGE_SIZE, ModelVBAR, Signature
+from .verifier import Verifier
 
 log = logging.getLogger("paged_quant")
 
@@ -72,8 +70,7 @@ class Pager:
         self._ready = self._prefetcher.ready
         #: For an acquired block, the name of the `edit` that its bytes have had, or None.
         self.edits = self._prefetcher.edits
-        # An edited block is verified against what it held when it was first checked.
-        self._checksums: dict[int, list[int]] = {}
+        self._verifier = Verifier(self.backend, self.blocks)
         self.offsets = placement.place(self._sizes, self._prefetcher.order.blocks, self._sizes)
         #: The blocks that steps have used, or until the first step, are guessed to use. They size the ring.
         self._called: set[int] = set()
@@ -195,7 +192,7 @@ class Pager:
             if not self._prefetcher.wraps:  # a capture would record the edit, and not make it
                 raise RuntimeError(f"{self.blocks[block].name} is used in two forms in one step")
             self._address_changes += 1  # a captured graph expects the bytes as they were
-        self._checksums.pop(block, None)
+        self._verifier.forget(block)
         was_edited, self.edits[block] = self.edits[block] is not None, _HALF_EDITED
         if was_edited:
             self.fetch(block, address)
@@ -280,7 +277,11 @@ class Pager:
 
     def verify(self) -> None:
         """In a step: checks each resident block against its source. Bad ones are refilled when next used."""
-        altered = [block for block, address in enumerate(self._ready) if address and self._differs(block)]
+        altered = [
+            block
+            for block, address in enumerate(self._ready)
+            if address and self._verifier.differs(block, address, is_edited=self.edits[block] is not None)
+        ]
         for block in altered:
             self._ready[block] = 0
         if altered:
@@ -307,20 +308,6 @@ class Pager:
         if self._last_stream is not None and self._last_stream != stream:
             self._prefetcher.follow(stream, self._last_stream)
         self._last_stream = stream
-
-    def _differs(self, block: int) -> bool:
-        backend, stream = self.backend, self.backend.current_stream()
-        resident, expected = [], []
-        for offset, extent in self.blocks[block].parts:
-            scratch = np.empty(extent.size, dtype=np.uint8)
-            backend.copy_to_host(scratch.ctypes.data, self._ready[block] + offset, extent.size, stream)
-            backend.fence([stream])
-            resident.append(zlib.crc32(scratch.data))
-            extent.read(scratch.ctypes.data, 0, extent.size)
-            expected.append(zlib.crc32(scratch.data))
-        if self.edits[block] is not None:
-            expected = self._checksums.setdefault(block, resident)
-        return resident != expected
 
     def _holdings(self) -> list[Holding]:
         if not self._cleanup.alive:
