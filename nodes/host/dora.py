@@ -46,7 +46,7 @@ def is_scalable(merge: HostMerge) -> bool:
 def scales_columns(merge: HostMerge) -> bool:
     """For one that `is_scalable`."""
     magnitudes = (factors_of(patch[1])[_MAGNITUDE] for patch in merge.patches)
-    return any(each is not None and len(each) == 1 for each in magnitudes)
+    return any(each is not None and not _is_by_rows(each) for each in magnitudes)
 
 
 def scaled_patch(patches: Sequence[HostPatch], weight: Unpatched) -> LayerPatch:
@@ -60,11 +60,15 @@ def _scaled_patch(patches: Sequence[HostPatch], weight: Unpatched, rows_first: b
             result = replace(result, branches=(*result.branches, lora))
         elif branch := _unscaled(patch, weight.shape):
             magnitudes = factors_of(patch[1])[_MAGNITUDE]
-            by_rows = len(magnitudes) > 1
+            by_rows = _is_by_rows(magnitudes)
             lengths = _lengths(weight, result, branch, by_rows, by_rows and rows_first) + _EPSILON
             gains, size = magnitudes.flatten().to(lengths) / lengths, weight.shape[0 if by_rows else 1]
             result = _with_dora(result, branch, gains, by_rows, patch[0], size)
     return result
+
+
+def _is_by_rows(magnitudes: Tensor) -> bool:
+    return len(magnitudes) > 1
 
 
 def _unscaled(patch: HostPatch, shape: Sequence[int]) -> LowRankBranch | None:
