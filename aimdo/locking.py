@@ -16,9 +16,9 @@ from .backends.file_calls import SECTOR
 from .errors import AimdoError
 from .files import OpenFile
 from .policy.pages import round_up
-from .policy.tiers import Tier
 from .ram import LockBudget
 from .sources import Extent
+from .surplus import Surplus
 from .workers import LOCKING, run_off_workers
 
 log = logging.getLogger("paged_quant")
@@ -35,13 +35,12 @@ _COPYING_THREADS = 4
 class Chores(NamedTuple):
     """What the background thread is to do, each list in its order."""
 
-    uncache: Sequence[Extent] = ()
     lock: Sequence[Extent] = ()
     #: Those of `lock` that are worth a copy where they cannot be locked in place.
     copy: frozenset[Extent] = frozenset()
     cache: Sequence[Extent] = ()
-    #: RAM is too short to hold a copy's bytes in the system's cache as well.
-    short: bool = False
+    #: What has to leave the system's cache first, if RAM is short. A copy's bytes then leave it too.
+    surplus: Surplus | None = None
 
 
 class _FileView:
@@ -68,8 +67,6 @@ class Locker:
         #: The locked extents, each with the call that unlocks it.
         self._undo: dict[Extent, Callable[[], None]] = {}
         self._in_files: set[Extent] = set()
-        #: Where this locker last put each extent, as far as the system's cache goes.
-        self._settled: dict[Extent, Tier] = {}
         self._chores = Chores()
         self._thread: threading.Thread | None = None
         self._stopping = False
@@ -113,14 +110,9 @@ class Locker:
             if self._closed or self._covers(chores):
                 return
             self._stop()
-            self._settled = {
-                extent: tier
-                for extent, tier in self._settled.items()
-                if (tier is Tier.DISK) == (extent.tier is Tier.DISK)
-            }
             self._chores = self._undone(chores)
             self._charge()
-            if self._chores.uncache or self._chores.lock or self._chores.cache:
+            if self._chores.surplus or self._chores.lock or self._chores.cache:
                 self._thread = threading.Thread(target=self._work, name=LOCKING, daemon=True)
                 self._thread.start()
 
@@ -135,7 +127,13 @@ class Locker:
             self._unlock(set(self._undo))
             self._charge()
             self._views.clear()
-            self._settled.clear()
+
+    def uncache(self, extent: Extent) -> None:
+        """Any thread may call."""
+        # The system will not drop a page that is mapped anywhere, so our views let go of it first.
+        for view in list(self._views.get(extent.file, ())) if extent.file else ():
+            address_space.let_go(view.address + extent.file_offset, extent.size)
+        extent.uncache()
 
     def close(self) -> None:
         self._closed = True
@@ -144,9 +142,8 @@ class Locker:
     def _undone(self, chores: Chores) -> Chores:
         """The part of the chores that is still to do."""
         return chores._replace(
-            uncache=[extent for extent in chores.uncache if self._settled.get(extent) is not Tier.DISK],
             lock=[extent for extent in chores.lock if extent not in self._undo],
-            cache=[extent for extent in chores.cache if self._settled.get(extent) is not Tier.CACHED],
+            cache=[extent for extent in chores.cache if not extent.was_cached],
         )
 
     def _covers(self, chores: Chores) -> bool:
@@ -178,26 +175,28 @@ class Locker:
 
     def _work(self) -> None:
         chores = self._chores
-        # Only speed depends on the cache. If the disk is failing, the step that reads from it will say so.
-        with contextlib.suppress(AimdoError, OSError):
-            for extent in self._until_stopped(chores.uncache):
-                self._uncache(extent)
+        self._make_way(None)
         refused = [extent for extent in self._until_stopped(chores.lock) if not self._lock_in_place(extent)]
         self._copy_all([extent for extent in refused if extent in chores.copy or extent.size < _TINY])
         # What could not be locked is refunded, so that the application may pin it. This needs no guard, since
         # the other threads join this one before they charge.
         self._chores = chores._replace(lock=[extent for extent in chores.lock if extent in self._undo])
         self._charge()
+        # Only speed depends on the cache. If the disk is failing, the step that reads from it will say so.
         with contextlib.suppress(AimdoError, OSError):
             for extent in self._until_stopped(chores.cache):
+                self._make_way(extent)
                 self._cache(extent)
+        self._make_way(None)  # RAM may have been shared out again meanwhile, with the same chores.
 
-    def _uncache(self, extent: Extent) -> None:
-        # The system will not drop a page that is mapped anywhere, so our views let go of it first.
-        for view in self._views.get(extent.file, ()) if extent.file else ():
-            address_space.let_go(view.address + extent.file_offset, extent.size)
-        extent.uncache()
-        self._settled[extent] = Tier.DISK
+    def _make_way(self, extent: Extent | None) -> None:
+        """Drops from the system's cache what no longer fits, with room for an extent that is to be read."""
+        if (surplus := self._chores.surplus) is None:
+            return
+        if extent is not None:
+            surplus.expect(extent)
+        while not self._stopping and surplus.drop_one():
+            pass
 
     def _cache(self, extent: Extent) -> None:
         scratch = np.empty(_READ_AT_ONCE, dtype=np.uint8)
@@ -206,7 +205,7 @@ class Locker:
                 return
             if not extent.is_cached(start, size):
                 extent.read(scratch.ctypes.data, start, size)
-        self._settled[extent] = Tier.CACHED
+        extent.was_cached = True
 
     def _lock_in_place(self, extent: Extent) -> bool:
         if extent.size < _TINY:
@@ -234,6 +233,7 @@ class Locker:
                 return
             view = _FileView(file)
             views.append(view)
+        self._make_way(extent)
         # The driver holds up every CUDA call of the process while it locks, so it must not wait for the disk.
         if not address_space.populate(view.address + start, end - start):
             self._cache(extent)
@@ -248,6 +248,7 @@ class Locker:
             self._in_files.remove(extent)
 
         self._in_files.add(extent)
+        extent.was_cached = True
         self._note_locked(extent, view.address + extent.file_offset, undo)
 
     def _copy_all(self, extents: Sequence[Extent]) -> None:
@@ -279,10 +280,12 @@ class Locker:
         """
         if not self._budget.can_spare(extent.size):
             raise AimdoError("the machine has run short of it")
+        self._make_way(extent)
         span = round_up(extent.lead(0) + extent.size + 1, max(SECTOR, mmap.PAGESIZE))
         base = address_space.allocate(span)
         address = base + extent.lead(0)
-        spare_cache = self._chores.short and self._settled.get(extent) is not Tier.CACHED
+        short = self._chores.surplus is not None
+        spare_cache = short and not extent.was_cached
         with contextlib.ExitStack() as unless_locked:
             unless_locked.callback(address_space.release, base, span)
             for start, size in _pieces(extent):
@@ -300,12 +303,11 @@ class Locker:
             self._budget.note_copied(-extent.size)
 
         self._note_locked(extent, address, undo)
-        if self._chores.short:
+        if short:
             extent.uncache()
 
     def _note_locked(self, extent: Extent, address: int, undo: Callable[[], None]) -> None:
         self._undo[extent] = undo
-        self._settled.pop(extent, None)
         extent.locked_address = address
 
 

@@ -14,8 +14,9 @@ import psutil
 from .policy.tiers import Room
 
 GIB = 1 << 30
-# The system also caches programs and libraries, and would drop weights to bring those back.
-_LEFT_OF_CACHE = GIB
+# The system also caches programs and libraries, and would drop weights to bring those back. A step runs only
+# a small part of them, and each byte that is left here is read from the disk on every step.
+_LEFT_OF_CACHE = GIB // 4
 
 
 class _Controller(NamedTuple):

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .locking import Chores, Locker
-from .policy.tiers import Need, Room, Tier, Visit, Wish, assign, expected, urgency
+from .policy.tiers import Need, Room, Standing, Tier, Visit, Wish, assign, expected, urgency
 from .ram import LockBudget
 from .sources import Extent
+from .surplus import Surplus
 
 log = logging.getLogger("paged_quant")
 
@@ -45,7 +46,9 @@ class RamTenant:
 
 class _Claim(NamedTuple):
     tenant: RamTenant
-    holding: Holding
+    extent: Extent
+    need: Need
+    position: int
 
 
 class RamArbiter:
@@ -62,6 +65,7 @@ class RamArbiter:
         self._due = False
         self._due_after_step = False
         self._watching = False
+        self._surplus = Surplus()
 
     def admit(self, locker: Locker, holdings: Callable[[], Sequence[Holding]]) -> RamTenant:
         """The caller must keep the result: the arbiter holds its tenants weakly."""
@@ -128,42 +132,42 @@ class RamArbiter:
     def _share(self, asker: RamTenant | None, filling: bool) -> bool:
         """Gives every extent a tier, and returns whether any was left to the disk.
 
-        With no asker it only unlocks, and starts no reading or locking.
-
-        While the asker is `filling` its pages, a short machine reads nothing ahead and drops nothing from its
-        cache: the step needs the disk, and whatever happens to be cached.
+        With no asker it only unlocks, and starts no reading or locking. While the asker is `filling` its
+        pages, a short machine reads nothing ahead, because the step needs the disk.
         """
-        places, awaited = self._places(asker)
-        claims = self._claims(places)
-        # What is copied only once is worth locking in place, but not worth a pinned copy.
-        wishes = [
-            Wish(extent.size, extent.file is not None, need is Need.STREAMED or tenant.locker.in_place)
-            for tenant, (extent, need, _) in claims
+        standings = self._standings(asker)
+        claims = [
+            _Claim(tenant, *holding)
+            for tenant in standings
+            if (holdings := tenant.holdings()) is not None
+            for holding in holdings()
         ]
         if filling:
-            streamed = (h.extent.size for tenant, h in claims if tenant.working and h.need is Need.STREAMED)
-            self._budget.make_room(sum(streamed))
+            streamed = (claim for claim in claims if claim.tenant.working and claim.need is Need.STREAMED)
+            self._budget.make_room(sum(claim.extent.size for claim in streamed))
         # Tenants that are in mid-step keep what they have, so that much is not shared out.
-        apart = sum(tenant.locker.charged for tenant in self._tenants if tenant not in places)
-        tiers = assign(wishes, Room(*(size - apart for size in self._budget.measure())))
-        short = Tier.DISK in tiers
+        apart = sum(tenant.locker.charged for tenant in self._tenants if tenant not in standings)
+        room = Room(*(size - apart for size in self._budget.measure()))
+        short = sum(claim.extent.size for claim in claims if claim.extent.file) > room.ram
+        # Asking the system takes time, and changes nothing where all fits.
+        absent = {claim.extent for claim in claims if not claim.extent.seems_in_ram()} if short else set()
+        claims.sort(key=lambda c: urgency(c.need, standings[c.tenant], c.extent in absent, filling))
 
-        own: dict[RamTenant, list[Holding]] = {tenant: [] for tenant in places}
-        for (tenant, holding), tier in zip(claims, tiers, strict=True):
-            holding.extent.tier = tier
-            own[tenant].append(holding)
+        own: dict[RamTenant, list[_Claim]] = {tenant: [] for tenant in standings}
+        for claim, tier in zip(claims, assign(map(_wish, claims), room), strict=True):
+            claim.extent.tier = tier
+            own[claim.tenant].append(claim)
         # Every tenant unlocks before any locks, so that the limit holds in between too.
-        for tenant, holdings in own.items():
-            tenant.locker.keep_only(h.extent for h in holdings if h.extent.tier is Tier.LOCKED)
-        for tenant, holdings in own.items() if asker else ():
-            waits = short and filling
-            fetches = tenant.working or (tenant in awaited and not waits)
-            tenant.locker.start(_chores(tenant, holdings, short, fetches, drops=not waits))
+        for tenant, its in own.items():
+            tenant.locker.keep_only(claim.extent for claim in its if claim.extent.tier is Tier.LOCKED)
+        self._plan_surplus(claims if short else [], absent, room.ram)
+        for tenant, its in own.items() if asker else ():
+            fetches = tenant.working or (standings[tenant].is_due and not (short and filling))
+            tenant.locker.start(_chores(its, self._surplus if short else None) if fetches else Chores())
         self._watch()
         return short
 
-    def _places(self, asker: RamTenant | None) -> tuple[dict[RamTenant, int], set[RamTenant]]:
-        """Each tenant's place in the queue for RAM, and those whose weights are worth reading ahead."""
+    def _standings(self, asker: RamTenant | None) -> dict[RamTenant, Standing]:
         tenants = [each for each in self._tenants if each is asker or not each.stepping]
         tenants.sort(key=lambda each: each.visit.loaded)
         idle = [each for each in tenants if not each.working]
@@ -171,17 +175,28 @@ class RamArbiter:
         if asker in idle and asker not in awaited:
             awaited.append(asker)
         rest = sorted((each for each in idle if each not in awaited), key=lambda each: -each.visit.turn)
-        places = {each: 0 for each in tenants if each.working}
-        return places | {each: place for place, each in enumerate(awaited + rest, 1)}, set(awaited)
+        standings = {each: Standing(0, True) for each in tenants if each.working}
+        return standings | {
+            each: Standing(place, each in awaited) for place, each in enumerate(awaited + rest, 1)
+        }
 
-    def _claims(self, places: dict[RamTenant, int]) -> list[_Claim]:
-        claims = [
-            _Claim(tenant, holding)
-            for tenant in places
-            if (holdings := tenant.holdings()) is not None
-            for holding in holdings()
-        ]
-        return sorted(claims, key=lambda claim: urgency(claim.holding.need, places[claim.tenant]))
+    def _plan_surplus(self, claims: list[_Claim], absent: set[Extent], ram: int) -> None:
+        """`claims` come with the most urgent first."""
+        present = [claim for claim in claims if claim.extent.file and claim.extent not in absent]
+        coming = [claim for claim in claims if claim.extent in absent and claim.extent.tier is not Tier.DISK]
+        leavers = (
+            (extent, tenant.locker.uncache)
+            for tenant, extent, need, _ in reversed(present)
+            # Pages that are about to be filled may as well take whatever of them is cached.
+            if extent.tier is Tier.DISK
+            and tenant.visit.turn
+            and not (tenant.working and need is Need.TO_FILL)
+        )
+        # A step's own reads give no notice, so their room is made at once.
+        at_once = {claim.extent for claim in coming if claim.tenant.working and claim.need < Need.RESIDENT}
+        free = max(0, ram - sum(claim.extent.size for claim in present))
+        newcomers = (claim.extent for claim in coming if claim.extent not in at_once)
+        self._surplus.plan(leavers, newcomers, free - sum(extent.size for extent in at_once))
 
     def _watch(self) -> None:
         if not self._watching and self._budget.used:
@@ -205,18 +220,23 @@ class RamArbiter:
                     return
 
 
-def _chores(tenant: RamTenant, holdings: list[Holding], short: bool, fetches: bool, drops: bool) -> Chores:
-    def at(tier: Tier, needs: Sequence[Need] = tuple(Need)) -> list[Extent]:
-        return [extent for extent, need, _ in in_step_order if extent.tier is tier and need in needs]
+def _wish(claim: _Claim) -> Wish:
+    """What is copied only once is worth locking in place, but not worth a pinned copy."""
+    worth_locking = claim.need is Need.STREAMED or claim.tenant.locker.in_place
+    return Wish(claim.extent.size, claim.extent.file is not None, worth_locking)
 
-    in_step_order = sorted(holdings, key=lambda holding: (holding.need, holding.position))
+
+def _chores(claims: list[_Claim], surplus: Surplus | None) -> Chores:
+    def at(tier: Tier, needs: Sequence[Need] = tuple(Need)) -> list[Extent]:
+        return [claim.extent for claim in in_step_order if claim.extent.tier is tier and claim.need in needs]
+
+    in_step_order = sorted(claims, key=lambda claim: (claim.need, claim.position))
+    is_idle = not any(claim.tenant.working for claim in claims)  # A step's own reads fill the cache.
     return Chores(
-        # Before its first step, a model may as well use whatever of it is cached.
-        uncache=at(Tier.DISK) if drops and tenant.visit.turn else (),
-        lock=at(Tier.LOCKED) if fetches else (),
+        lock=at(Tier.LOCKED),
         copy=frozenset(at(Tier.LOCKED, [Need.STREAMED])),
-        cache=at(Tier.CACHED, [Need.STREAMED, Need.TO_FILL]) if fetches and not tenant.working else (),
-        short=short,
+        cache=at(Tier.CACHED, [Need.STREAMED, Need.TO_FILL]) if is_idle else (),
+        surplus=surplus,
     )
 
 

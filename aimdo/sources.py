@@ -31,6 +31,8 @@ class Extent:
         self.tier = Tier.CACHED
         #: Where the same bytes lie pinned, or 0.
         self.locked_address = 0
+        #: Whether the system's cache had the bytes when we last read them or looked.
+        self.was_cached = False
 
     def read(self, target: int, start: int, size: int) -> None:
         """Copies part of the extent to RAM at `target`."""
@@ -38,6 +40,7 @@ class Extent:
             ctypes.memmove(target, self.address + start, size)
         else:
             self._reads.read(target, self.file_offset + start, size)
+            self.was_cached |= start + size == self.size
 
     def read_past_cache(self, target: int, start: int, size: int) -> None:
         """The same, leaving the system's cache alone. `target` lies `lead(start)` into whole sectors."""
@@ -55,8 +58,17 @@ class Extent:
         reads = self._reads
         return reads is None or (reads.shows_cache and file_calls.is_cached(self.address + start, size))
 
+    def seems_in_ram(self) -> bool:
+        """Goes by one page, or where the system does not say, by what was last done to the extent."""
+        if self._reads is None or self.locked_address:
+            return True
+        if self._reads.shows_cache:
+            self.was_cached = self.is_cached(self.size // 2, 1)
+        return self.was_cached
+
     def uncache(self) -> None:
         """Offers the system the RAM in which it has cached the extent."""
+        self.was_cached = False
         if self._reads is not None and self.size:
             self._reads.uncache(self.file_offset, self.size)
 

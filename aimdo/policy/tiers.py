@@ -46,6 +46,13 @@ class Wish(NamedTuple):
     worth_locking: bool
 
 
+class Standing(NamedTuple):
+    #: 0 for a model that works, and counting on through the others.
+    place: int
+    #: Whether it works, or is expected to.
+    is_due: bool
+
+
 class Visit(NamedTuple):
     """A model's history on one clock. A turn is a stretch of steps, such as one sampler's."""
 
@@ -72,12 +79,18 @@ def assign(wishes: Iterable[Wish], room: Room) -> list[Tier]:
     return tiers
 
 
-def urgency(need: Need, place: int) -> tuple[int, int, int]:
-    """Sorts the bytes of several models. `place` is 0 for one that works, and counts on through the others.
+def urgency(need: Need, standing: Standing, absent: bool, filling: bool) -> tuple[int, int, int, bool]:
+    """Sorts the bytes of several models. `absent` ones are not in RAM now.
 
     A model that works needs no RAM for its resident pages, so the next model's bytes come before those.
+    While it is `filling` its pages, bytes that it reads only once push out none that will be needed later.
     """
-    return (0, place, need) if need < Need.RESIDENT else (1, need, place)
+    place, is_due = standing
+    if need >= Need.RESIDENT:
+        return 3, need, place, absent
+    if need is Need.STREAMED and not place:
+        return 0, place, need, False  # by address alone, which spreads what is left for the disk
+    return int(absent and filling) if is_due else 2, place, need, absent
 
 
 def expected(visits: Sequence[Visit], since: int) -> list[int]:

@@ -6,9 +6,10 @@ import random
 import pytest
 
 from paged_quant.aimdo.policy import placement
-from paged_quant.aimdo.policy.tiers import Need, Room, Tier, Visit, Wish, assign, expected, urgency
+from paged_quant.aimdo.policy.tiers import Need, Room, Standing, Tier, Visit, Wish, assign, expected, urgency
 
 MIB = 1 << 20
+WORKING, NEXT, STALE = Standing(0, True), Standing(1, True), Standing(2, False)
 
 
 def cases(count=2000):
@@ -67,14 +68,26 @@ def test_what_is_left_for_the_disk_is_spread_over_the_step(seed):
 
 
 def test_the_next_model_comes_after_what_is_streamed_and_before_what_is_resident():
-    queue = sorted(itertools.product(Need, (0, 1)), key=lambda pair: urgency(*pair))
+    queue = sorted(
+        itertools.product(Need, (WORKING, NEXT)), key=lambda pair: urgency(*pair, absent=False, filling=False)
+    )
     assert queue[:5] == [
-        (Need.STREAMED, 0),
-        (Need.TO_FILL, 0),
-        (Need.STREAMED, 1),
-        (Need.TO_FILL, 1),
-        (Need.RESIDENT, 0),
+        (Need.STREAMED, WORKING),
+        (Need.TO_FILL, WORKING),
+        (Need.STREAMED, NEXT),
+        (Need.TO_FILL, NEXT),
+        (Need.RESIDENT, WORKING),
     ]
+
+
+def test_bytes_that_fill_a_page_push_out_only_what_no_model_is_expected_to_need():
+    read_once = urgency(Need.TO_FILL, WORKING, absent=True, filling=True)
+    streamed = urgency(Need.STREAMED, WORKING, absent=True, filling=True)
+    needed, stale = (
+        urgency(Need.TO_FILL, standing, absent=False, filling=True) for standing in (NEXT, STALE)
+    )
+    assert streamed < needed < read_once < stale
+    assert streamed == urgency(Need.STREAMED, WORKING, absent=False, filling=True), "addresses alone decide"
 
 
 @pytest.mark.parametrize(

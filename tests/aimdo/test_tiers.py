@@ -14,6 +14,7 @@ from paged_quant import aimdo
 from paged_quant.aimdo import Tier, ram, ram_arbiter
 from paged_quant.aimdo.backends import file_calls
 from paged_quant.aimdo.errors import MissingCall
+from paged_quant.aimdo.locking import Locker
 from paged_quant.aimdo.policy import order
 from paged_quant.aimdo.workers import CLOSING, READING
 from paged_quant.tests.aimdo.support import finish, small_page
@@ -79,6 +80,10 @@ def tiers(model):
 
 def extents(model):
     return [block.parts[0][1] for block in model.pager.blocks]
+
+
+def in_ram(model):
+    return sum(extent.seems_in_ram() for extent in extents(model))
 
 
 def until(condition):
@@ -181,6 +186,32 @@ def test_the_next_model_is_read_ahead_into_the_ram_that_resident_weights_give_up
         assert cached(second) == BLOCKS and not second.pager.meter.bytes_loaded
         first.pager.vbar.set_watermark(0)
         assert work(second, BLOCKS - 2, first, steps=1).uncached_bytes == 0
+
+
+@pytest.mark.parametrize("read_ahead", [0, 2, BLOCKS])
+def test_models_that_take_turns_wait_only_for_what_the_ram_cannot_hold(
+    build, page, locking, unseen_cache, monkeypatch, read_ahead
+):
+    """A turn ends when `read_ahead` blocks of the next model have come, as a slow disk would have it."""
+    lack, allowed, make_way = 6, [0], Locker._make_way
+
+    def slowly(locker, extent):
+        if extent is not None and locker is not working.pager.locker and not extent.seems_in_ram():
+            allowed[0] -= 1
+            locker._stopping |= allowed[0] < 0
+        make_way(locker, extent)
+
+    monkeypatch.setattr(Locker, "_make_way", slowly)
+    budget = aimdo.LockBudget(4 * page, ram=(2 * BLOCKS - lack) * page)
+    with build(budget, "first") as first, build(budget, "second") as second:
+        waited_for = []
+        for working, other in [(first, second), (second, first)] * 4:
+            other.pager.vbar.set_watermark(0)
+            waited_for.append(BLOCKS - in_ram(working))
+            allowed[0] = read_ahead
+            work(working, BLOCKS - 2, other, steps=1)
+            assert in_ram(first) + in_ram(second) <= 2 * BLOCKS - lack
+        assert sum(waited_for[-2:]) == max(0, lack - read_ahead)
 
 
 def test_scarce_pins_go_to_the_model_that_works(build, page, locking):
