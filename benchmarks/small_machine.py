@@ -33,8 +33,11 @@ def main() -> int:
 
     args.out.mkdir(parents=True, exist_ok=True)
     failed = False
-    with temporary_testbed(args.scratch) as testbed:
-        machines = SmallMachines(testbed, TINY if args.tiny else FULL, args.cgroup, args.stock)
+    with (
+        temporary_testbed(args.scratch) as testbed,
+        (args.out / "servers.log").open("w", encoding="utf-8") as log,
+    ):
+        machines = SmallMachines(testbed, TINY if args.tiny else FULL, args.cgroup, args.stock, log)
         for case in args.only:
             try:
                 sides, figures = getattr(machines, case)()

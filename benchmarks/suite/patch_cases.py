@@ -23,7 +23,8 @@ Place = Literal["whole", "slice", "8GiB"]
 Measurement = dict[str, Any]
 
 TEXT = "text"
-_STEPS = 4
+# Steps on the whole card are short and wait for Python, so they scatter more.
+_STEPS: dict[Place, int] = {"whole": 16, "slice": 4, "8GiB": 4}
 _TOKENS, _TINY_TOKENS = 24, 3
 _SDXL = Sampling(1024, 1024, cfg=5.0, tokens=77, context_dim=2048, pooled_dim=1280)
 
@@ -34,6 +35,8 @@ class Subject(NamedTuple):
     format: str
     kinds: tuple[str, ...]
     places: tuple[Place, ...]
+    #: How many inputs the error is taken over. Where both sides compute in floats, one would be a coin toss.
+    inputs: int = 1
 
 
 # Where memory does not matter, ten of Z-Image's 34 blocks give the same ratios in a third of the time.
@@ -43,10 +46,10 @@ SUBJECTS = {
         "z_image_short", "z_image_tiny", "int8_convrot", (*_KINDS, "lora", "diff"), ("whole", "slice")
     ),
     "short_bf16": Subject(
-        "z_image_short", "z_image_tiny", "bf16", ("lora", "dora", "loha"), ("whole", "slice")
+        "z_image_short", "z_image_tiny", "bf16", ("lora", "dora", "loha"), ("whole", "slice"), inputs=4
     ),
     "z_image_int8": Subject("z_image", "z_image_tiny", "int8_convrot", _KINDS, ("8GiB",)),
-    "sdxl": Subject("sdxl", "sdxl_narrow", "bf16", ("none", "locon"), ("whole", "slice", "8GiB")),
+    "sdxl": Subject("sdxl", "sdxl_narrow", "bf16", ("none", "locon"), ("whole", "slice", "8GiB"), inputs=16),
     "qwen3_4b": Subject("qwen3_4b", "qwen3_06b", "bf16", (TEXT,), ("whole", "8GiB")),
 }
 
@@ -152,10 +155,8 @@ class PatchRunner:
             if case.kind != TEXT:
                 graph = Graph()
                 model = self._patched(graph, case, paged=True, matmul="exact")
-                graph.record(
-                    graph.sample(graph.add("ModelComputeDtype", model=model, dtype="fp32"), self._small(case))
-                )
-                results[case] = server.run(graph, PROMPT_TIMEOUT).tensor
+                model = graph.add("ModelComputeDtype", model=model, dtype="fp32")
+                results[case] = self._small_latents(server, graph, model, case)
         self._empty("ours", server)
         return results
 
@@ -165,7 +166,7 @@ class PatchRunner:
             clip = graph.clip(self._models.path(*self._file(case)).name, type="lumina2", paged=paged)
             graph.add("ProbeGenerate", clip=clip, tokens=_TINY_TOKENS if self._tiny else _TOKENS)
             return {"seconds": statistics.median(server.run(graph, PROMPT_TIMEOUT).ui("token_seconds"))}
-        size = replace(self._size(case), steps=_STEPS)
+        size = replace(self._size(case), steps=_STEPS[case.place])
         part = SLICE_MULTIPROCESSORS * (case.place == "slice")
         graph.sample_timed(self._patched(graph, case, paged), size, multiprocessors=part)
         result = server.run(graph, PROMPT_TIMEOUT)
@@ -175,8 +176,7 @@ class PatchRunner:
         measurement["first_step_seconds"] = timing["first_step_at"] - result.queued_at
         if exact is not None:
             graph = Graph()
-            graph.record(graph.sample(self._patched(graph, case, paged), self._small(case)))
-            latent = server.run(graph, PROMPT_TIMEOUT).tensor
+            latent = self._small_latents(server, graph, self._patched(graph, case, paged), case)
             measurement["deviation"] = float((latent - exact).norm() / exact.norm())
         return measurement
 
@@ -193,6 +193,10 @@ class PatchRunner:
         size = _SDXL if case.subject == "sdxl" else SAMPLING["z_image_tiny" if self._tiny else "z_image"]
         return replace(size, width=64, height=64) if self._tiny else size
 
-    def _small(self, case: PatchCase) -> Sampling:
+    def _small_latents(self, server: Server, graph: Graph, model: Link, case: PatchCase) -> torch.Tensor:
+        """One step for each of the subject's inputs, which differ in their noise and their text."""
         size = self._size(case)
-        return replace(size, width=min(size.width, 256), height=min(size.height, 256), steps=1, cfg=1.0)
+        size = replace(size, width=min(size.width, 256), height=min(size.height, 256), steps=1, cfg=1.0)
+        for seed in range(SUBJECTS[case.subject].inputs):
+            graph.record(graph.sample(model, replace(size, seed=seed + 1), graph.conditioning(size, seed)))
+        return torch.cat(server.run(graph, PROMPT_TIMEOUT).tensors)

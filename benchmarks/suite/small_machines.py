@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
-from harness import SAMPLING, Graph, Sampling, Server
-from harness.card import GIB, Card, private_ram
+import psutil
+from harness import SAMPLING, Graph, PromptError, Result, Sampling, Server, ServerGoneError
+from harness.card import GIB, Card
 from harness.launcher import PACK
 from harness.machine import chill, disk_rate, limited_ram
 from harness.testbed import Testbed
@@ -46,6 +47,8 @@ class SmallMachines:
     #: The control group under which servers get their RAM. With None they get the machine's.
     parent_group: Path | None
     stock_sides: list[str]
+    #: Gets the servers' logs.
+    log: TextIO
 
     def windows(self) -> tuple[Sides, list[Figure]]:
         """Krea 2 from a cached file at 5 GiB, with pinned copies in place of the locked file."""
@@ -82,12 +85,13 @@ class SmallMachines:
         path, size, write = self._draft("h3")
 
         def measure(side: str, server: Server) -> Measurement:
-            result = server.run(_sampling(path, side == "ours", replace(size, steps=3)), _TIMEOUT)
-            return {"seconds": min(result.timing["step_seconds"]), "steps": result.timing["step_seconds"]}
+            result, read = _with_reads(server, _sampling(path, side == "ours", replace(size, steps=3)))
+            steps = result.timing["step_seconds"]
+            return {"seconds": min(steps), "steps": steps, "prompt": result.seconds, "read_bytes": read}
 
         sides = self._each(["ours"], measure, write, [path], card=8, ram=12)
         ours = sides["ours"]
-        limit = _disk_seconds(ours, [path], 12)
+        limit = _disk_seconds(ours, [path])
         path.unlink()
         compute = min(step["seconds"] - step["stall_seconds"] for step in ours["models"][0]["steps"])
         return sides, [
@@ -121,19 +125,20 @@ class SmallMachines:
             return graph
 
         def measure(side: str, server: Server) -> Measurement:
-            results = [server.run(prompt(side == "ours"), _TIMEOUT) for _ in range(2)]
-            step = min(min(result.timing["step_seconds"]) for result in results)
-            seconds = results[1].seconds
+            first = server.run(prompt(side == "ours"), _TIMEOUT)
+            second, read = _with_reads(server, prompt(side == "ours"))
+            step = min(min(result.timing["step_seconds"]) for result in (first, second))
             return {
-                "seconds": seconds,
-                "first": results[0].seconds,
-                "outside": seconds - 2 * size.steps * step,
+                "seconds": second.seconds,
+                "first": first.seconds,
+                "outside": second.seconds - 2 * size.steps * step,
+                "read_bytes": read,
             }
 
         files = [*paths, self.testbed.models.path(kind, format)]
         sides = self._each(["ours"], measure, write, files, card=12, ram=24)
         ours = sides["ours"]
-        limit = max(_disk_seconds(ours, files, 24), ours["seconds"] - ours["outside"])
+        limit = max(_disk_seconds(ours, files), ours["seconds"] - ours["outside"])
         return sides, [
             Figure(
                 "Time outside compute, over stock's", ours["outside"] / _best(sides, "outside"), "at most 0.5"
@@ -171,8 +176,15 @@ class SmallMachines:
                     time.sleep(STOCK_POLL_SECONDS * (side in STOCK))
                 for path in cold:
                     chill(path)
-                idle = private_ram(server.pid)
-                sides[side] = {**measure(side, server), "idle_ram_bytes": idle}
+                try:
+                    sides[side] = measure(side, server)
+                    sides[side]["available_bytes"] = server.get("/system_stats")["system"]["ram_free"]
+                except (PromptError, ServerGoneError) as error:
+                    if side in ours:
+                        raise
+                    sides[side] = {"error": str(error)}
+                finally:
+                    self.log.write(f"==== {side}\n{server.log()}\n")
                 print(side, sides[side], flush=True)
                 if side in ours:
                     sides[side]["models"] = server.stats()["models"]
@@ -202,13 +214,20 @@ def _sampling(path: Path, paged: bool, size: Sampling) -> Graph:
     return graph
 
 
+def _with_reads(server: Server, graph: Graph) -> tuple[Result, int]:
+    """Also gives the bytes that the server had from the disk meanwhile."""
+    process = psutil.Process(server.pid)
+    before = process.io_counters().read_bytes
+    return server.run(graph, _TIMEOUT), process.io_counters().read_bytes - before
+
+
 def _best(sides: Sides, key: str) -> float:
-    return min((float(sides[side][key]) for side in STOCK if side in sides), default=math.nan)
+    return min((float(sides[side][key]) for side in STOCK if key in sides.get(side, ())), default=math.nan)
 
 
-def _disk_seconds(ours: Measurement, files: list[Path], ram_gib: int) -> float:
-    """The disk's time for the bytes that fit neither the pages nor the RAM that an idle server leaves."""
+def _disk_seconds(ours: Measurement, files: list[Path]) -> float:
+    """The disk's time for the bytes that fit neither the pages nor the RAM that the server itself leaves."""
     in_pages = sum(model["resident_bytes"] for model in ours["models"])
-    beyond = sum(path.stat().st_size for path in files) - in_pages - (ram_gib * GIB - ours["idle_ram_bytes"])
+    beyond = sum(path.stat().st_size for path in files) - in_pages - ours["available_bytes"]
     ours["disk_bytes_per_second"] = disk_rate(files[0])
     return float(max(0, beyond) / ours["disk_bytes_per_second"])
