@@ -26,8 +26,10 @@ _SLOT = 4 << 20
 _SLOTS = 16
 # What is read on every step gets more slots, so that the disk works on while a slow layer computes.
 _WIDENING = 4
-# One thread reads the cache at a fraction of the link's rate, and a disk is fastest with a queue.
-_threads = ThreadPoolExecutor(min(8, 2 * (os.cpu_count() or 1)), READING)
+_SOURCES = (Tier.DISK, Tier.CACHED)
+# One thread reads the cache at a fraction of the link's rate, and a disk is fastest with a queue. The disk
+# has threads of its own, or it would rest whenever they were all at a cached layer.
+_threads = {tier: ThreadPoolExecutor(min(8, 2 * (os.cpu_count() or 1)), READING) for tier in _SOURCES}
 
 
 class _Slot:
@@ -52,9 +54,15 @@ class _Piece(NamedTuple):
 class _Request:
     extent: Extent
     position: int
+    #: One of `_SOURCES`.
+    source: Tier
     #: The bytes that have been given a slot.
     begun: int = 0
     pieces: deque[_Piece] = field(default_factory=deque)
+
+
+def _request(extent: Extent, position: int) -> _Request:
+    return _Request(extent, position, min(extent.tier, Tier.CACHED))
 
 
 class DiskReader:
@@ -80,21 +88,29 @@ class DiskReader:
     def request(self, extent: Extent, position: int, recurs: bool) -> None:
         """Notes that `extent` will be copied at this position in the order. `read_on` starts the reads."""
         self._open(_SLOTS * (_WIDENING if recurs else 1))
-        self._requests.setdefault(extent, _Request(extent, position))
+        self._requests.setdefault(extent, _request(extent, position))
 
     def read_on(self) -> None:
-        """Fills the free slots, but for a few that are kept for an extent that nobody foresaw."""
-        spared = max(1, _SLOTS // 4)
+        """Fills the free slots, but for a few that are kept for an extent that nobody foresaw.
+
+        Beside the disk, the cache gets a quarter of them. A run of cached layers would otherwise take all.
+        """
+        spared, count = max(1, _SLOTS // 4), len(self._slots)
+        shares = dict.fromkeys((request.source for request in self._requests.values()), count)
+        if len(shares) > 1:
+            shares = {Tier.CACHED: count // 4, Tier.DISK: count - count // 4 - spared}
         for request in self._requests.values():
             if len(self._free) <= spared:
                 return
-            self._begin(request, spared)
+            left = shares[request.source] - len(request.pieces)
+            self._begin(request, max(spared, len(self._free) - left))
+            shares[request.source] -= len(request.pieces)
 
     def copy(self, target: int, extent: Extent) -> int:
         """Returns when the last piece is queued on the copy stream, with the bytes that the disk supplied."""
         self._open(_SLOTS)
         backend, from_disk = self._backend, 0
-        request = self._requests.pop(extent, None) or _Request(extent, 0)
+        request = self._requests.pop(extent, None) or _request(extent, 0)
         try:
             self._begin(request, 0)
             while request.pieces or request.begun < extent.size:
@@ -151,7 +167,7 @@ class DiskReader:
         while request.begun < extent.size and len(self._free) > spared:
             slot, start, size = self._free.popleft(), request.begun, min(_SLOT, extent.size - request.begun)
             slot.turn += 1
-            read = _threads.submit(self._read, slot, slot.turn, extent, start, size)
+            read = _threads[request.source].submit(self._read, slot, slot.turn, extent, start, size)
             request.pieces.append(_Piece(slot, start, size, read))
             request.begun += size
 

@@ -86,11 +86,12 @@ def urgency(need: Need, standing: Standing, absent: bool, filling: bool) -> tupl
     While it is `filling` its pages, bytes that it reads only once push out none that will be needed later.
     """
     place, is_due = standing
-    if need >= Need.RESIDENT:
-        return 3, need, place, absent
     if need is Need.STREAMED and not place:
         return 0, place, need, False  # by address alone, which spreads what is left for the disk
-    return int(absent and filling) if is_due else 2, place, need, absent
+    # The pages of a model that comes next are likely to be taken before it does.
+    if is_due and need <= (Need.RESIDENT if place else Need.TO_FILL):
+        return int(absent and filling), place, need, absent
+    return (2, place, need, absent) if need < Need.RESIDENT else (3, need, place, absent)
 
 
 def expected(visits: Sequence[Visit], since: int) -> list[int]:

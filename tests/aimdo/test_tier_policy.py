@@ -67,15 +67,16 @@ def test_what_is_left_for_the_disk_is_spread_over_the_step(seed):
         assert max(eighths) < 1.3 * min(eighths)
 
 
-def test_the_next_model_comes_after_what_is_streamed_and_before_what_is_resident():
+def test_the_next_model_comes_after_what_is_streamed_and_before_what_is_resident_and_in_use():
     queue = sorted(
         itertools.product(Need, (WORKING, NEXT)), key=lambda pair: urgency(*pair, absent=False, filling=False)
     )
-    assert queue[:5] == [
+    assert queue[:6] == [
         (Need.STREAMED, WORKING),
         (Need.TO_FILL, WORKING),
         (Need.STREAMED, NEXT),
         (Need.TO_FILL, NEXT),
+        (Need.RESIDENT, NEXT),
         (Need.RESIDENT, WORKING),
     ]
 
@@ -86,7 +87,8 @@ def test_bytes_that_fill_a_page_push_out_only_what_no_model_is_expected_to_need(
     needed, stale = (
         urgency(Need.TO_FILL, standing, absent=False, filling=True) for standing in (NEXT, STALE)
     )
-    assert streamed < needed < read_once < stale
+    may_be_needed = urgency(Need.RESIDENT, NEXT, absent=False, filling=True)
+    assert streamed < needed < may_be_needed < read_once < stale
     assert streamed == urgency(Need.STREAMED, WORKING, absent=False, filling=True), "addresses alone decide"
 
 

@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 
 from paged_quant import aimdo
-from paged_quant.aimdo import Tier, ram, ram_arbiter
+from paged_quant.aimdo import Tier, ram, ram_arbiter, reader
 from paged_quant.aimdo.backends import file_calls
 from paged_quant.aimdo.errors import MissingCall
 from paged_quant.aimdo.locking import Locker
@@ -137,6 +137,32 @@ def test_reads_go_on_while_the_step_does_not(build, page, reads):
         for index in range(BLOCKS):
             model.use(index)
         model.pager.end()
+
+
+def test_the_disk_works_on_behind_a_long_run_of_cached_layers(
+    backend, ledger, tmp_path, page, unseen_cache, monkeypatch
+):
+    """More cached layers than there are slots or threads come first, and none of their reads ends."""
+    count, from_disk, go_on, real = 3 * reader._SLOTS, [], threading.Event(), file_calls.read
+
+    def read(handle, target, position, size):
+        from_disk.append(position) if position >= (count - 2) * page else go_on.wait()
+        return real(handle, target, position, size)
+
+    with Model(backend, tmp_path, [[page]] * count, lock_limit=0, in_files=True) as model:
+        disk_reader = reader.DiskReader(backend, model.lock_budget, model.pager.meter.disk)
+        with monkeypatch.context() as patch:
+            patch.setattr(file_calls, "read", read)
+            for position, extent in enumerate(extents(model)):
+                extent.tier = Tier.DISK if position >= count - 2 else Tier.CACHED
+                disk_reader.request(extent, position, recurs=False)
+            try:
+                disk_reader.read_on()
+                until(lambda: len(from_disk) == 2)
+            finally:
+                go_on.set()
+                disk_reader.close()
+        model.step(0, range(count))
 
 
 def test_slots_that_are_made_after_a_failed_closing_lie_in_their_buffers(build, ledger):
