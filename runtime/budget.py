@@ -79,6 +79,9 @@ class Activations:
         self._measuring = False
         self._allocated_before = 0
 
+    def has_seen(self, shape: Hashable) -> bool:
+        return shape in self._seen
+
     def expected(self, shape: Hashable, estimate: int) -> int:
         return self._seen.get(shape, estimate)
 

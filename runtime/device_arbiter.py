@@ -25,6 +25,8 @@ class Account:
     def __init__(self, device: torch.device) -> None:
         self.activations = Activations(device)
         self.rooms: deque[int] = deque(maxlen=share.LASTING_STEPS)
+        #: The shape of the latest step, if its room was reckoned from an estimate of its activations.
+        self._guessed: list[Hashable] = []
         #: What to free if the step runs out of memory. It is 0 once nothing is left.
         self.relief = 0
         #: The model was just prioritized, so the next step may take whatever it outranks.
@@ -34,6 +36,20 @@ class Account:
 
     def begin_step(self) -> None:
         self.relief = _FIRST_RELIEF
+
+    def note_room(self, shape: Hashable, room: int) -> None:
+        """A room that came from an estimate stops counting once that step has been measured.
+
+        Estimates are generous, and would keep the pages small for most of a first prompt.
+        """
+        if (
+            self.rooms
+            and any(map(self.activations.has_seen, self._guessed))
+            and not self.has_foreign_activations
+        ):
+            self.rooms.pop()
+        self.rooms.append(room)
+        self._guessed = [] if self.activations.has_seen(shape) else [shape]
 
 
 class Tenant(Protocol):
@@ -114,7 +130,7 @@ class DeviceArbiter(Generic[Model]):
             room = measure_room()
 
         # A captured graph has taken its memory, but may be captured again: the pages must not grow into it.
-        account.rooms.append(room - (model.replayer.reserve(need) if model.replayer.graphs else 0))
+        account.note_room(shape, room - (model.replayer.reserve(need) if model.replayer.graphs else 0))
         return share.pages_to_keep(appetite, room, min(account.rooms))
 
     def evict(self, models: Sequence[Model], size: int, cause: str, staging_too: bool = False) -> int:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from paged_quant import aimdo, quant, runtime
+from paged_quant.runtime import budget
 
 MIB = 1 << 20
 TOTAL, RING, HEADROOM = 2048 * MIB, 192 * MIB, 512 * MIB
@@ -36,6 +37,19 @@ def test_pages_give_way_at_once_and_come_back_when_the_room_lasts(step):
     assert step(4096 * MIB) == TOTAL
     assert step(1024 * MIB) == 1024 * MIB - HEADROOM - RING
     assert [step(4096 * MIB) == TOTAL for _ in range(4)] == [False, False, False, True]
+
+
+@pytest.mark.parametrize(("foreign", "steps_on_the_estimate"), [(False, 1), (True, 4)])
+def test_a_generous_estimate_holds_the_pages_back_only_until_it_is_measured(
+    step, monkeypatch, foreign, steps_on_the_estimate
+):
+    """The host's own allocator is not measured, so there the room has to last as ever."""
+    monkeypatch.setattr(budget, "_keeps_cache", lambda _: True)
+    monkeypatch.setattr(budget, "torch_memory", lambda _: (0, 0))
+    monkeypatch.setattr(runtime.Surroundings, "allocates_activations", lambda _: foreign)
+    resident = [step(2048 * MIB, activations=1024 * MIB) for _ in range(6)]
+    assert resident[-1] == resident[0] + 1024 * MIB
+    assert resident.count(resident[0]) == steps_on_the_estimate
 
 
 @pytest.mark.parametrize(
