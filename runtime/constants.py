@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from .. import aimdo
 from .layer import PagedLayer
@@ -16,16 +16,16 @@ class Constants:
 
     def __init__(self, layers: Sequence[PagedLayer]) -> None:
         self._places: list[tuple[PagedLayer, str, slice, torch.dtype, torch.Size]] = []
-        parts: list[Tensor] = []
-        padding = torch.zeros(aimdo.ALIGNMENT, dtype=torch.uint8)
-        self.nbytes = 0
+        # They are joined without torch, whose `cat` can stand still while the model's RAM is being locked.
+        joined = bytearray()
         for layer in layers:
             for name, tensor in layer.small_tensors().items():
-                place = slice(self.nbytes, self.nbytes + tensor.nbytes)
+                place, dense = slice(len(joined), len(joined) + tensor.nbytes), tensor.cpu().contiguous()
                 self._places.append((layer, name, place, tensor.dtype, tensor.shape))
-                parts += (tensor.reshape(-1).view(torch.uint8), padding[: -place.stop % aimdo.ALIGNMENT])
-                self.nbytes = place.stop + len(parts[-1])
-        self._bytes = torch.cat(parts) if parts else padding[:0]
+                joined += ctypes.string_at(dense.data_ptr(), dense.nbytes)
+                joined += bytes(-len(joined) % aimdo.ALIGNMENT)
+        self.nbytes = len(joined)
+        self._bytes = torch.frombuffer(joined, dtype=torch.uint8) if joined else torch.empty(0)
 
     def stage(self, device: torch.device) -> None:
         staged = self._bytes.to(device)

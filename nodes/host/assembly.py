@@ -36,7 +36,6 @@ def page(patcher: Any, files: Sequence[quant.Checkpoint], options: LoadOptions) 
     audit.check()
     placeholders = Placeholders(model, audit.missing, name)
 
-    unpaged_bytes = comfy.model_management.module_size(model)  # before the paged layers join the state dict
     layers: list[PagedLayer] = []
     for path, module in loaded.items():
         layers += _adopt(path, module, files, name)
@@ -53,6 +52,7 @@ def page(patcher: Any, files: Sequence[quant.Checkpoint], options: LoadOptions) 
     paged = PagedModel(
         name, layers, device, dtype, matmul=matmul, kernels=options.kernels, surroundings=HostSurroundings()
     )
+    unpaged_bytes = comfy.model_management.module_size(model)  # before the paged layers join the state dict
     for module in loaded.values():
         module.publish(paged)
     if not patcher.is_clip:

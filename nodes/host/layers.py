@@ -60,6 +60,8 @@ class Paged(nn.Module):
     _view: Tensor | None = None
     _bias_view: Tensor | None = None
     _slots: dict[str, Slot]
+    weight_function: list[Any]
+    bias_function: list[Any]
     comfy_cast_weights = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -78,9 +80,7 @@ class Paged(nn.Module):
             self._await_file()
 
     def _await_file(self) -> None:
-        self._slots = {}
-        self.weight_function: list[Any] = []
-        self.bias_function: list[Any] = []
+        vars(self).update(_slots={}, weight_function=[], bias_function=[])  # nn.Module's way is slow
         self.stand_in(lambda shape, device, dtype: torch.zeros(shape, device=device, dtype=dtype))
 
     def _load_from_state_dict(  # type: ignore[override]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -74,7 +75,13 @@ def parse_marker(marker: Tensor) -> Any:
     raw = marker.real.to(torch.uint8).numpy().tobytes().strip(b"\0 \t\r\n")
     if raw.replace(b"_", b"").isalnum() and raw != b"null":
         return raw.decode()
-    return _parse(raw, "the marker") if raw else None
+    return _parse_marker(raw) if raw else None
+
+
+@functools.lru_cache(maxsize=16)
+def _parse_marker(raw: bytes) -> Any:
+    """Most layers of a file have the same one. They share the result, so nothing may change it."""
+    return _parse(raw, "the marker")
 
 
 def header_declarations(metadata: Mapping[str, str]) -> dict[str, Any]:

@@ -77,6 +77,7 @@ class HopperGemm(Gemm):
     fuses_low_rank = True
 
     @staticmethod
+    @functools.cache
     def source(operands: GemmOperands, tile: Tile, residual: bool = False) -> Source:
         return Source.of(
             "gemm_sm90",
