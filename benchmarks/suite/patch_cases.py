@@ -23,8 +23,7 @@ Place = Literal["whole", "slice", "8GiB"]
 Measurement = dict[str, Any]
 
 TEXT = "text"
-# Steps on the whole card are short and wait for Python, so they scatter more.
-_STEPS: dict[Place, int] = {"whole": 16, "slice": 4, "8GiB": 4}
+_STEPS = 4
 _TOKENS, _TINY_TOKENS = 24, 3
 _SDXL = Sampling(1024, 1024, cfg=5.0, tokens=77, context_dim=2048, pooled_dim=1280)
 
@@ -37,6 +36,8 @@ class Subject(NamedTuple):
     places: tuple[Place, ...]
     #: How many inputs the error is taken over. Where both sides compute in floats, one would be a coin toss.
     inputs: int = 1
+    #: Steps on the whole card are short and wait for Python, so they scatter more.
+    steps_on_whole: int = 40
 
 
 # Where memory does not matter, ten of Z-Image's 34 blocks give the same ratios in a third of the time.
@@ -49,7 +50,15 @@ SUBJECTS = {
         "z_image_short", "z_image_tiny", "bf16", ("lora", "dora", "loha"), ("whole", "slice"), inputs=4
     ),
     "z_image_int8": Subject("z_image", "z_image_tiny", "int8_convrot", _KINDS, ("8GiB",)),
-    "sdxl": Subject("sdxl", "sdxl_narrow", "bf16", ("none", "locon"), ("whole", "slice", "8GiB"), inputs=16),
+    "sdxl": Subject(
+        "sdxl",
+        "sdxl_narrow",
+        "bf16",
+        ("none", "locon"),
+        ("whole", "slice", "8GiB"),
+        inputs=16,
+        steps_on_whole=10,
+    ),
     "qwen3_4b": Subject("qwen3_4b", "qwen3_06b", "bf16", (TEXT,), ("whole", "8GiB")),
 }
 
@@ -166,7 +175,8 @@ class PatchRunner:
             clip = graph.clip(self._models.path(*self._file(case)).name, type="lumina2", paged=paged)
             graph.add("ProbeGenerate", clip=clip, tokens=_TINY_TOKENS if self._tiny else _TOKENS)
             return {"seconds": statistics.median(server.run(graph, PROMPT_TIMEOUT).ui("token_seconds"))}
-        size = replace(self._size(case), steps=_STEPS[case.place])
+        is_short = case.place == "whole" and not self._tiny
+        size = replace(self._size(case), steps=SUBJECTS[case.subject].steps_on_whole if is_short else _STEPS)
         part = SLICE_MULTIPROCESSORS * (case.place == "slice")
         graph.sample_timed(self._patched(graph, case, paged), size, multiprocessors=part)
         result = server.run(graph, PROMPT_TIMEOUT)

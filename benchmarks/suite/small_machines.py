@@ -85,15 +85,16 @@ class SmallMachines:
         path, size, write = self._draft("h3")
 
         def measure(side: str, server: Server) -> Measurement:
-            result, read = _with_reads(server, _sampling(path, side == "ours", replace(size, steps=3)))
+            result, read = _with_reads(server, _sampling(path, side == "ours", replace(size, steps=4)))
             steps = result.timing["step_seconds"]
             return {"seconds": min(steps), "steps": steps, "prompt": result.seconds, "read_bytes": read}
 
         sides = self._each(["ours"], measure, write, [path], card=8, ram=12)
         ours = sides["ours"]
-        limit = _disk_seconds(ours, [path])
+        steps = ours["models"][0]["steps"]
+        limit = _disk_seconds(ours, path, steps[-1]["ram_bytes"] + steps[-1]["disk_bytes"])
         path.unlink()
-        compute = min(step["seconds"] - step["stall_seconds"] for step in ours["models"][0]["steps"])
+        compute = min(step["seconds"] - step["stall_seconds"] for step in steps)
         return sides, [
             Figure("A step, over stock", _best(sides, "seconds") / ours["seconds"], "at least 1.3"),
             Figure("A step, over its bound", ours["seconds"] / max(compute, limit), "at most 1.15"),
@@ -138,7 +139,8 @@ class SmallMachines:
         files = [*paths, self.testbed.models.path(kind, format)]
         sides = self._each(["ours"], measure, write, files, card=12, ram=24)
         ours = sides["ours"]
-        limit = max(_disk_seconds(ours, files), ours["seconds"] - ours["outside"])
+        beyond_pages = sum(model["total_bytes"] - model["resident_bytes"] for model in ours["models"])
+        limit = max(_disk_seconds(ours, path, beyond_pages), ours["seconds"] - ours["outside"])
         return sides, [
             Figure(
                 "Time outside compute, over stock's", ours["outside"] / _best(sides, "outside"), "at most 0.5"
@@ -225,9 +227,7 @@ def _best(sides: Sides, key: str) -> float:
     return min((float(sides[side][key]) for side in STOCK if key in sides.get(side, ())), default=math.nan)
 
 
-def _disk_seconds(ours: Measurement, files: list[Path]) -> float:
-    """The disk's time for the bytes that fit neither the pages nor the RAM that the server itself leaves."""
-    in_pages = sum(model["resident_bytes"] for model in ours["models"])
-    beyond = sum(path.stat().st_size for path in files) - in_pages - ours["available_bytes"]
-    ours["disk_bytes_per_second"] = disk_rate(files[0])
-    return float(max(0, beyond) / ours["disk_bytes_per_second"])
+def _disk_seconds(ours: Measurement, file: Path, beyond_pages: int) -> float:
+    """The disk's time for those of these bytes that do not fit the RAM that the server itself leaves."""
+    ours["disk_bytes_per_second"] = disk_rate(file)
+    return float(max(0, beyond_pages - ours["available_bytes"]) / ours["disk_bytes_per_second"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import statistics
 import time
 from collections import Counter
@@ -78,6 +79,7 @@ class Trial:
     def load(self) -> Measurement:
         """From queueing to the end of the first step, in a server that has forgotten the model."""
         samples = []
+        os.sync()  # While the file is still being written back, the side that goes first is slowed.
         for _ in range(self.repeats):
             self.server.free()
             self._settle()
