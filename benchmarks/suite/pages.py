@@ -11,28 +11,31 @@ from .figures import Results
 from .report import duration, sections, table
 
 PAGES = ("README.md", "docs/benchmarks.md")
-_PLACE = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def publish(results: Results, root: Path) -> None:
-    """Replaces whatever stands between `<!-- results: SECTION -->` and `<!-- end -->`."""
     if results.machine["models"] != "full-size":
         raise ValueError("These results are of miniature models, whose figures mean nothing.")
-    texts = {**sections(results), "headline": _headline(results)}
+    fill(root, "results", {**sections(results), "headline": _headline(results)})
+
+
+def fill(root: Path, benchmark: str, texts: Mapping[str, str]) -> None:
+    """Replaces whatever stands between `<!-- BENCHMARK: SECTION -->` and `<!-- end -->`."""
     # Both pages are made before either is written, so that a refusal leaves them in step.
-    pages = {root / page: _filled(root / page, texts) for page in PAGES}
+    pages = {root / page: _filled(root / page, benchmark, texts) for page in PAGES}
     for path, text in pages.items():
         path.write_text(text, encoding="utf-8")
 
 
-def _filled(page: Path, texts: Mapping[str, str]) -> str:
-    def fill(place: re.Match[str]) -> str:
+def _filled(page: Path, benchmark: str, texts: Mapping[str, str]) -> str:
+    def filled(place: re.Match[str]) -> str:
         opening, name, closing = place.groups()
         if not texts.get(name):
             raise ValueError(f"{page} shows the section {name!r}, and these results have nothing for it.")
         return f"{opening}{texts[name]}\n{closing}"
 
-    return _PLACE.sub(fill, page.read_text(encoding="utf-8"))
+    place = rf"(<!-- {benchmark}: (\w+) -->\n).*?(<!-- end -->)"
+    return re.sub(place, filled, page.read_text(encoding="utf-8"), flags=re.DOTALL)
 
 
 def _headline(results: Results) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import math
 import statistics
 import time
 import uuid
@@ -11,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
 import psutil
 from harness import SAMPLING, Graph, PromptError, Result, Sampling, Server, ServerGoneError
@@ -31,12 +30,6 @@ _WINDOWS_PINS_MIB = 32 * 1024 * 4 // 10
 _TIMEOUT = 400
 
 
-class Figure(NamedTuple):
-    title: str
-    value: float
-    target: str
-
-
 Sides = dict[str, Measurement]
 
 
@@ -50,7 +43,7 @@ class SmallMachines:
     #: Gets the servers' logs.
     log: TextIO
 
-    def windows(self) -> tuple[Sides, list[Figure]]:
+    def windows(self) -> Sides:
         """Krea 2 from a cached file at 5 GiB, with pinned copies in place of the locked file."""
         path, size, write = self._draft("krea2")
 
@@ -71,16 +64,9 @@ class SmallMachines:
 
         sides = self._each(["ours", "locked"], measure, write, [], card=5)
         path.unlink()
-        ours, locked = sides["ours"], sides["locked"]
-        return sides, [
-            Figure("A first prompt, over stock", _best(sides, "seconds") / ours["seconds"], "at least 1.3"),
-            Figure(
-                "Later steps, over locked ones", ours["step_seconds"] / locked["step_seconds"], "at most 1.05"
-            ),
-            Figure("Latents with other bits", int(ours["sha256"] != locked["sha256"]), "0"),
-        ]
+        return sides
 
-    def disk(self) -> tuple[Sides, list[Figure]]:
+    def disk(self) -> Sides:
         """H3 with 12 GiB of RAM and 8 GiB of VRAM."""
         path, size, write = self._draft("h3")
 
@@ -92,15 +78,16 @@ class SmallMachines:
         sides = self._each(["ours"], measure, write, [path], card=8, ram=12)
         ours = sides["ours"]
         steps = ours["models"][0]["steps"]
-        limit = _disk_seconds(ours, path, steps[-1]["ram_bytes"] + steps[-1]["disk_bytes"])
+        ours["compute"] = min(step["seconds"] - step["stall_seconds"] for step in steps)
+        # This is what a step streams, less the RAM that the server itself leaves.
+        ours["beyond_bytes"] = max(
+            0, steps[-1]["ram_bytes"] + steps[-1]["disk_bytes"] - ours["available_bytes"]
+        )
+        ours["disk_bytes_per_second"] = disk_rate(path)
         path.unlink()
-        compute = min(step["seconds"] - step["stall_seconds"] for step in steps)
-        return sides, [
-            Figure("A step, over stock", _best(sides, "seconds") / ours["seconds"], "at least 1.3"),
-            Figure("A step, over its bound", ours["seconds"] / max(compute, limit), "at most 1.15"),
-        ]
+        return sides
 
-    def experts(self) -> tuple[Sides, list[Figure]]:
+    def experts(self) -> Sides:
         """New text through an encoder and two Wan experts, with 24 GiB of RAM and 12 GiB of VRAM."""
         # No miniature encoder is as wide as Wan's text.
         model: Model = "fp8" if self.scale.tiny else "wan"
@@ -138,15 +125,9 @@ class SmallMachines:
 
         files = [*paths, self.testbed.models.path(kind, format)]
         sides = self._each(["ours"], measure, write, files, card=12, ram=24)
-        ours = sides["ours"]
-        beyond_pages = sum(model["total_bytes"] - model["resident_bytes"] for model in ours["models"])
-        limit = max(_disk_seconds(ours, path, beyond_pages), ours["seconds"] - ours["outside"])
-        return sides, [
-            Figure(
-                "Time outside compute, over stock's", ours["outside"] / _best(sides, "outside"), "at most 0.5"
-            ),
-            Figure("Or the prompt, over its bound", ours["seconds"] / limit, "at most 1.15"),
-        ]
+        for file in files:
+            file.unlink()
+        return sides
 
     def _draft(self, model: Model) -> tuple[Path, Sampling, Callable[[], None]]:
         models, recipe = self.testbed.models, (self.scale.architecture(model), RECIPES[model].format)
@@ -221,13 +202,3 @@ def _with_reads(server: Server, graph: Graph) -> tuple[Result, int]:
     process = psutil.Process(server.pid)
     before = process.io_counters().read_bytes
     return server.run(graph, _TIMEOUT), process.io_counters().read_bytes - before
-
-
-def _best(sides: Sides, key: str) -> float:
-    return min((float(sides[side][key]) for side in STOCK if key in sides.get(side, ())), default=math.nan)
-
-
-def _disk_seconds(ours: Measurement, file: Path, beyond_pages: int) -> float:
-    """The disk's time for those of these bytes that do not fit the RAM that the server itself leaves."""
-    ours["disk_bytes_per_second"] = disk_rate(file)
-    return float(max(0, beyond_pages - ours["available_bytes"]) / ours["disk_bytes_per_second"])

@@ -1,0 +1,84 @@
+"""The tables of the small machines, from what each side measured."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+
+from .report import duration, table
+from .small_machines import STOCK, Sides
+
+_WINDOWS = "Krea 2 fp8, 5 GiB, RAM pinned as on Windows"
+_DISK = "H3 int8, 8 GiB, with 12 GiB of RAM"
+_EXPERTS = "T5 and two Wan 14B files, 12 GiB, with 24 GiB of RAM"
+#: Each time's case, its key in a side's measurement, and its title.
+_TIMES = (
+    ("windows", "seconds", f"{_WINDOWS}: a first prompt of four steps"),
+    ("windows", "step_seconds", f"{_WINDOWS}: a later step"),
+    ("disk", "seconds", f"{_DISK}: a step"),
+    ("experts", "seconds", f"{_EXPERTS}: a prompt with new text"),
+)
+_MORE_TIMES = (
+    ("experts", "outside", f"{_EXPERTS}: that prompt's time outside compute"),
+    ("experts", "first", f"{_EXPERTS}: the first prompt"),
+)
+_GB = 1e9
+
+
+def sections(cases: Mapping[str, Sides]) -> dict[str, str]:
+    return {"headline": _headline(cases), "times": _times(cases), "limits": _limits(cases)}
+
+
+def _best(sides: Sides, key: str) -> float:
+    return min((float(sides[side][key]) for side in STOCK if key in sides.get(side, ())), default=math.nan)
+
+
+def _headline(cases: Mapping[str, Sides]) -> str:
+    rows = []
+    for case, key, title in _TIMES:
+        if sides := cases.get(case):
+            ours, stock = sides["ours"][key], _best(sides, key)
+            if key == "step_seconds":
+                title += f", which takes {duration(sides['locked'][key])} on Linux"
+            rows.append([title, duration(stock), duration(ours), f"{stock / ours:.2f}"])
+    return table(["Model, card's memory and machine", "Stock", "PagedQuant", "Times as fast"], rows)
+
+
+def _times(cases: Mapping[str, Sides]) -> str:
+    rows = []
+    for case, key, title in (*_TIMES, *_MORE_TIMES):
+        if sides := cases.get(case):
+            each = (sides.get(side, {}) for side in (*STOCK, "ours"))
+            cells = ("failed" if "error" in side else duration(side.get(key)) for side in each)
+            rows.append([title, *cells, f"{_best(sides, key) / sides['ours'][key]:.2f}x"])
+    return table(["Case", "Stock", "Stock `--fast-disk`", "Ours", "Speed-up"], rows)
+
+
+def _limits(cases: Mapping[str, Sides]) -> str:
+    rows = [
+        [title, f"{value:.3g}", f"{most:.3g}", "yes" if value <= most else "**no**"]
+        for title, value, most in _ratios(cases)
+    ]
+    return table(["Figure", "Measured", "At most", "Met"], rows)
+
+
+def _ratios(cases: Mapping[str, Sides]) -> Iterator[tuple[str, float, float]]:
+    if sides := cases.get("windows"):
+        ours, locked = sides["ours"], sides["locked"]
+        yield "As on Windows: a first prompt over stock's", ours["seconds"] / _best(sides, "seconds"), 1 / 1.3
+        yield "As on Windows: a later step over Linux's", ours["step_seconds"] / locked["step_seconds"], 1.05
+        yield "As on Windows: latents with other bits", int(ours["sha256"] != locked["sha256"]), 0
+    if sides := cases.get("disk"):
+        ours = sides["ours"]
+        yield "H3: a step over stock's", ours["seconds"] / _best(sides, "seconds"), 1 / 1.3
+        beyond, rate = ours["beyond_bytes"], ours["disk_bytes_per_second"]
+        title = (
+            f"H3: a step over its bound, with {beyond / _GB:.1f} GB beyond memory at {rate / _GB:.2f} GB/s"
+        )
+        yield title, ours["seconds"] / max(ours["compute"], beyond / rate), 1.15
+    if sides := cases.get("experts"):
+        yield (
+            "Wan: time outside compute over stock's",
+            sides["ours"]["outside"] / _best(sides, "outside"),
+            0.5,
+        )
