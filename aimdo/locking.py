@@ -16,6 +16,7 @@ from .backends.file_calls import SECTOR
 from .errors import AimdoError
 from .files import OpenFile
 from .policy.pages import round_up
+from .policy.tiers import Tier
 from .ram import LockBudget
 from .sources import Extent
 from .surplus import Surplus
@@ -67,6 +68,8 @@ class Locker:
         #: The locked extents, each with the call that unlocks it.
         self._undo: dict[Extent, Callable[[], None]] = {}
         self._in_files: set[Extent] = set()
+        #: The extents that were read ahead whole, and have not been moved since.
+        self._read_ahead: set[Extent] = set()
         self._chores = Chores()
         self._thread: threading.Thread | None = None
         self._stopping = False
@@ -110,6 +113,9 @@ class Locker:
             if self._closed or self._covers(chores):
                 return
             self._stop()
+            self._read_ahead = {
+                each for each in self._read_ahead if each.was_cached and each.tier is not Tier.DISK
+            }
             self._chores = self._undone(chores)
             self._charge()
             if self._chores.surplus or self._chores.lock or self._chores.cache:
@@ -127,6 +133,7 @@ class Locker:
             self._unlock(set(self._undo))
             self._charge()
             self._views.clear()
+            self._read_ahead.clear()
 
     def uncache(self, extent: Extent) -> None:
         """Any thread may call."""
@@ -143,7 +150,7 @@ class Locker:
         """The part of the chores that is still to do."""
         return chores._replace(
             lock=[extent for extent in chores.lock if extent not in self._undo],
-            cache=[extent for extent in chores.cache if not extent.was_cached],
+            cache=[extent for extent in chores.cache if extent not in self._read_ahead],
         )
 
     def _covers(self, chores: Chores) -> bool:
@@ -206,6 +213,7 @@ class Locker:
             if not extent.is_cached(start, size):
                 extent.read(scratch.ctypes.data, start, size)
         extent.was_cached = True
+        self._read_ahead.add(extent)
 
     def _lock_in_place(self, extent: Extent) -> bool:
         if extent.size < _TINY:
@@ -303,11 +311,13 @@ class Locker:
             self._budget.note_copied(-extent.size)
 
         self._note_locked(extent, address, undo)
+        extent.was_cached = False  # Nothing reads the file's pages now, so the system will let them go.
         if short:
             extent.uncache()
 
     def _note_locked(self, extent: Extent, address: int, undo: Callable[[], None]) -> None:
         self._undo[extent] = undo
+        self._read_ahead.discard(extent)
         extent.locked_address = address
 
 

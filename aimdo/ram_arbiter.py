@@ -12,7 +12,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .locking import Chores, Locker
-from .policy.tiers import Need, Room, Standing, Tier, Visit, Wish, assign, expected, urgency
+from .policy.tiers import (
+    Need,
+    Room,
+    Standing,
+    Tier,
+    Visit,
+    Wish,
+    assign,
+    expected,
+    urgency,
+    urgency_in_shortage,
+)
 from .ram import LockBudget
 from .sources import Extent
 from .surplus import Surplus
@@ -149,9 +160,14 @@ class RamArbiter:
         apart = sum(tenant.locker.charged for tenant in self._tenants if tenant not in standings)
         room = Room(*(size - apart for size in self._budget.measure()))
         short = sum(claim.extent.size for claim in claims if claim.extent.file) > room.ram
-        # Asking the system takes time, and changes nothing where all fits.
-        absent = {claim.extent for claim in claims if not claim.extent.seems_in_ram()} if short else set()
-        claims.sort(key=lambda c: urgency(c.need, standings[c.tenant], c.extent in absent, filling))
+        absent = set()
+        if short:
+            absent = {claim.extent for claim in claims if not claim.extent.seems_in_ram()}
+            claims.sort(
+                key=lambda c: urgency_in_shortage(c.need, standings[c.tenant], c.extent in absent, filling)
+            )
+        else:
+            claims.sort(key=lambda claim: urgency(claim.need, standings[claim.tenant].place))
 
         own: dict[RamTenant, list[_Claim]] = {tenant: [] for tenant in standings}
         for claim, tier in zip(claims, assign(map(_wish, claims), room), strict=True):
@@ -194,7 +210,9 @@ class RamArbiter:
         )
         # A step's own reads give no notice, so their room is made at once.
         at_once = {claim.extent for claim in coming if claim.tenant.working and claim.need < Need.RESIDENT}
-        free = max(0, ram - sum(claim.extent.size for claim in present))
+        # What the system shows in its cache evidently fits. What we only remember there may have gone.
+        remembered = sum(claim.extent.size for claim in present if not claim.extent.shows_cache)
+        free = max(-remembered, ram - sum(claim.extent.size for claim in present))
         newcomers = (claim.extent for claim in coming if claim.extent not in at_once)
         self._surplus.plan(leavers, newcomers, free - sum(extent.size for extent in at_once))
 

@@ -79,19 +79,29 @@ def assign(wishes: Iterable[Wish], room: Room) -> list[Tier]:
     return tiers
 
 
-def urgency(need: Need, standing: Standing, absent: bool, filling: bool) -> tuple[int, int, int, bool]:
-    """Sorts the bytes of several models. `absent` ones are not in RAM now.
+def urgency(need: Need, place: int) -> tuple[int, int, int]:
+    """Sorts the bytes of several models. `place` is 0 for one that works, and counts on through the others.
 
     A model that works needs no RAM for its resident pages, so the next model's bytes come before those.
-    While it is `filling` its pages, bytes that it reads only once push out none that will be needed later.
+    """
+    return (0, place, need) if need < Need.RESIDENT else (1, need, place)
+
+
+def urgency_in_shortage(need: Need, standing: Standing, absent: bool, filling: bool) -> tuple[int, ...]:
+    """The same where RAM cannot hold all, so that it matters which bytes are `absent` from it now.
+
+    While a model is `filling` its pages, bytes that it reads only once push out none that are needed later.
     """
     place, is_due = standing
     if need is Need.STREAMED and not place:
-        return 0, place, need, False  # by address alone, which spreads what is left for the disk
-    # The pages of a model that comes next are likely to be taken before it does.
-    if is_due and need <= (Need.RESIDENT if place else Need.TO_FILL):
-        return int(absent and filling), place, need, absent
-    return (2, place, need, absent) if need < Need.RESIDENT else (3, need, place, absent)
+        rank, absent = 0, False  # They go by address alone, which spreads what is left for the disk.
+    elif need < Need.RESIDENT and is_due:
+        rank = 2 if absent and filling else 0
+    elif need is Need.RESIDENT and is_due and place and not absent:
+        rank = 1  # The pages of a model that comes next are likely to be taken before it does.
+    else:
+        rank = 3
+    return rank, *urgency(need, place), absent
 
 
 def expected(visits: Sequence[Visit], since: int) -> list[int]:

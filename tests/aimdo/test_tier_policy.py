@@ -6,10 +6,22 @@ import random
 import pytest
 
 from paged_quant.aimdo.policy import placement
-from paged_quant.aimdo.policy.tiers import Need, Room, Standing, Tier, Visit, Wish, assign, expected, urgency
+from paged_quant.aimdo.policy.tiers import (
+    Need,
+    Room,
+    Standing,
+    Tier,
+    Visit,
+    Wish,
+    assign,
+    expected,
+    urgency,
+    urgency_in_shortage,
+)
 
 MIB = 1 << 20
-WORKING, NEXT, STALE = Standing(0, True), Standing(1, True), Standing(2, False)
+WORKING, NEXT, LATER, STALE = (Standing(place, is_due=place < 3) for place in range(4))
+ABSENT, PRESENT = True, False
 
 
 def cases(count=2000):
@@ -67,29 +79,38 @@ def test_what_is_left_for_the_disk_is_spread_over_the_step(seed):
         assert max(eighths) < 1.3 * min(eighths)
 
 
-def test_the_next_model_comes_after_what_is_streamed_and_before_what_is_resident_and_in_use():
-    queue = sorted(
-        itertools.product(Need, (WORKING, NEXT)), key=lambda pair: urgency(*pair, absent=False, filling=False)
-    )
-    assert queue[:6] == [
-        (Need.STREAMED, WORKING),
-        (Need.TO_FILL, WORKING),
-        (Need.STREAMED, NEXT),
-        (Need.TO_FILL, NEXT),
-        (Need.RESIDENT, NEXT),
-        (Need.RESIDENT, WORKING),
+def test_the_next_model_comes_after_what_is_streamed_and_before_what_is_resident():
+    queue = sorted(itertools.product(Need, (0, 1)), key=lambda pair: urgency(*pair))
+    assert queue[:5] == [
+        (Need.STREAMED, 0),
+        (Need.TO_FILL, 0),
+        (Need.STREAMED, 1),
+        (Need.TO_FILL, 1),
+        (Need.RESIDENT, 0),
     ]
 
 
-def test_bytes_that_fill_a_page_push_out_only_what_no_model_is_expected_to_need():
-    read_once = urgency(Need.TO_FILL, WORKING, absent=True, filling=True)
-    streamed = urgency(Need.STREAMED, WORKING, absent=True, filling=True)
-    needed, stale = (
-        urgency(Need.TO_FILL, standing, absent=False, filling=True) for standing in (NEXT, STALE)
-    )
-    may_be_needed = urgency(Need.RESIDENT, NEXT, absent=False, filling=True)
-    assert streamed < needed < may_be_needed < read_once < stale
-    assert streamed == urgency(Need.STREAMED, WORKING, absent=False, filling=True), "addresses alone decide"
+@pytest.mark.parametrize("filling", [False, True])
+def test_in_a_shortage_bytes_that_fill_a_page_push_out_only_what_no_model_is_expected_to_need(filling):
+    read_once = Need.TO_FILL, WORKING, ABSENT
+    queue = [
+        (Need.STREAMED, WORKING, ABSENT),
+        (Need.TO_FILL, WORKING, PRESENT),
+        (Need.TO_FILL, NEXT, PRESENT),
+        (Need.STREAMED, LATER, PRESENT),
+        (Need.RESIDENT, NEXT, PRESENT),
+        (Need.STREAMED, STALE, PRESENT),
+        (Need.RESIDENT, WORKING, PRESENT),
+        (Need.RESIDENT, WORKING, ABSENT),
+        (Need.RESIDENT, NEXT, ABSENT),
+    ]
+    queue.insert(5 if filling else 2, read_once)
+    keys = [urgency_in_shortage(*each, filling) for each in queue]
+    assert keys == sorted(set(keys))
+
+
+def test_what_is_streamed_gets_its_ram_wherever_it_is_now():
+    assert len({urgency_in_shortage(Need.STREAMED, WORKING, where, True) for where in (ABSENT, PRESENT)}) == 1
 
 
 @pytest.mark.parametrize(

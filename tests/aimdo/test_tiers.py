@@ -240,6 +240,47 @@ def test_models_that_take_turns_wait_only_for_what_the_ram_cannot_hold(
         assert sum(waited_for[-2:]) == max(0, lack - read_ahead)
 
 
+@pytest.mark.parametrize(
+    "limits", [{"limit": BLOCKS}, {"limit": 100, "ram": BLOCKS + 2}], ids=["pins", "RAM"]
+)
+def test_a_model_that_streams_keeps_its_pins_beside_encoders_that_fit(
+    build, page, locking, unseen_cache, limits
+):
+    budget = aimdo.LockBudget(**{name: pages * page for name, pages in limits.items()})
+    with build(budget, "first") as first, build(budget, "second") as second, build(budget, "big") as big:
+        unlocks = []
+        for _ in range(3):
+            work(first, BLOCKS, second, big)
+            work(second, BLOCKS, first, big)
+            work(big, 0, first, second)
+            unlocks.append(big.pager.locker.unlocks)
+        assert len(set(unlocks)) == 1 and tiers(big)[0] == BLOCKS
+
+
+def test_what_a_step_once_read_is_read_ahead_again_since_the_system_may_have_dropped_it(
+    build, unseen_cache, reads
+):
+    with build(aimdo.LockBudget(0)) as model:
+        work(model, 0)
+        model.pager.drop_staging()
+        model.pager.unlock_sources()
+        reads.clear()
+        model.pager.lock_sources()
+        model.pager.locker.wait()
+        assert len(reads) == BLOCKS
+
+
+def test_a_cache_that_cannot_be_seen_is_not_believed_to_hold_more_than_the_ram(
+    build, page, unseen_cache, monkeypatch
+):
+    budget = aimdo.LockBudget(0)
+    with build(budget) as model:
+        work(model, 0)
+        monkeypatch.setattr(ram, "system_ram", lambda: (ram._LEFT_OF_CACHE + 4 * page, PLENTY))
+        work(model, 0)
+        assert in_ram(model) == 4
+
+
 def test_scarce_pins_go_to_the_model_that_works(build, page, locking):
     budget = aimdo.LockBudget(8 * page)
     with build(budget, "first") as first, build(budget, "second") as second:
