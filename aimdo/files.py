@@ -35,6 +35,7 @@ class FileReads:
         except OSError as error:
             raise self._failure(error) from error
         self.shows_cache = file_calls.shows_cache(self._cached)
+        self._guesses = True
         self._direct: int | None = None
         try:
             self._direct = self._open(file, direct=True)
@@ -71,6 +72,13 @@ class FileReads:
     def uncache(self, position: int, size: int) -> None:
         with contextlib.suppress(OSError):  # It is only advice, so a refusal must not end a step.
             file_calls.uncache(self._cached, position, size)
+
+    def allow_guesses(self, allowed: bool) -> None:
+        """Left to guess, the system caches more than is read. That is faster, but pushes other bytes out."""
+        if allowed != self._guesses:
+            self._guesses = allowed
+            with contextlib.suppress(OSError):
+                file_calls.allow_guesses(self._cached, allowed)
 
     def _open(self, file: OpenFile, direct: bool) -> int:
         handle = file_calls.reopen(file.fileno(), direct)

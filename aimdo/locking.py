@@ -242,6 +242,8 @@ class Locker:
             view = _FileView(file)
             views.append(view)
         self._make_way(extent)
+        if self._chores.surplus is not None:
+            self._cache(extent)  # Through a mapping, the system would read its neighbours too.
         # The driver holds up every CUDA call of the process while it locks, so it must not wait for the disk.
         if not address_space.populate(view.address + start, end - start):
             self._cache(extent)

@@ -160,18 +160,21 @@ class RamArbiter:
         apart = sum(tenant.locker.charged for tenant in self._tenants if tenant not in standings)
         room = Room(*(size - apart for size in self._budget.measure()))
         short = sum(claim.extent.size for claim in claims if claim.extent.file) > room.ram
-        absent = set()
-        if short:
-            absent = {claim.extent for claim in claims if not claim.extent.seems_in_ram()}
-            claims.sort(
-                key=lambda c: urgency_in_shortage(c.need, standings[c.tenant], c.extent in absent, filling)
-            )
-        else:
-            claims.sort(key=lambda claim: urgency(claim.need, standings[claim.tenant].place))
+        absent = {claim.extent for claim in claims if not claim.extent.seems_in_ram()} if short else set()
+        # The system caches in pieces that straddle extents, so the edges of absent ones may still take RAM.
+        room = room._replace(ram=room.ram - sum(extent.cached_bytes() for extent in absent))
 
+        def rank(claim: _Claim) -> tuple[int, ...]:
+            standing = standings[claim.tenant]
+            if short:
+                return urgency_in_shortage(claim.need, standing, claim.extent in absent, filling)
+            return urgency(claim.need, standing.place)
+
+        claims.sort(key=rank)
         own: dict[RamTenant, list[_Claim]] = {tenant: [] for tenant in standings}
         for claim, tier in zip(claims, assign(map(_wish, claims), room), strict=True):
             claim.extent.tier = tier
+            claim.extent.allow_guesses(not short)
             own[claim.tenant].append(claim)
         # Every tenant unlocks before any locks, so that the limit holds in between too.
         for tenant, its in own.items():
@@ -210,9 +213,7 @@ class RamArbiter:
         )
         # A step's own reads give no notice, so their room is made at once.
         at_once = {claim.extent for claim in coming if claim.tenant.working and claim.need < Need.RESIDENT}
-        # What the system shows in its cache evidently fits. What we only remember there may have gone.
-        remembered = sum(claim.extent.size for claim in present if not claim.extent.shows_cache)
-        free = max(-remembered, ram - sum(claim.extent.size for claim in present))
+        free = ram - sum(claim.extent.size for claim in present)
         newcomers = (claim.extent for claim in coming if claim.extent not in at_once)
         self._surplus.plan(leavers, newcomers, free - sum(extent.size for extent in at_once))
 

@@ -57,7 +57,13 @@ class Extent:
 
     def is_cached(self, start: int, size: int) -> bool:
         """Whether reading these bytes is known to need no disk."""
-        return self._reads is None or (self.shows_cache and file_calls.is_cached(self.address + start, size))
+        return self._reads is None or (
+            self.shows_cache and file_calls.cached_bytes(self.address + start, size) == size
+        )
+
+    def cached_bytes(self) -> int:
+        """As far as the system says."""
+        return file_calls.cached_bytes(self.address, self.size) if self.shows_cache else 0
 
     def seems_in_ram(self) -> bool:
         """Goes by one page, or where the system does not say, by what was last done to the extent."""
@@ -66,6 +72,11 @@ class Extent:
         if self.shows_cache:
             self.was_cached = self.is_cached(self.size // 2, 1)
         return self.was_cached
+
+    def allow_guesses(self, allowed: bool) -> None:
+        """Whether the system may cache more of the extent's file than is read."""
+        if self._reads is not None:
+            self._reads.allow_guesses(allowed)
 
     def uncache(self) -> None:
         """Offers the system the RAM in which it has cached the extent."""

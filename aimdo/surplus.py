@@ -48,6 +48,6 @@ class Surplus:
         except IndexError:
             return False
         if (extent := weak_extent()) and (drop := weak_drop()):
-            self._spare += extent.size
             drop(extent)
+            self._spare += extent.size - extent.cached_bytes()
         return True

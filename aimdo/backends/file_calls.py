@@ -84,22 +84,30 @@ if sys.platform == "linux":
             f"/proc/self/fd/{descriptor}", os.W_OK
         )
 
-    def is_cached(address: int, size: int) -> bool:
-        """Whether the cache has all the bytes behind a range of a file's mapping. It touches none."""
+    def cached_bytes(address: int, size: int) -> int:
+        """How much of a range of a file's mapping is in the cache, to within a page. It touches none."""
         lead = address % mmap.PAGESIZE
         flags = ctypes.create_string_buffer(-(-(lead + size) // mmap.PAGESIZE))
-        return _libc.mincore(address - lead, lead + size, flags) == 0 and 0 not in flags.raw
+        _libc.mincore(address - lead, lead + size, flags)  # A failure leaves the flags at 0.
+        return max(0, size - flags.raw.count(0) * mmap.PAGESIZE)
 
     def uncache(descriptor: int, position: int, size: int) -> None:
         os.posix_fadvise(descriptor, position, size, os.POSIX_FADV_DONTNEED)
+
+    def allow_guesses(descriptor: int, allowed: bool) -> None:
+        """Whether a read may bring the bytes that follow it into the cache too."""
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_NORMAL if allowed else os.POSIX_FADV_RANDOM)
 
 else:
 
     def shows_cache(descriptor: int) -> bool:
         return False
 
-    def is_cached(address: int, size: int) -> bool:
-        return False
+    def cached_bytes(address: int, size: int) -> int:
+        return 0
 
     def uncache(descriptor: int, position: int, size: int) -> None:
         """The system offers no way, and drops the oldest of its cache when it needs the room."""
+
+    def allow_guesses(descriptor: int, allowed: bool) -> None:
+        """The system decides that when a file is opened."""

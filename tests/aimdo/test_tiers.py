@@ -198,7 +198,36 @@ def test_the_disk_tier_stays_out_of_the_cache_and_uses_what_is_there(build, page
         empty_the_cache(model)
         assert work(model, 0).uncached_bytes == BLOCKS * page and not cached(model)
         extents(model)[0].file.path.read_bytes()
-        assert work(model, 0).uncached_bytes == 0
+        model.pager.drop_staging()  # and with it what was read ahead for the next step
+        model.step(0, range(BLOCKS))
+        model.pager.meter.collect(wait=True)
+        assert model.pager.meter.history[-1].uncached_bytes == 0
+
+
+@on_linux
+def test_what_lingers_in_the_cache_of_the_disks_layers_counts_against_the_ram(build, page):
+    with build(aimdo.LockBudget(0, ram=8 * page)) as model:
+        empty_the_cache(model)
+        edge, first = page // 4, extents(model)[0]
+        first.allow_guesses(False)
+        for extent in extents(model):
+            os.pread(first.file.fileno(), edge, extent.file_offset)
+        assert [extent.cached_bytes() for extent in extents(model)] == [edge] * BLOCKS
+        model.pager.begin(0, prefetch=False)
+        assert tiers(model)[1] == 8 - BLOCKS // 4
+        model.use(0)
+        model.pager.end()
+
+
+@on_linux
+def test_a_short_machine_caches_nothing_beside_what_it_gave_ram_to(build, page, locking):
+    with build(aimdo.LockBudget(2 * page, ram=4 * page)) as model:
+        empty_the_cache(model)
+        model.pager.lock_sources(0)
+        model.pager.locker.wait()
+        left_out = [extent for extent in extents(model) if extent.tier is Tier.DISK]
+        assert [extent.cached_bytes() for extent in left_out] == [0] * (BLOCKS - 4)
+        work(model, 0)
 
 
 @on_linux

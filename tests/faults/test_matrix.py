@@ -24,7 +24,7 @@ ERRORS = {
 }
 READ_ERRORS = {"driver error": errno.EIO, "out of memory": errno.ENOMEM}
 # The system's calls on the model's file, which fail with an OSError.
-FILE_CALLS = ("reopen", "read", "uncache")
+FILE_CALLS = ("reopen", "read", "uncache", "allow_guesses")
 # Only the main thread is ever interrupted, and these calls are made on others.
 IN_THE_BACKGROUND = {"lock", "read"}
 STREAMING_CALLS = [call for call in CALLS if call not in ("fill", "copy_to_host", "copy_on_device")]

@@ -29,7 +29,7 @@ def cold_copy(host):
 
 
 def is_cached(file):
-    return file_calls.is_cached(file.address, file.size)
+    return file_calls.cached_bytes(file.address, file.size) == file.size
 
 
 def is_open_in(server, file):
@@ -38,7 +38,7 @@ def is_open_in(server, file):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="asks Linux what it has cached")
 @pytest.mark.parametrize("switch", [False, True], ids=["our loaders", "the switch"])
-def test_the_next_loaders_file_is_read_while_the_model_before_it_works(host, switch):
+def test_the_next_loaders_file_is_read_while_the_model_before_it_works(host, emptied, switch):
     server, (first, second, third, unconnected) = host.server, (cold_copy(host) for _ in range(4))
     graph, latent = Graph(), None
     for file in (first, second, third):
