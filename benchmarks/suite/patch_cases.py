@@ -40,7 +40,8 @@ class Subject(NamedTuple):
     steps_on_whole: int = 40
 
 
-# Where memory does not matter, ten of Z-Image's 34 blocks give the same ratios in a third of the time.
+# Where memory does not matter, ten of Z-Image's 34 blocks take a third of the time. On the whole card they
+# wait for Python, so what a side branch costs is also taken there on all the blocks.
 _KINDS = ("none", "dora", "dora_by_columns", "lokr", "loha", "oft", "merge")
 SUBJECTS = {
     "short_int8": Subject(
@@ -50,6 +51,9 @@ SUBJECTS = {
         "z_image_short", "z_image_tiny", "bf16", ("lora", "dora", "loha"), ("whole", "slice"), inputs=4
     ),
     "z_image_int8": Subject("z_image", "z_image_tiny", "int8_convrot", _KINDS, ("8GiB",)),
+    "z_image_whole": Subject(
+        "z_image", "z_image_tiny", "int8_convrot", ("none", "dora"), ("whole",), steps_on_whole=10
+    ),
     "sdxl": Subject(
         "sdxl",
         "sdxl_narrow",

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from .patch_cases import SUBJECTS, TEXT, Measurement
+from typing import Any
+
 from .report import duration, table
 
+Measurement = dict[str, Any]
 #: By case, then by side.
 Results = dict[str, dict[str, Measurement]]
 
@@ -63,7 +65,7 @@ def sections(results: Results) -> dict[str, str]:
 def _kinds(results: Results) -> str:
     rows = []
     for model, subjects in _MODELS.items():
-        for kind in (kind for kind in _KINDS if kind in SUBJECTS[subjects[0]].kinds):
+        for kind in _KINDS:
             keys = _keys(subjects, kind)
             speedups = [_speedup(results, key) for key in keys.values()]
             more = _first_steps(results, keys["8GiB"]), _errors(results, keys["whole"])
@@ -74,17 +76,18 @@ def _kinds(results: Results) -> str:
 
 def _costs(results: Results) -> str:
     rows = [
-        [
-            f"Z-Image int8, {_KINDS[kind]}",
-            *(_cost(results, key) for key in _keys(_MODELS["Z-Image int8"], kind).values()),
-        ]
-        for kind in ("lora", "dora")
+        [title, *(_cost(results, key) for key in _keys(subjects, kind).values())]
+        for title, subjects, kind in (
+            ("Z-Image int8, DoRA by rows", ("z_image_whole", "z_image_int8"), "dora"),
+            ("Ten of its blocks, DoRA by rows", ("short_int8", "short_int8"), "dora"),
+            ("Ten of its blocks, LoRA", ("short_int8", "short_int8"), "lora"),
+        )
     ]
     return table(["Added to our step without a patch", *_PLACES.values()], rows)
 
 
 def _text(results: Results) -> str:
-    keys = {title: key for place, title in _PLACES.items() if (key := f"qwen3_4b {place} {TEXT}") in results}
+    keys = {title: key for place, title in _PLACES.items() if (key := f"qwen3_4b {place} text") in results}
     rows = [
         [title, *(duration(side.get("seconds")) for side in _sides(results, key)), _speedup(results, key)]
         for title, key in keys.items()

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from .report import duration, table
-from .small_machines import STOCK, Sides
 
+#: A case's measurements, by side.
+Sides = Mapping[str, Mapping[str, Any]]
+
+_STOCK = ("stock", "fast_disk")
 _WINDOWS = "Krea 2 fp8, 5 GiB, RAM pinned as on Windows"
 _DISK = "H3 int8, 8 GiB, with 12 GiB of RAM"
 _EXPERTS = "T5 and two Wan 14B files, 12 GiB, with 24 GiB of RAM"
@@ -16,11 +20,11 @@ _TIMES = (
     ("windows", "seconds", f"{_WINDOWS}: a first prompt of four steps"),
     ("windows", "step_seconds", f"{_WINDOWS}: a later step"),
     ("disk", "seconds", f"{_DISK}: a step"),
-    ("experts", "seconds", f"{_EXPERTS}: a prompt with new text"),
+    ("experts", "usual", f"{_EXPERTS}: new text and 81 frames"),
 )
 _MORE_TIMES = (
-    ("experts", "outside", f"{_EXPERTS}: that prompt's time outside compute"),
-    ("experts", "first", f"{_EXPERTS}: the first prompt"),
+    ("experts", "short", f"{_EXPERTS}: new text and 33 frames"),
+    ("experts", "first", f"{_EXPERTS}: a first prompt of 33 frames"),
 )
 _GB = 1e9
 
@@ -30,7 +34,7 @@ def sections(cases: Mapping[str, Sides]) -> dict[str, str]:
 
 
 def _best(sides: Sides, key: str) -> float:
-    return min((float(sides[side][key]) for side in STOCK if key in sides.get(side, ())), default=math.nan)
+    return min((float(sides[side][key]) for side in _STOCK if key in sides.get(side, ())), default=math.nan)
 
 
 def _headline(cases: Mapping[str, Sides]) -> str:
@@ -39,7 +43,7 @@ def _headline(cases: Mapping[str, Sides]) -> str:
         if sides := cases.get(case):
             ours, stock = sides["ours"][key], _best(sides, key)
             if key == "step_seconds":
-                title += f", which takes {duration(sides['locked'][key])} on Linux"
+                title += f", which takes {duration(sides['locked'][key])} from a locked file"
             rows.append([title, duration(stock), duration(ours), f"{stock / ours:.2f}"])
     return table(["Model, card's memory and machine", "Stock", "PagedQuant", "Times as fast"], rows)
 
@@ -48,7 +52,7 @@ def _times(cases: Mapping[str, Sides]) -> str:
     rows = []
     for case, key, title in (*_TIMES, *_MORE_TIMES):
         if sides := cases.get(case):
-            each = (sides.get(side, {}) for side in (*STOCK, "ours"))
+            each = (sides.get(side, {}) for side in (*_STOCK, "ours"))
             cells = ("failed" if "error" in side else duration(side.get(key)) for side in each)
             rows.append([title, *cells, f"{_best(sides, key) / sides['ours'][key]:.2f}x"])
     return table(["Case", "Stock", "Stock `--fast-disk`", "Ours", "Speed-up"], rows)
@@ -66,7 +70,11 @@ def _ratios(cases: Mapping[str, Sides]) -> Iterator[tuple[str, float, float]]:
     if sides := cases.get("windows"):
         ours, locked = sides["ours"], sides["locked"]
         yield "As on Windows: a first prompt over stock's", ours["seconds"] / _best(sides, "seconds"), 1 / 1.3
-        yield "As on Windows: a later step over Linux's", ours["step_seconds"] / locked["step_seconds"], 1.05
+        yield (
+            "As on Windows: a later step over one from a locked file",
+            ours["step_seconds"] / locked["step_seconds"],
+            1.05,
+        )
         yield "As on Windows: latents with other bits", int(ours["sha256"] != locked["sha256"]), 0
     if sides := cases.get("disk"):
         ours = sides["ours"]
@@ -77,8 +85,6 @@ def _ratios(cases: Mapping[str, Sides]) -> Iterator[tuple[str, float, float]]:
         )
         yield title, ours["seconds"] / max(ours["compute"], beyond / rate), 1.15
     if sides := cases.get("experts"):
-        yield (
-            "Wan: time outside compute over stock's",
-            sides["ours"]["outside"] / _best(sides, "outside"),
-            0.5,
-        )
+        for frames, key in ((81, "usual_outside"), (33, "short_outside")):
+            title = f"Wan, {frames} frames: time outside compute over stock's"
+            yield title, sides["ours"][key] / _best(sides, key), 0.5

@@ -28,6 +28,8 @@ STOCK = {"stock": [], "fast_disk": ["--fast-disk"]}
 # Windows' limit on a machine of 32 GiB.
 _WINDOWS_PINS_MIB = 32 * 1024 * 4 // 10
 _TIMEOUT = 400
+# The length of the clips that people make with Wan 2.2.
+_USUAL_FRAMES = 81
 
 
 Sides = dict[str, Measurement]
@@ -102,7 +104,7 @@ class SmallMachines:
             path.rename(paths[0])
             write_expert()
 
-        def prompt(paged: bool) -> Graph:
+        def prompt(paged: bool, size: Sampling) -> Graph:
             graph = Graph()
             clip = graph.clip(
                 encoder, type=self.scale.encoder_type if self.scale.tiny else "mochi", paged=paged
@@ -113,15 +115,18 @@ class SmallMachines:
             return graph
 
         def measure(side: str, server: Server) -> Measurement:
-            first = server.run(prompt(side == "ours"), _TIMEOUT)
-            second, read = _with_reads(server, prompt(side == "ours"))
-            step = min(min(result.timing["step_seconds"]) for result in (first, second))
-            return {
-                "seconds": second.seconds,
-                "first": first.seconds,
-                "outside": second.seconds - 2 * size.steps * step,
-                "read_bytes": read,
-            }
+            paged = side == "ours"
+            clips = {"short": size, "usual": replace(size, frames=size.frames and _USUAL_FRAMES)}
+            measurement = {"first": server.run(prompt(paged, size), _TIMEOUT).seconds}
+            for clip, own in clips.items():
+                result, read = _with_reads(server, prompt(paged, own))
+                measurement |= {clip: result.seconds, f"{clip}_read_bytes": read}
+            # Any step of those prompts may have waited for the disk. The last expert by itself does not.
+            for clip, own in clips.items():
+                alone = server.run(_sampling(path, paged, replace(own, steps=3)), _TIMEOUT)
+                compute = 2 * own.steps * min(alone.timing["step_seconds"])
+                measurement[f"{clip}_outside"] = measurement[clip] - compute
+            return measurement
 
         files = [*paths, self.testbed.models.path(kind, format)]
         sides = self._each(["ours"], measure, write, files, card=12, ram=24)

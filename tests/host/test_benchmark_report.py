@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from paged_quant.benchmarks.harness.gguf_file import q4_0
+from paged_quant.benchmarks.suite import patch_report, small_machine_report
 from paged_quant.benchmarks.suite.cases import in_running_order
 from paged_quant.benchmarks.suite.catalogue import FIGURES
 from paged_quant.benchmarks.suite.family_figures import FLUX, H3_LONG, H3_LONG_6
@@ -210,6 +211,20 @@ def test_results_that_cannot_fill_the_pages_change_neither(tmp_path, models, sec
     with pytest.raises(ValueError, match=why):
         publish(flux_at_defaults(models), tmp_path)
     assert all("Old." in path.read_text() for path in paths)
+
+
+def test_a_small_machine_is_held_against_the_better_of_the_stock_sides_that_finished():
+    ours = {"seconds": 3.0, "compute": 1.0, "beyond_bytes": 2.5e9, "disk_bytes_per_second": 1e9}
+    sides = {"ours": ours, "stock": {"error": "killed"}, "fast_disk": {"seconds": 6.0}}
+    texts = small_machine_report.sections({"disk": sides})
+    assert texts["times"].endswith("| failed | 6.00 s | 3.00 s | 2.00x |")
+    assert "| 0.5 | 0.769 | yes |" in texts["limits"] and "| 1.2 | 1.15 | **no** |" in texts["limits"]
+
+
+def test_a_patchs_cost_is_against_our_own_step_in_the_same_place():
+    seconds = {"slice none": 0.1, "slice dora": 0.105, "whole none": 0.02, "whole dora": 0.024}
+    results = {f"short_int8 {case}": {"ours": {"seconds": value}} for case, value in seconds.items()}
+    assert "| Ten of its blocks, DoRA by rows | 5.0% | 20.0% |  |" in patch_report.sections(results)["costs"]
 
 
 def test_the_benchmarks_q4_0_has_the_bytes_of_the_gguf_packages():
