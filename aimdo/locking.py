@@ -242,10 +242,10 @@ class Locker:
             view = _FileView(file)
             views.append(view)
         self._make_way(extent)
-        if self._chores.surplus is not None:
+        if short := self._chores.surplus is not None:
             self._cache(extent)  # Through a mapping, the system would read its neighbours too.
         # The driver holds up every CUDA call of the process while it locks, so it must not wait for the disk.
-        if not address_space.populate(view.address + start, end - start):
+        if not address_space.populate(view.address + start, end - start) and not short:
             self._cache(extent)
         if self._stopping:
             return
