@@ -7,7 +7,7 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -147,12 +147,7 @@ class RamArbiter:
         pages, a short machine reads nothing ahead, because the step needs the disk.
         """
         standings = self._standings(asker)
-        claims = [
-            _Claim(tenant, *holding)
-            for tenant in standings
-            if (holdings := tenant.holdings()) is not None
-            for holding in holdings()
-        ]
+        claims = _claims(standings)
         if filling:
             streamed = (claim for claim in claims if claim.tenant.working and claim.need is Need.STREAMED)
             self._budget.make_room(sum(claim.extent.size for claim in streamed))
@@ -182,7 +177,9 @@ class RamArbiter:
         self._plan_surplus(claims if short else [], absent, room.ram)
         for tenant, its in own.items() if asker else ():
             fetches = tenant.working or (standings[tenant].is_due and not (short and filling))
-            tenant.locker.start(_chores(its, self._surplus if short else None) if fetches else Chores())
+            tenant.locker.start(
+                _chores(tenant, its, self._surplus if short else None) if fetches else Chores()
+            )
         self._watch()
         return short
 
@@ -239,22 +236,31 @@ class RamArbiter:
                     return
 
 
+def _claims(tenants: Iterable[RamTenant]) -> list[_Claim]:
+    return [
+        _Claim(tenant, *holding)
+        for tenant in tenants
+        if (holdings := tenant.holdings()) is not None
+        for holding in holdings()
+    ]
+
+
 def _wish(claim: _Claim) -> Wish:
     """What is copied only once is worth locking in place, but not worth a pinned copy."""
     worth_locking = claim.need is Need.STREAMED or claim.tenant.locker.in_place
     return Wish(claim.extent.size, claim.extent.file is not None, worth_locking)
 
 
-def _chores(claims: list[_Claim], surplus: Surplus | None) -> Chores:
+def _chores(tenant: RamTenant, claims: list[_Claim], surplus: Surplus | None) -> Chores:
     def at(tier: Tier, needs: Sequence[Need] = tuple(Need)) -> list[Extent]:
         return [claim.extent for claim in in_step_order if claim.extent.tier is tier and claim.need in needs]
 
     in_step_order = sorted(claims, key=lambda claim: (claim.need, claim.position))
-    is_idle = not any(claim.tenant.working for claim in claims)  # A step's own reads fill the cache.
     return Chores(
         lock=at(Tier.LOCKED),
         copy=frozenset(at(Tier.LOCKED, [Need.STREAMED])),
-        cache=at(Tier.CACHED, [Need.STREAMED, Need.TO_FILL]) if is_idle else (),
+        # A step's own reads fill the cache.
+        cache=() if tenant.working else at(Tier.CACHED, [Need.STREAMED, Need.TO_FILL]),
         surplus=surplus,
     )
 

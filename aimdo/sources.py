@@ -27,8 +27,7 @@ class Extent:
         self.file = file
         self.file_offset = file_offset
         self._reads = None if file is None else reads_of(file)
-        #: Whether the system says which of the bytes it has cached.
-        self.shows_cache = self._reads is not None and self._reads.shows_cache
+        self._shows_cache = self._reads is not None and self._reads.shows_cache
         #: Where the bytes are meant to wait. Locking follows in the background.
         self.tier = Tier.CACHED
         #: Where the same bytes lie pinned, or 0.
@@ -58,18 +57,18 @@ class Extent:
     def is_cached(self, start: int, size: int) -> bool:
         """Whether reading these bytes is known to need no disk."""
         return self._reads is None or (
-            self.shows_cache and file_calls.cached_bytes(self.address + start, size) == size
+            self._shows_cache and file_calls.cached_bytes(self.address + start, size) == size
         )
 
     def cached_bytes(self) -> int:
         """As far as the system says."""
-        return file_calls.cached_bytes(self.address, self.size) if self.shows_cache else 0
+        return file_calls.cached_bytes(self.address, self.size) if self._shows_cache else 0
 
     def seems_in_ram(self) -> bool:
         """Goes by one page, or where the system does not say, by what was last done to the extent."""
         if self._reads is None or self.locked_address:
             return True
-        if self.shows_cache:
+        if self._shows_cache:
             self.was_cached = self.is_cached(self.size // 2, 1)
         return self.was_cached
 
