@@ -11,9 +11,10 @@ import torch
 from harness import PromptError, ServerGoneError
 from harness.launcher import PACK
 from harness.testbed import temporary_testbed
+from suite.cases import STOCK
 from suite.pages import fill
 from suite.small_machine_report import sections
-from suite.small_machines import STOCK, SmallMachines
+from suite.small_machines import SmallMachines
 from suite.workloads import FULL, TINY
 
 CASES = ("windows", "disk", "experts")

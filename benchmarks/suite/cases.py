@@ -9,6 +9,8 @@ from typing import Literal, get_args
 
 # Ours runs first, so that anything left over from writing a file slows us and not stock.
 Side = Literal["ours", "baseline", "stock", "fast", "int8_attention", "gguf", "profiled"]
+#: The small machines' sides of stock, each with its server's arguments.
+STOCK = {"stock": [], "fast_disk": ["--fast-disk"]}
 # A format alone is Flux.1. The largest file follows no traced case: it needs the whole disk.
 Model = Literal[
     "fp8",

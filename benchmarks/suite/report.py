@@ -14,6 +14,7 @@ from .split import PARTS, part_of, split
 
 _TIME_COLUMNS = ("Time", "Slowest", "First step", "Waited for copies")
 _CASE_COLUMNS = ("Case", *_TIME_COLUMNS, "Streamed a step", "Activations", "Peak VRAM", "Peak private RAM")
+LIMIT_COLUMNS = ["Figure", "Measured", "At most", "Met"]
 _VERDICT_COLUMNS = ("Ours", "Speed-up", "Target", "Met", "Output differs")
 _SPLIT_COLUMNS = (
     "Case",
@@ -47,7 +48,7 @@ def sections(results: Results) -> dict[str, str]:
         "families": speedups(family_figures.SPEEDUPS, "Against", "Theirs"),
         "splits": table(_SPLIT_COLUMNS, [_split_row(*traced) for traced in _traced(results)]),
         "paging": speedups(paging_figures.SPEEDUPS, "Stock", "Stock `--fast`"),
-        "limits": table(["Figure", "Measured", "At most", "Met"], limits),
+        "limits": table(LIMIT_COLUMNS, limits),
         "cases": table(_CASE_COLUMNS, [_case_row(results, key) for key in results.cases]),
     }
 
@@ -101,7 +102,7 @@ def _time(results: Results, case: Case) -> str:
     return "failed" if results.get(case, "error") else duration(results.get(case))
 
 
-def _verdict(met: bool, target: float | None) -> str:
+def verdict(met: bool, target: float | None) -> str:
     if target is None:
         return ""
     return "yes" if met else "**no**"
@@ -115,9 +116,9 @@ def _speedup_row(results: Results, figure: Speedup) -> list[str]:
         times = [_time(results, case) for case in (theirs, ours.on("fast"), ours)]
     target = f"{figure.target:g}x" if figure.target else ""
     if results.get(ours) is None or results.get(theirs) is None:
-        return [figure.title, *times, "", target, _verdict(False, figure.target), ""]
+        return [figure.title, *times, "", target, verdict(False, figure.target), ""]
     ratio = results.get(theirs) / results.get(ours)
-    met = _verdict(ratio >= (figure.target or 0), figure.target)
+    met = verdict(ratio >= (figure.target or 0), figure.target)
     return [figure.title, *times, f"{ratio:.2f}x", target, met, _difference(results, ours, theirs)]
 
 
@@ -161,12 +162,12 @@ def _difference(results: Results, ours: Case, stock: Case) -> str:
 def _limit_row(results: Results, figure: Limit) -> list[str]:
     target = "" if figure.target is None else f"{figure.target:.3g}{figure.unit}"
     if any(results.get(case) is None for case in figure.cases):
-        return [figure.title, "failed", target, _verdict(False, figure.target)]
+        return [figure.title, "failed", target, verdict(False, figure.target)]
     value = figure.formula(results, *figure.cases)
     if value is None:
         return [figure.title, "not measured", target, ""]
     digits = {"": 0, "%": 1}.get(figure.unit, 2)
-    met = _verdict(value <= (figure.target or 0), figure.target)
+    met = verdict(value <= (figure.target or 0), figure.target)
     return [figure.title, f"{value:.{digits}f}{figure.unit}", target, met]
 
 

@@ -6,12 +6,12 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .report import duration, table
+from .cases import STOCK
+from .report import LIMIT_COLUMNS, duration, table, verdict
 
 #: A case's measurements, by side.
 Sides = Mapping[str, Mapping[str, Any]]
 
-_STOCK = ("stock", "fast_disk")
 _WINDOWS = "Krea 2 fp8, 5 GiB, RAM pinned as on Windows"
 _DISK = "H3 int8, 8 GiB, with 12 GiB of RAM"
 _EXPERTS = "T5 and two Wan 14B files, 12 GiB, with 24 GiB of RAM"
@@ -34,7 +34,7 @@ def sections(cases: Mapping[str, Sides]) -> dict[str, str]:
 
 
 def _best(sides: Sides, key: str) -> float:
-    return min((float(sides[side][key]) for side in _STOCK if key in sides.get(side, ())), default=math.nan)
+    return min((float(sides[side][key]) for side in STOCK if key in sides.get(side, ())), default=math.nan)
 
 
 def _headline(cases: Mapping[str, Sides]) -> str:
@@ -52,7 +52,7 @@ def _times(cases: Mapping[str, Sides]) -> str:
     rows = []
     for case, key, title in (*_TIMES, *_MORE_TIMES):
         if sides := cases.get(case):
-            each = (sides.get(side, {}) for side in (*_STOCK, "ours"))
+            each = (sides.get(side, {}) for side in (*STOCK, "ours"))
             cells = ("failed" if "error" in side else duration(side.get(key)) for side in each)
             rows.append([title, *cells, f"{_best(sides, key) / sides['ours'][key]:.2f}x"])
     return table(["Case", "Stock", "Stock `--fast-disk`", "Ours", "Speed-up"], rows)
@@ -60,10 +60,10 @@ def _times(cases: Mapping[str, Sides]) -> str:
 
 def _limits(cases: Mapping[str, Sides]) -> str:
     rows = [
-        [title, f"{value:.3g}", f"{most:.3g}", "yes" if value <= most else "**no**"]
+        [title, f"{value:.3g}", f"{most:.3g}", verdict(value <= most, most)]
         for title, value, most in _ratios(cases)
     ]
-    return table(["Figure", "Measured", "At most", "Met"], rows)
+    return table(LIMIT_COLUMNS, rows)
 
 
 def _ratios(cases: Mapping[str, Sides]) -> Iterator[tuple[str, float, float]]:

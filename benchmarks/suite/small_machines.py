@@ -19,12 +19,11 @@ from harness.launcher import PACK
 from harness.machine import chill, disk_rate, limited_ram
 from harness.testbed import Testbed
 
-from .cases import Model
+from .cases import STOCK, Model
 from .runner import STOCK_POLL_SECONDS
 from .tasks import Measurement
 from .workloads import RECIPES, Scale
 
-STOCK = {"stock": [], "fast_disk": ["--fast-disk"]}
 # Windows' limit on a machine of 32 GiB.
 _WINDOWS_PINS_MIB = 32 * 1024 * 4 // 10
 _TIMEOUT = 400
