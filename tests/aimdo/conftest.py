@@ -1,12 +1,17 @@
 import gc
+import threading
 
 import pytest
 import torch
 
 from paged_quant import aimdo
 from paged_quant.aimdo import arena, backends
+from paged_quant.aimdo.backends import file_calls
 from paged_quant.tests.aimdo.ledger import Ledger
 from paged_quant.tests.aimdo.queued import QueuedBackend
+from paged_quant.tests.aimdo.support import small_page
+from paged_quant.tests.aimdo.test_pager import Model
+from paged_quant.tests.aimdo.turns import BLOCKS
 
 
 @pytest.fixture(autouse=True)
@@ -31,3 +36,41 @@ def ledger(backend, monkeypatch):
     if kept.held:
         gc.collect()
     kept.assert_empty()
+
+
+@pytest.fixture
+def page(backend):
+    return small_page(backend)
+
+
+@pytest.fixture
+def build(backend, ledger, tmp_path, page):
+    def made(budget, name="model"):
+        return Model(backend, tmp_path / name, [[page]] * BLOCKS, budget=budget, in_files=True)
+
+    return made
+
+
+@pytest.fixture(params=["in place", "copies"])
+def locking(request, backend, monkeypatch):
+    if request.param == "copies":
+        monkeypatch.setattr(backend, "locks_files", False)
+
+
+@pytest.fixture
+def unseen_cache(monkeypatch):
+    """As on Windows. The files of these tests are fresh, and would otherwise be found in the cache."""
+    monkeypatch.setattr(file_calls, "shows_cache", lambda _: False)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The thread and the position of each read."""
+    made, real = [], file_calls.read
+
+    def read(handle, target, position, size):
+        made.append((threading.current_thread().name, position))
+        return real(handle, target, position, size)
+
+    monkeypatch.setattr(file_calls, "read", read)
+    return made

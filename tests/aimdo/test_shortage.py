@@ -8,7 +8,7 @@ from paged_quant.aimdo.backends import file_calls
 from paged_quant.quant import MappedFile
 from paged_quant.tests.aimdo.support import small_page
 from paged_quant.tests.aimdo.test_pager import PLENTY, Model
-from paged_quant.tests.aimdo.test_tiers import BLOCKS, until, work
+from paged_quant.tests.aimdo.turns import BLOCKS, until, work
 
 
 def build(backend, folder, budget):

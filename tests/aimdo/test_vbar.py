@@ -13,11 +13,6 @@ from paged_quant.tests.aimdo.support import finish, hold_up, small_page, snapsho
 
 
 @pytest.fixture
-def page(backend):
-    return small_page(backend)
-
-
-@pytest.fixture
 def filled(backend, ledger, page):
     """Makes a VBAR whose pages are resident and not pinned."""
 

@@ -11,7 +11,7 @@ import pytest
 from paged_quant.aimdo.backends import file_calls
 from paged_quant.benchmarks.harness import Graph
 from paged_quant.quant import MappedFile
-from paged_quant.tests.aimdo.test_tiers import until
+from paged_quant.tests.aimdo.turns import until
 from paged_quant.tests.host.support import PICTURE
 
 pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("emptied")]
