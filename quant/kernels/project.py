@@ -20,15 +20,16 @@ from .recoders import Converter
 
 _THREADS = 256
 _TILE = 32
-# Codes are half the size of `down`'s values, so a block takes more rows for each reading of it.
-_TILE_ROWS_OF_CODES = 64
+# Codes are half the size of `down`'s values, so a block takes more rows for each reading of it, unless that
+# would leave half of the card idle. A row's sum is the same either way.
+TALL_TILE = 64
 _PARAMS = struct.Struct(f"{MATRIX.size}s2Qq")
 
 # The kernel reads x once for each 32 ranks. Above this many rows a second reading costs more than cuBLAS.
 _MOST_ROWS_TO_READ_AGAIN = 1024
 
 
-def source(dtype: torch.dtype, codes: torch.dtype | None = None) -> Source:
+def source(dtype: torch.dtype, codes: torch.dtype | None = None, tile_rows: int = _TILE) -> Source:
     return Source.of(
         "project",
         _PARAMS,
@@ -36,7 +37,7 @@ def source(dtype: torch.dtype, codes: torch.dtype | None = None) -> Source:
         OUT=element_type(dtype),
         LOW_RANK_TYPE=ptx_type(dtype),
         TILE=_TILE,
-        TILE_ROWS=_TILE_ROWS_OF_CODES if codes else _TILE,
+        TILE_ROWS=tile_rows,
         THREADS=_THREADS,
     )
 
@@ -74,21 +75,26 @@ def bind_projection_of_codes(down: Tensor, form: Form, card: Card) -> Callable[[
     """The same from the addresses of x's codes and scales, its rows and a stream: no float x need exist.
 
     A rotation is orthogonal, so `down` is rotated as x was. That is done on each call, because a new strength
-    is written into `down` in place.
+    is written into `down` in place. The result may be followed by other values.
     """
     (rank, k), dtype = down.shape, down.dtype
-    launch, rank_tiles = load(source(dtype, form.codes), card).launch, -(-rank // _TILE)
+    short, tall = (load(source(dtype, form.codes, rows), card).launch for rows in (_TILE, TALL_TILE))
+    rank_tiles, address = -(-rank // _TILE), down.data_ptr()
+    most_short_rows = card.multiprocessors // rank_tiles * _TILE
     reader = dense(dtype, rank, k).rotated(form.group)
     rotate, stored = Converter(reader, dtype, card) if form.group else None, reader.matrix({"weight": down})
 
     def project(codes: int, scales: int, rows: int, stream: int) -> Tensor:
-        rotated, hidden = down, down.new_empty((rows, rank))
+        # One allocation holds the result and then the rotated `down`.
+        hidden = down.new_empty(rank * (rows + k if rotate else rows))
+        target, rotated = hidden.data_ptr(), address
         if rotate is not None:
-            rotated = torch.empty_like(down)
-            rotate(stored, rank, rotated.data_ptr(), stream)
+            rotated = target + rows * rank * dtype.itemsize
+            rotate(stored, rank, rotated, stream)
         matrix = MATRIX.pack(codes, 0, scales, 0, 0, 0, k, rows, k, 1, 0)
-        params = _PARAMS.pack(matrix, rotated.data_ptr(), hidden.data_ptr(), rank)
-        launch(-(-rows // _TILE_ROWS_OF_CODES) * rank_tiles, _THREADS, 0, stream, params)
+        params = _PARAMS.pack(matrix, rotated, target, rank)
+        launch, tile_rows = (short, _TILE) if rows <= most_short_rows else (tall, TALL_TILE)
+        launch(-(-rows // tile_rows) * rank_tiles, _THREADS, 0, stream, params)
         return hidden
 
     return project

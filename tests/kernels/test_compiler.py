@@ -76,6 +76,8 @@ def sources_for(target):
     if target >= 80:
         yield gemm.AmpereGemm.source(fp8 if target in (89, 120) else int8, gemm.RINGS[index % 2])
         yield project.source(dtype, form and form.codes)
+        if form:
+            yield project.source(dtype, form.codes, project.TALL_TILE)
         head = (64, 128)[target in (86, 90, 120)]
         yield from attention.sources(head, dtype, attention.MMA)
         yield attention.RowsKind((dtype, 384, head, head * (index % 2)), index % 2 == 0, 1).source()

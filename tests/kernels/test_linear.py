@@ -1,15 +1,18 @@
 """What every bound linear layer promises, whoever implements it."""
 
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
 
 from paged_quant.benchmarks.packed_weights import FORMATS, on_device, random_weight
 from paged_quant.quant import PackedWeight
+from paged_quant.quant.fusion import Form
 from paged_quant.quant.kernels.card import describe
-from paged_quant.quant.kernels.project import bind_projection
+from paged_quant.quant.kernels.project import bind_projection, bind_projection_of_codes
 from paged_quant.quant.ops import plan_linear
+from paged_quant.quant.rotation import rotate
 from paged_quant.tests.kernels.support import (
     BF16,
     F16,
@@ -159,6 +162,23 @@ def test_down_projection(m, k, rank):
     x, down = normal(m, k + 8).to(GPU)[:, 8:], normal(rank, k, seed=1).to(GPU)
     hidden = bind_projection(down, describe(GPU))(x).view(m, rank)
     assert error(hidden, x.double() @ down.double().T) < 0.003
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", [Form(torch.int8, 256), Form(torch.int8), Form(torch.float8_e4m3fn)])
+@pytest.mark.parametrize(("m", "k", "rank"), [(1, 256, 16), (97, 2304, 48)])
+def test_down_projection_of_codes_is_the_same_on_a_card_of_any_size(form, m, k, rank):
+    codes, down = normal(m, k, size=20).to(GPU, form.codes), normal(rank, k, seed=1).to(GPU)
+    scales, stream = torch.linspace(1, 2, m, device=GPU), torch.cuda.current_stream().cuda_stream
+    small, large = (
+        bind_projection_of_codes(down, form, replace(describe(GPU), multiprocessors=count))(
+            codes.data_ptr(), scales.data_ptr(), m, stream
+        )[: m * rank].view(m, rank)
+        for count in (0, 1000)
+    )
+    x = rotate(codes, form.group) if form.group else codes
+    assert error(small, (x.double() * scales[:, None]) @ down.double().T) < 0.004
+    assert_same_bits(small, large)
 
 
 @pytest.mark.gpu

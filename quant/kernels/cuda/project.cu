@@ -42,7 +42,7 @@ INLINE uint4 widened(uint4 words, int load) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2 * TILE / TILE_ROWS) project(const Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, CODES ? 1 : 2) project(const Params p) {
     __shared__ float partial_sums[WARPS][TILE][TILE];
     const Matrix& m = p.input;
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, rank = p.rank;
