@@ -129,9 +129,12 @@ class Pager:
         """Between steps: gives the locked RAM back, until the next step."""
         self._arbiter.release(self._tenant)
 
-    def take_turn(self) -> None:
-        """The coming steps are this pager's. Where RAM is short, the others' goes to it."""
-        self._arbiter.take_turn(self._tenant)
+    def take_turn(self, prompt: Hashable = None) -> None:
+        """The coming steps are this pager's. Where RAM is short, the others' goes to it.
+
+        Pagers that take their turns for the same `prompt` are expected to do so again.
+        """
+        self._arbiter.take_turn(self._tenant, prompt)
 
     def block_tiers(self) -> list[Tier]:
         """Where each block waits now, going by its first extent. Any thread may call."""
@@ -410,14 +413,13 @@ class Pager:
         self._placed_by_work = True
         work = [block.work for block in self.blocks]
         better = placement.place(self._sizes, [b for b in order.blocks if self.blocks[b].streamable], work)
-
-        def cost(offsets: list[int]) -> int:
-            streamed = sum(
-                self._sizes[b] for b in order.blocks if offsets[b] + self._sizes[b] > resident_bytes
-            )
-            return streamed + placement.burstiness(self._sizes, order.blocks, work, offsets, resident_bytes)
-
-        if cost(self.offsets) - cost(better) > self.ring_bytes // 4:
+        now, then = (
+            placement.traffic(self._sizes, order.blocks, work, offsets, resident_bytes)
+            for offsets in (self.offsets, better)
+        )
+        tiers = self.block_tiers()
+        from_disk = any(tiers[block] is Tier.DISK for block in self._called)
+        if placement.is_worth_moving(now, then, self.ring_bytes, resident_bytes if from_disk else 0):
             self.offsets, self._signature = better, None
             self.layout_version += 1
 

@@ -7,7 +7,7 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -72,6 +72,9 @@ class RamArbiter:
         self._clock = itertools.count(1)
         #: When the working tenant began its previous turn. Those that followed it then are expected next.
         self._turn_before = 0
+        #: The prompt of the latest turn, and when its first turn began.
+        self._prompt: Hashable = None
+        self._prompt_began = 0
         #: RAM is to be shared out again when a step begins, and when one ends.
         self._due = False
         self._due_after_step = False
@@ -85,12 +88,14 @@ class RamArbiter:
             self._tenants.add(tenant)
         return tenant
 
-    def take_turn(self, tenant: RamTenant) -> None:
+    def take_turn(self, tenant: RamTenant, prompt: Hashable = None) -> None:
         """The coming steps are this tenant's, and the others have finished theirs."""
         with self._guard:
             for other in self._tenants:
                 other.working = other.stepping
             self._turn_before = tenant.visit.turn
+            if prompt is None or prompt != self._prompt:
+                self._prompt, self._prompt_began = prompt, next(self._clock)
 
     def begin_step(self, tenant: RamTenant) -> None:
         with self._guard:
@@ -187,7 +192,8 @@ class RamArbiter:
         tenants = [each for each in self._tenants if each is asker or not each.stepping]
         tenants.sort(key=lambda each: each.visit.loaded)
         idle = [each for each in tenants if not each.working]
-        awaited = [idle[index] for index in expected([each.visit for each in idle], self._turn_before)]
+        visits = [each.visit for each in idle]
+        awaited = [idle[index] for index in expected(visits, self._turn_before, self._prompt_began)]
         if asker in idle and asker not in awaited:
             awaited.append(asker)
         rest = sorted((each for each in idle if each not in awaited), key=lambda each: -each.visit.turn)

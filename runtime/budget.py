@@ -28,6 +28,10 @@ class Surroundings:
     def make_room(self, device: torch.device, size: int) -> None:
         """Asks the application to free `size` bytes that it holds and is not using."""
 
+    def prompt(self) -> Hashable:
+        """Names the job that the models are working for, if the application has such jobs."""
+        return None
+
     def lasting_allocations(self) -> contextlib.AbstractContextManager[object]:
         """Wraps allocations that are made during a step and outlive it."""
         return contextlib.nullcontext()

@@ -113,7 +113,7 @@ class DeviceArbiter(Generic[Model]):
         fresh, account.fresh = account.fresh, False
         if fresh:
             account.rooms.clear()
-            pager.take_turn()
+            pager.take_turn(model.surroundings.prompt())
 
         need = account.activations.expected(shape, estimate)
         # Torch cannot measure what the application allocates. From the second step on, free memory shows it.

@@ -8,12 +8,22 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 MIB = 1 << 20
 _SLICES = 32
 # Below this, queueing a copy costs more than the copy.
 _SMALL_BLOCK = MIB
 _RING_TARGET = 384 * MIB
+# A move that has to read the disk must make up for it within about one prompt.
+_STEPS_TO_PAY_OFF = 8
+
+
+class Traffic(NamedTuple):
+    """What one step asks of the link, in bytes."""
+
+    streamed: int
+    burstiness: int
 
 
 def _start_times(order: Sequence[int], work: Sequence[int]) -> list[float]:
@@ -74,6 +84,20 @@ def burstiness(
         needed += size
         lags.append(needed - total * time)
     return int(max(lags) - min(lags))
+
+
+def traffic(
+    sizes: Sequence[int], order: Sequence[int], work: Sequence[int], offsets: Sequence[int], kept_bytes: int
+) -> Traffic:
+    streamed = sum(sizes[block] for block in order if offsets[block] + sizes[block] > kept_bytes)
+    return Traffic(streamed, burstiness(sizes, order, work, offsets, kept_bytes))
+
+
+def is_worth_moving(now: Traffic, then: Traffic, ring_bytes: int, reread_bytes: int) -> bool:
+    """`reread_bytes` must come from the disk again after a move. A smoother link does not pay for those."""
+    if reread_bytes:
+        return (now.streamed - then.streamed) * _STEPS_TO_PAY_OFF > reread_bytes
+    return sum(now) - sum(then) > ring_bytes // 4
 
 
 def ring_size(sizes: Iterable[int]) -> int:

@@ -104,12 +104,15 @@ def urgency_in_shortage(need: Need, standing: Standing, absent: bool, filling: b
     return rank, *urgency(need, place), absent
 
 
-def expected(visits: Sequence[Visit], since: int) -> list[int]:
+def expected(visits: Sequence[Visit], since: int, prompt_began: int = 0) -> list[int]:
     """The indices of the models that will probably work next, in that order.
 
     `since` is when the model that works now began its turn before this one, or 0. Prompts repeat, so whoever
-    followed it then will follow it again. A model that has been loaded since was loaded to be used.
+    followed it then will follow it again. In its first turn, those are the models that have worked since
+    `prompt_began`, if that is known. A model that has been loaded since was loaded to be used.
     """
     new = [(visit.loaded, i) for i, visit in enumerate(visits) if not visit.turn and visit.loaded > since]
-    followers = [(visit.turn, i) for i, visit in enumerate(visits) if 0 < since < visit.turn]
+    followers = [
+        (visit.turn, i) for i, visit in enumerate(visits) if 0 < (since or prompt_began) < visit.turn
+    ]
     return [index for _, index in sorted(new) + sorted(followers)]

@@ -13,7 +13,7 @@ from comfy.cli_args import args
 from ... import aimdo
 from ...runtime import Surroundings
 from ...runtime.limits import GIB
-from . import recorder
+from . import recorder, runs
 
 # What the host asks for when it wants every model gone: /free, "unload models", --disable-smart-memory.
 _EVERYTHING = 1e29
@@ -95,6 +95,9 @@ class HostSurroundings(Surroundings):
                 freed += patcher.partially_unload(patcher.offload_device, size - freed)
         if freed:
             management.soft_empty_cache()
+
+    def prompt(self) -> str | None:
+        return runs.prompt_id()
 
     def lasting_allocations(self) -> contextlib.AbstractContextManager[object]:
         return recorder.unrecorded()

@@ -23,10 +23,16 @@ def note_use() -> None:
         _latest = context.prompt_id, context, (*starts(), time.time())
 
 
+def prompt_id() -> str | None:
+    """On the worker's thread."""
+    context = get_executing_context()
+    return None if context is None else str(context.prompt_id)
+
+
 def starts() -> tuple[float, ...]:
     """One time for each node that has used a model in the prompt that runs, or that ran last."""
-    prompt_id, _, times = _latest
-    return times if prompt_id == get_progress_state().prompt_id else ()
+    prompt, _, times = _latest
+    return times if prompt == get_progress_state().prompt_id else ()
 
 
 def nodes_to_come() -> list[dict[str, Any]]:

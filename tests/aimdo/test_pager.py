@@ -197,6 +197,20 @@ def test_blocks_move_to_better_pages_only_after_the_kernels_that_read_the_old_on
         assert pager.layout_version == backend.asynchronous
 
 
+@pytest.mark.parametrize(("ram", "unused", "moves"), [(100, 0, True), (4, 0, False), (4, 8, True)])
+def test_blocks_that_the_disk_would_have_to_bring_again_move_only_to_stream_less(
+    backend, ledger, tmp_path, ram, unused, moves
+):
+    page = small_page(backend)
+    budget = aimdo.LockBudget(0, ram=ram * page)
+    with Model(backend, tmp_path, [[page]] * 32, budget=budget, in_files=True) as model:
+        # All the streamed blocks come at the end of the step.
+        order = sorted(range(32), key=model.pager.offsets.__getitem__)[unused:]
+        for _ in range(3):
+            model.step(16 * page, order)
+        assert model.pager.layout_version == (moves and backend.asynchronous)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_bytes_stay_right_when_calls_keep_failing_under_queued_work(backend, ledger, tmp_path, seed):
     """The fault matrix fails one call in a run. Here failures follow each other, in recovery too."""

@@ -60,6 +60,23 @@ def test_the_next_model_is_read_ahead_into_the_ram_that_resident_weights_give_up
         assert work(second, BLOCKS - 2, first, steps=1).uncached_bytes == 0
 
 
+@pytest.mark.parametrize(
+    ("prompts", "kept"),
+    [((1, 1), BLOCKS), ((1, 2), 2), ((None, None), 2)],
+    ids=["same", "earlier", "unknown"],
+)
+def test_a_first_turn_leaves_the_ram_to_the_models_of_its_own_prompt(
+    build, page, locking, unseen_cache, prompts, kept
+):
+    budget = aimdo.LockBudget(2 * page, ram=(BLOCKS + 2) * page)
+    with build(budget, "encoder") as encoder:
+        work(encoder, BLOCKS, prompt=prompts[0])
+        encoder.pager.vbar.set_watermark(0)
+        with build(budget, "model") as model:
+            work(model, BLOCKS - 2, encoder, steps=1, prompt=prompts[1])
+            assert in_ram(encoder) == kept
+
+
 @pytest.mark.parametrize("read_ahead", [0, 2, BLOCKS])
 def test_models_that_take_turns_wait_only_for_what_the_ram_cannot_hold(
     build, page, locking, unseen_cache, monkeypatch, read_ahead

@@ -125,3 +125,8 @@ def test_what_is_streamed_gets_its_ram_wherever_it_is_now():
 )
 def test_the_models_that_are_expected_next(visits, since, order):
     assert expected(visits, since) == order
+
+
+def test_a_first_turn_expects_the_next_loaders_model_and_then_those_of_its_prompt():
+    left_over, encoder, first_expert, to_come = Visit(1, 2), Visit(3, 5), Visit(6, 7), Visit(8, 0)
+    assert expected([left_over, first_expert, encoder, to_come], 0, prompt_began=4) == [3, 2, 1]

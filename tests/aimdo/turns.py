@@ -13,9 +13,9 @@ BLOCKS = 12
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="asks Linux what it has cached")
 
 
-def work(model, resident_pages, *others, steps=3):
+def work(model, resident_pages, *others, steps=3, prompt=None):
     """A turn, with the background at rest after each step."""
-    model.pager.take_turn()
+    model.pager.take_turn(prompt)
     for _ in range(steps):
         model.step(resident_pages * model.page, range(BLOCKS))
         for each in (model, *others):
