@@ -51,9 +51,7 @@ SUBJECTS = {
         "z_image_short", "z_image_tiny", "bf16", ("lora", "dora", "loha"), ("whole", "slice"), inputs=4
     ),
     "z_image_int8": Subject("z_image", "z_image_tiny", "int8_convrot", _KINDS, ("8GiB",)),
-    "z_image_whole": Subject(
-        "z_image", "z_image_tiny", "int8_convrot", ("none", "dora"), ("whole",), steps_on_whole=10
-    ),
+    "z_image_whole": Subject("z_image", "z_image_tiny", "int8_convrot", ("none", "dora"), ("whole",)),
     "sdxl": Subject(
         "sdxl",
         "sdxl_narrow",

@@ -74,7 +74,10 @@ class SmallMachines:
         def measure(side: str, server: Server) -> Measurement:
             result, read = _with_reads(server, _sampling(path, side == "ours", replace(size, steps=4)))
             steps = result.timing["step_seconds"]
-            return {"seconds": min(steps), "steps": steps, "prompt": result.seconds, "read_bytes": read}
+            times = {"seconds": min(steps), "steps": steps, "prompt": result.seconds}
+            # A shared disk's rate drifts, so it is taken straight after the steps that it bounds.
+            rate = disk_rate(path) if side == "ours" else None
+            return {**times, "read_bytes": read, "disk_bytes_per_second": rate}
 
         sides = self._each(["ours"], measure, write, [path], card=8, ram=12)
         ours = sides["ours"]
@@ -84,7 +87,6 @@ class SmallMachines:
         ours["beyond_bytes"] = max(
             0, steps[-1]["ram_bytes"] + steps[-1]["disk_bytes"] - ours["available_bytes"]
         )
-        ours["disk_bytes_per_second"] = disk_rate(path)
         path.unlink()
         return sides
 
