@@ -203,7 +203,7 @@ class Prefetcher:
             for _, extent in () if self.ready[block] else self._blocks[block].parts:
                 if not extent.locked_address and (self.homes[block] or self._blocks[block].streamable):
                     recurs = not self.homes[block] and extent.tier is not Tier.LOCKED
-                    reader.request(extent, self._read_cursor, recurs)
+                    reader.request(extent, self._read_cursor, wide=recurs or extent.tier is Tier.DISK)
             self._read_cursor += 1
         reader.read_on()
 

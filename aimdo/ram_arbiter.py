@@ -38,7 +38,7 @@ _TOLERANCE = 512 << 20
 class Holding(NamedTuple):
     extent: Extent
     need: Need
-    #: How early a step uses it. Extents are read and locked in this order.
+    #: How early a step uses it.
     position: int
 
 
@@ -259,9 +259,12 @@ def _wish(claim: _Claim) -> Wish:
 
 def _chores(tenant: RamTenant, claims: list[_Claim], surplus: Surplus | None) -> Chores:
     def at(tier: Tier, needs: Sequence[Need] = tuple(Need)) -> list[Extent]:
-        return [claim.extent for claim in in_step_order if claim.extent.tier is tier and claim.need in needs]
+        return [claim.extent for claim in in_order if claim.extent.tier is tier and claim.need in needs]
 
-    in_step_order = sorted(claims, key=lambda claim: (claim.need, claim.position))
+    # On a short machine, the step itself reads whatever has not come by then. Going by address leaves that
+    # spread over the step, so that the disk works beside the compute and not after it.
+    by_address = surplus is not None and not tenant.working
+    in_order = sorted(claims, key=lambda claim: (claim.need, 0 if by_address else claim.position))
     return Chores(
         lock=at(Tier.LOCKED),
         copy=frozenset(at(Tier.LOCKED, [Need.STREAMED])),

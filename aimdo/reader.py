@@ -24,7 +24,7 @@ from .workers import READING, run_off_workers
 
 _SLOT = 4 << 20
 _SLOTS = 16
-# What is read on every step gets more slots, so that the disk works on while a slow layer computes.
+# What is read from the disk, or on every step, gets more slots, so that reads go on while a layer computes.
 _WIDENING = 4
 _SOURCES = (Tier.DISK, Tier.CACHED)
 # One thread reads the cache at a fraction of the link's rate, and a disk is fastest with a queue. The disk
@@ -85,9 +85,9 @@ class DiskReader:
         """Whether another request is worth making. Each needs a slot, so more than that would only wait."""
         return len(self._requests) < _SLOTS * _WIDENING
 
-    def request(self, extent: Extent, position: int, recurs: bool) -> None:
+    def request(self, extent: Extent, position: int, wide: bool) -> None:
         """Notes that `extent` will be copied at this position in the order. `read_on` starts the reads."""
-        self._open(_SLOTS * (_WIDENING if recurs else 1))
+        self._open(_SLOTS * (_WIDENING if wide else 1))
         self._requests.setdefault(extent, _request(extent, position))
 
     def read_on(self) -> None:

@@ -103,6 +103,20 @@ def test_models_that_take_turns_wait_only_for_what_the_ram_cannot_hold(
         assert sum(waited_for[-2:]) == max(0, lack - read_ahead)
 
 
+def test_what_a_short_turn_leaves_unread_of_the_next_model_is_spread_over_its_step(
+    build, page, unseen_cache, monkeypatch
+):
+    budget, read, cache = aimdo.LockBudget(0, ram=(BLOCKS + 2) * page), [], Locker._cache
+    with build(budget, "first") as first, build(budget, "second") as second:
+        monkeypatch.setattr(Locker, "_cache", lambda *call: (read.append(call[1]), cache(*call)))
+        work(first, BLOCKS - 2, second)
+        order = [extents(second).index(extent) for extent in read if extent in extents(second)]
+        assert sorted(order) == list(range(BLOCKS))
+        unread = order[BLOCKS // 2 :]
+        assert {3 * block // BLOCKS for block in unread} == {0, 1, 2}
+        work(second, BLOCKS, first)
+
+
 @pytest.mark.parametrize(
     "limits", [{"limit": BLOCKS}, {"limit": 100, "ram": BLOCKS + 2}], ids=["pins", "RAM"]
 )

@@ -87,7 +87,7 @@ def test_the_disk_works_on_behind_a_long_run_of_cached_layers(
             patch.setattr(file_calls, "read", read)
             for position, extent in enumerate(extents(model)):
                 extent.tier = Tier.DISK if position >= count - 2 else Tier.CACHED
-                disk_reader.request(extent, position, recurs=False)
+                disk_reader.request(extent, position, wide=False)
             try:
                 disk_reader.read_on()
                 until(lambda: len(from_disk) == 2)
