@@ -126,7 +126,8 @@ def test_a_fold_errs_no_more_than_adding_a_rounded_change_as_stock_does(stack, d
     layer.set_patch(LayerPatch((LowRankBranch(up, down, 0.5),)))
     folded = own.model.run(lambda: layer.linear(torch.eye(WIDTH, dtype=HALF, device=device))).t()
     exact = own.weights[0].float() + 0.5 * up @ down
-    assert error(folded, exact) <= error(own.weights[0].half() + 0.5 * (up @ down).half(), exact)
+    # On a GPU the two tie, but for the order of their sums.
+    assert error(folded, exact) <= 1.0001 * error(own.weights[0].half() + 0.5 * (up @ down).half(), exact)
 
 
 def test_both_folds_give_the_same_bits_under_another_types_autocast(stack, device):
