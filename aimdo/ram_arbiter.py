@@ -33,6 +33,8 @@ log = logging.getLogger("paged_quant")
 _WATCH_SECONDS = 0.5
 # A shortage smaller than this is ignored, because free RAM wavers and each unlocking waits for the device.
 _TOLERANCE = 512 << 20
+# The share of a step's bytes that it may read from the disk and still leave that mostly idle.
+_STRAY = 1 / 16
 
 
 class Holding(NamedTuple):
@@ -149,7 +151,7 @@ class RamArbiter:
         """Gives every extent a tier, and returns whether any was left to the disk.
 
         With no asker it only unlocks, and starts no reading or locking. While the asker is `filling` its
-        pages, a short machine reads nothing ahead, because the step needs the disk.
+        pages from the disk, a short machine reads nothing ahead.
         """
         standings = self._standings(asker)
         claims = _claims(standings)
@@ -161,6 +163,7 @@ class RamArbiter:
         room = Room(*(size - apart for size in self._budget.measure()))
         short = sum(claim.extent.size for claim in claims if claim.extent.file) > room.ram
         absent = {claim.extent for claim in claims if not claim.extent.seems_in_ram()} if short else set()
+        filling = filling and _needs_the_disk(claims, absent)
         # The system caches in pieces that straddle extents, so the edges of absent ones may still take RAM.
         room = room._replace(ram=room.ram - sum(extent.cached_bytes() for extent in absent))
 
@@ -249,6 +252,12 @@ def _claims(tenants: Iterable[RamTenant]) -> list[_Claim]:
         if (holdings := tenant.holdings()) is not None
         for holding in holdings()
     ]
+
+
+def _needs_the_disk(claims: list[_Claim], absent: set[Extent]) -> bool:
+    """Whether more than a few stray layers of the coming step are absent from RAM."""
+    copied = [claim.extent for claim in claims if claim.tenant.working and claim.need < Need.RESIDENT]
+    return sum(each.size for each in copied if each in absent) > sum(each.size for each in copied) * _STRAY
 
 
 def _wish(claim: _Claim) -> Wish:

@@ -103,6 +103,25 @@ def test_models_that_take_turns_wait_only_for_what_the_ram_cannot_hold(
         assert sum(waited_for[-2:]) == max(0, lack - read_ahead)
 
 
+@pytest.mark.parametrize(("steps_before", "is_read_ahead"), [(0, False), (1, True)])
+def test_a_step_that_fills_pages_holds_up_reading_ahead_only_if_it_needs_the_disk(
+    build, page, unseen_cache, steps_before, is_read_ahead
+):
+    """Pages grow in a prompt's second step, from layers that the first has streamed."""
+    budget = aimdo.LockBudget(0, ram=(BLOCKS + 4) * page)
+    with build(budget, "first") as first:
+        first.pager.take_turn()
+        for _ in range(steps_before):
+            first.step(2 * page, range(BLOCKS))
+        with build(budget, "second") as second:
+            first.pager.begin(6 * page)
+            second.pager.locker.wait()
+            assert bool(in_ram(second)) == is_read_ahead
+            first.use(0)
+            first.pager.end()
+            work(second, 0, first, steps=1)
+
+
 def test_what_a_short_turn_leaves_unread_of_the_next_model_is_spread_over_its_step(
     build, page, unseen_cache, monkeypatch
 ):

@@ -27,7 +27,7 @@ STACKS = {
 
 @pytest.fixture(scope="module")
 def decoded(shared_host):
-    """Stock's result on these, in f32, is the exact one for the quantized file."""
+    """Stock's result on these is the exact one for the quantized file."""
 
     def copy_of(format):
         entries = quant.open_checkpoint(shared_host.path(shared_host.flux_file(format))).entries
@@ -37,7 +37,7 @@ def decoded(shared_host):
     return {format: copy_of(format) for format in ("bf16", "int8_convrot", "fp8")}
 
 
-def run(host, name, stack, paged=True, watermark=-1, in_f32=False):
+def run(host, name, stack, paged=True, watermark=-1):
     def build(graph):
         model = graph.model(name, paged=paged)
         if not paged and ("oft", 1.0) in stack:  # under dynamic VRAM, stock leaves an OFT out
@@ -48,8 +48,6 @@ def run(host, name, stack, paged=True, watermark=-1, in_f32=False):
                 model = graph.add("ModelMergeSimple", model1=model, model2=other, ratio=strength)
             else:
                 model = graph.lora(model, host.adapter(kind, seed), strength)
-        if in_f32:
-            model = graph.add("ModelComputeDtype", model=model, dtype="fp32")
         return graph.watermark(model, watermark) if paged else model
 
     return host.run(build, SIZE)
@@ -75,7 +73,7 @@ def test_a_patch_stays_fused_and_errs_no_more_than_stocks(host, decoded, format,
     assert_same_bits(run(host, name, []).tensor, plain)
     assert_same_bits(run(host, host.copy_of(name).name, patches).tensor, ours.tensor)
 
-    exact = run(host, decoded[format], patches, paged=False, in_f32=True).tensor
+    exact = run(host, decoded[format], patches, paged=False).tensor
     mine, stocks = error(ours.tensor, exact), error(run(host, name, patches, paged=False).tensor, exact)
     print(f"{format} {stack}: ours {mine:.3%}, stock's {stocks:.3%}, unpatched {error(plain, exact):.3%}")
     assert mine < max(stocks, host.rounding) < error(plain, exact)
