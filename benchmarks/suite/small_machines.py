@@ -74,10 +74,11 @@ class SmallMachines:
         def measure(side: str, server: Server) -> Measurement:
             result, read = _with_reads(server, _sampling(path, side == "ours", replace(size, steps=4)))
             steps = result.timing["step_seconds"]
-            times = {"seconds": min(steps), "steps": steps, "prompt": result.seconds}
+            times: Measurement = {"seconds": min(steps), "steps": steps, "prompt": result.seconds}
             # A shared disk's rate drifts, so it is taken straight after the steps that it bounds.
-            rate = disk_rate(path) if side == "ours" else None
-            return {**times, "read_bytes": read, "disk_bytes_per_second": rate}
+            if side == "ours":
+                times |= {"disk_bytes_per_second": disk_rate(path), "models": server.stats()["models"]}
+            return {**times, "read_bytes": read}
 
         sides = self._each(["ours"], measure, write, [path], card=8, ram=12)
         ours = sides["ours"]
@@ -118,10 +119,12 @@ class SmallMachines:
         def measure(side: str, server: Server) -> Measurement:
             paged = side == "ours"
             clips = {"short": size, "usual": replace(size, frames=size.frames and _USUAL_FRAMES)}
-            measurement = {"first": server.run(prompt(paged, size), _TIMEOUT).seconds}
+            measurement: Measurement = {"first": server.run(prompt(paged, size), _TIMEOUT).seconds}
             for clip, own in clips.items():
                 result, read = _with_reads(server, prompt(paged, own))
                 measurement |= {clip: result.seconds, f"{clip}_read_bytes": read}
+            if paged:  # The host may drop the other models during the prompts below.
+                measurement["models"] = server.stats()["models"]
             # Any step of those prompts may have waited for the disk. The last expert by itself does not.
             for clip, own in clips.items():
                 alone = server.run(_sampling(path, paged, replace(own, steps=3)), _TIMEOUT)
@@ -174,9 +177,7 @@ class SmallMachines:
                     sides[side] = {"error": str(error)}
                 finally:
                     self.log.write(f"==== {side}\n{server.log()}\n")
-                print(side, sides[side], flush=True)
-                if side in ours:
-                    sides[side]["models"] = server.stats()["models"]
+                print(side, {key: each for key, each in sides[side].items() if key != "models"}, flush=True)
                 server.stop()
                 if ballast:
                     ballast.held_by(side)
