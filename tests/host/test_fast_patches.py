@@ -76,9 +76,7 @@ def test_a_patch_stays_fused_and_errs_no_more_than_stocks(host, decoded, format,
     exact = run(host, decoded[format], patches, paged=False).tensor
     mine, stocks = error(ours.tensor, exact), error(run(host, name, patches, paged=False).tensor, exact)
     print(f"{format} {stack}: ours {mine:.3%}, stock's {stocks:.3%}, unpatched {error(plain, exact):.3%}")
-    # For a float file, `exact` is stock's own result in 16 bits, whose DoRA errs twice as much as its LoRA.
-    rounding = host.rounding * (1.5 if host.on_gpu and (format, stack) == ("bf16", "dora") else 1)
-    assert mine < max(stocks, rounding) < error(plain, exact)
+    assert mine < max(stocks, host.rounding) < error(plain, exact)
 
 
 def test_a_dora_by_rows_on_int8_moves_no_page_and_is_exact(host, decoded):
