@@ -184,7 +184,7 @@ class RamArbiter:
             tenant.locker.keep_only(claim.extent for claim in its if claim.extent.tier is Tier.LOCKED)
         self._plan_surplus(claims if short else [], absent, room.ram)
         for tenant, its in own.items() if asker else ():
-            fetches = tenant.working or (standings[tenant].is_due and not (short and filling))
+            fetches = tenant.working or (standings[tenant].is_due and not filling)
             tenant.locker.start(
                 _chores(tenant, its, self._surplus if short else None) if fetches else Chores()
             )

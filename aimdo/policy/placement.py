@@ -23,6 +23,7 @@ class Traffic(NamedTuple):
     """What one step asks of the link, in bytes."""
 
     streamed: int
+    #: The buffer that a link of constant rate would need to feed the step without a stall.
     burstiness: int
 
 
@@ -74,23 +75,15 @@ def place(sizes: Sequence[int], order: Sequence[int], work: Sequence[int]) -> li
     return offsets
 
 
-def burstiness(
+def traffic(
     sizes: Sequence[int], order: Sequence[int], work: Sequence[int], offsets: Sequence[int], kept_bytes: int
-) -> int:
-    """The buffer that a link of constant rate would need to feed this placement without a stall."""
+) -> Traffic:
     streamed = [sizes[block] if offsets[block] + sizes[block] > kept_bytes else 0 for block in order]
     total, needed, lags = sum(streamed), 0, [0.0]
     for size, time in zip(streamed, _start_times(order, work), strict=True):
         needed += size
         lags.append(needed - total * time)
-    return int(max(lags) - min(lags))
-
-
-def traffic(
-    sizes: Sequence[int], order: Sequence[int], work: Sequence[int], offsets: Sequence[int], kept_bytes: int
-) -> Traffic:
-    streamed = sum(sizes[block] for block in order if offsets[block] + sizes[block] > kept_bytes)
-    return Traffic(streamed, burstiness(sizes, order, work, offsets, kept_bytes))
+    return Traffic(total, int(max(lags) - min(lags)))
 
 
 def is_worth_moving(now: Traffic, then: Traffic, ring_bytes: int, reread_bytes: int) -> bool:

@@ -87,7 +87,7 @@ def test_streamed_bytes_are_spread_over_the_step_wherever_the_watermark_falls():
     for tenths in range(2, 9):
         kept = sum(sizes) * tenths // 10
         spread, plain = (
-            placement.burstiness(sizes, order, sizes, at, kept) for at in (offsets, in_file_order)
+            placement.traffic(sizes, order, sizes, at, kept).burstiness for at in (offsets, in_file_order)
         )
         assert spread < plain / 3
 
