@@ -13,6 +13,8 @@ from paged_quant.tests.host.support import PICTURE, assert_same_bits, error
 pytestmark = pytest.mark.comfy
 
 SIZE = replace(PICTURE, steps=1)
+# Flux embeds 1000 times this, in its own type. The default's 3500 is 3504 in bf16, which is another picture.
+GUIDANCE = 4.0
 STACKS = {
     "dora": [("dora", 1.0)],
     "dora_by_columns": [("dora_by_columns", 1.0)],
@@ -37,20 +39,23 @@ def decoded(shared_host):
     return {format: copy_of(format) for format in ("bf16", "int8_convrot", "fp8")}
 
 
-def run(host, name, stack, paged=True, watermark=-1):
-    def build(graph):
-        model = graph.model(name, paged=paged)
-        if not paged and ("oft", 1.0) in stack:  # under dynamic VRAM, stock leaves an OFT out
-            model = graph.add("ProbeWithoutDynamicVRAM", model=model)
-        for seed, (kind, strength) in enumerate(stack):
-            if kind == "merge":
-                other = graph.model(host.flux_file(seed=1), paged=paged)
-                model = graph.add("ModelMergeSimple", model1=model, model2=other, ratio=strength)
-            else:
-                model = graph.lora(model, host.adapter(kind, seed), strength)
-        return graph.watermark(model, watermark) if paged else model
-
-    return host.run(build, SIZE)
+def run(host, name, stack, paged=True, watermark=-1, dtype=None):
+    graph = Graph()
+    model = graph.model(name, paged=paged)
+    if not paged and ("oft", 1.0) in stack:  # under dynamic VRAM, stock leaves an OFT out
+        model = graph.add("ProbeWithoutDynamicVRAM", model=model)
+    if dtype:
+        model = graph.add("ModelComputeDtype", model=model, dtype=dtype)
+    for seed, (kind, strength) in enumerate(stack):
+        if kind == "merge":
+            other = graph.model(host.flux_file(seed=1), paged=paged)
+            model = graph.add("ModelMergeSimple", model1=model, model2=other, ratio=strength)
+        else:
+            model = graph.lora(model, host.adapter(kind, seed), strength)
+    positive = graph.add("FluxGuidance", conditioning=graph.conditioning(SIZE), guidance=GUIDANCE)
+    model = graph.watermark(model, watermark) if paged else model
+    graph.record(graph.stats(graph.sample(model, SIZE, positive)))
+    return host.server.run(graph)
 
 
 def reasons(host, name, result):
@@ -73,7 +78,8 @@ def test_a_patch_stays_fused_and_errs_no_more_than_stocks(host, decoded, format,
     assert_same_bits(run(host, name, []).tensor, plain)
     assert_same_bits(run(host, host.copy_of(name).name, patches).tensor, ours.tensor)
 
-    exact = run(host, decoded[format], patches, paged=False).tensor
+    # In bf16, stock would be its own reference for a float file, and its error would count as ours.
+    exact = run(host, decoded[format], patches, paged=False, dtype="fp32").tensor
     mine, stocks = error(ours.tensor, exact), error(run(host, name, patches, paged=False).tensor, exact)
     print(f"{format} {stack}: ours {mine:.3%}, stock's {stocks:.3%}, unpatched {error(plain, exact):.3%}")
     assert mine < max(stocks, host.rounding) < error(plain, exact)
