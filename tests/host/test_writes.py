@@ -27,7 +27,7 @@ def written(graph, name, writes, **loader):
 @pytest.mark.parametrize("parameter", ["weight", "bias"])
 def test_every_way_of_writing_gives_stocks_values_and_picture(host, parameter):
     tensors = host.tensors(host.flux_file())
-    layers = [key.removesuffix(".bias") for key in tensors if key.endswith(".bias")]
+    layers = sorted(key.removesuffix(".bias") for key in tensors if key.endswith(".bias"))
     assert len(layers) >= len(WAYS)
     writes = [(way, layer, parameter) for way, layer in zip(WAYS, layers, strict=False)]
     name = host.copy_of(host.flux_file()).name
