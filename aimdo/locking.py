@@ -20,7 +20,7 @@ from .policy.tiers import Tier
 from .ram import LockBudget
 from .sources import Extent
 from .surplus import Surplus
-from .workers import LOCKING, run_off_workers
+from .workers import LOCKING, run_off_workers, side_by_side
 
 log = logging.getLogger("paged_quant")
 
@@ -31,6 +31,8 @@ _TINY = 2 * mmap.PAGESIZE
 _READ_AT_ONCE = 4 << 20
 # Most of a copy's time goes to the system clearing fresh pages, which several threads do side by side.
 _COPYING_THREADS = 4
+# On a short machine the system reads only what is asked, so one thread leaves the disk idle half the time.
+_CACHING_THREADS = 4
 
 
 class Chores(NamedTuple):
@@ -76,6 +78,8 @@ class Locker:
         self._closed = False
         # The garbage collector and the watch on RAM call from threads of their own.
         self._guard = threading.RLock()
+        # Two threads that saw the same lack would each drop an extent for it.
+        self._dropping = threading.Lock()
         #: What the budget counts for this locker: the bytes that are locked, or about to be.
         self.charged = 0
         #: Every stream that may have copies from locked RAM queued.
@@ -183,27 +187,42 @@ class Locker:
     def _work(self) -> None:
         chores = self._chores
         self._make_way(None)
-        refused = [extent for extent in self._until_stopped(chores.lock) if not self._lock_in_place(extent)]
+        # Locking what is in RAM already takes a while, in which the disk can bring the rest.
+        with self._caching(_absent(chores) if chores.surplus and self.in_place else ()):
+            refused = [each for each in self._until_stopped(chores.lock) if not self._lock_in_place(each)]
         self._copy_all([extent for extent in refused if extent in chores.copy or extent.size < _TINY])
         # What could not be locked is refunded, so that the application may pin it. This needs no guard, since
         # the other threads join this one before they charge.
         self._chores = chores._replace(lock=[extent for extent in chores.lock if extent in self._undo])
         self._charge()
-        # Only speed depends on the cache. If the disk is failing, the step that reads from it will say so.
-        with contextlib.suppress(AimdoError, OSError):
-            for extent in self._until_stopped(chores.cache):
-                self._make_way(extent)
-                self._cache(extent)
+        with self._caching(self._undone(chores).cache):
+            pass
         self._make_way(None)  # RAM may have been shared out again meanwhile, with the same chores.
+
+    def _caching(self, extents: Sequence[Extent]) -> contextlib.AbstractContextManager[None]:
+        """Reads extents into the system's cache while the body runs, and then waits for the last.
+
+        Only speed depends on the cache. If the disk is failing, the step that reads from it will say so.
+        """
+        queue = iter(extents)
+
+        def cache() -> None:
+            with contextlib.suppress(AimdoError, OSError):
+                for extent in self._until_stopped(queue):
+                    self._make_way(extent)
+                    self._cache(extent)
+
+        return side_by_side(cache, min(_CACHING_THREADS if self._chores.surplus else 1, len(extents)))
 
     def _make_way(self, extent: Extent | None) -> None:
         """Drops from the system's cache what no longer fits, with room for an extent that is to be read."""
         if (surplus := self._chores.surplus) is None:
             return
-        if extent is not None:
-            surplus.expect(extent)
-        while not self._stopping and surplus.drop_one():
-            pass
+        with self._dropping:
+            if extent is not None:
+                surplus.expect(extent)
+            while not self._stopping and surplus.drop_one():
+                pass
 
     def _cache(self, extent: Extent) -> None:
         scratch = np.empty(_READ_AT_ONCE, dtype=np.uint8)
@@ -273,13 +292,8 @@ class Locker:
             except (AimdoError, OSError) as error:
                 errors.append(str(error))
 
-        # These are plain threads, because a pool would finish every copy before the process could end.
-        count = min(_COPYING_THREADS, len(extents))
-        threads = [threading.Thread(target=copy, name=LOCKING, daemon=True) for _ in range(count)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
+        with side_by_side(copy, min(_COPYING_THREADS, len(extents))):
+            pass
         if errors:
             log.warning("PagedQuant cannot pin more RAM (%s), so streaming will be slower.", errors[0])
 
@@ -321,6 +335,10 @@ class Locker:
         self._undo[extent] = undo
         self._read_ahead.discard(extent)
         extent.locked_address = address
+
+
+def _absent(chores: Chores) -> list[Extent]:
+    return [extent for extent in (*chores.lock, *chores.cache) if not extent.seems_in_ram()]
 
 
 def _pieces(extent: Extent) -> Iterator[tuple[int, int]]:

@@ -17,6 +17,9 @@ GIB = 1 << 30
 # The system also caches programs and libraries, and would drop weights to bring those back. A step runs only
 # a small part of them, and each byte that is left here is read from the disk on every step.
 _LEFT_OF_CACHE = GIB // 4
+# A whole prompt runs more of them. Once the RAM is full, the system has to search the locked pages for one
+# that it can drop, and reads into the cache slow to a fraction of the disk's rate.
+_LEFT_BETWEEN_STEPS = GIB // 2
 
 
 class _Controller(NamedTuple):
@@ -105,6 +108,10 @@ class LockBudget:
     def kept_free(self) -> int:
         """The available RAM that locking never takes."""
         return 2 * GIB
+
+    def slack(self) -> int:
+        """The part of the RAM for files that is worth taking only for bytes that every step reads."""
+        return _LEFT_BETWEEN_STEPS if self._ram is None else 0
 
     def make_room(self, size: int) -> None:
         """Asks the application for its idle pins, so that `size` bytes in all can be locked."""

@@ -155,12 +155,15 @@ class RamArbiter:
         """
         standings = self._standings(asker)
         claims = _claims(standings)
+        streamed = sum(
+            each.extent.size for each in claims if each.tenant.working and each.need is Need.STREAMED
+        )
         if filling:
-            streamed = (claim for claim in claims if claim.tenant.working and claim.need is Need.STREAMED)
-            self._budget.make_room(sum(claim.extent.size for claim in streamed))
+            self._budget.make_room(streamed)
         # Tenants that are in mid-step keep what they have, so that much is not shared out.
         apart = sum(tenant.locker.charged for tenant in self._tenants if tenant not in standings)
         room = Room(*(size - apart for size in self._budget.measure()))
+        room = room._replace(ram=min(room.ram, max(streamed, room.ram - self._budget.slack())))
         short = sum(claim.extent.size for claim in claims if claim.extent.file) > room.ram
         absent = {claim.extent for claim in claims if not claim.extent.seems_in_ram()} if short else set()
         filling = filling and _needs_the_disk(claims, absent)

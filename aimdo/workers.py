@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 READING, LOCKING, CLOSING = "paged-quant-read", "paged-quant-lock", "paged-quant-close"
 
@@ -17,3 +18,19 @@ def run_off_workers(action: Callable[[], None]) -> None:
         threading.Thread(target=action, name=CLOSING, daemon=True).start()
     else:
         action()
+
+
+@contextlib.contextmanager
+def side_by_side(work: Callable[[], None], count: int) -> Iterator[None]:
+    """Runs `work` on `count` threads beside the body, and then waits for them.
+
+    They are plain threads, because a pool would finish all its work before the process could end.
+    """
+    threads = [threading.Thread(target=work, name=LOCKING, daemon=True) for _ in range(count)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        for thread in threads:
+            thread.join()

@@ -82,12 +82,14 @@ def test_models_that_take_turns_wait_only_for_what_the_ram_cannot_hold(
     build, page, locking, unseen_cache, monkeypatch, read_ahead
 ):
     """A turn ends when `read_ahead` blocks of the next model have come, as a slow disk would have it."""
-    lack, allowed, make_way = 6, [0], Locker._make_way
+    lack, asked, make_way = 6, {}, Locker._make_way
 
     def slowly(locker, extent):
         if extent is not None and locker is not working.pager.locker and not extent.seems_in_ram():
-            allowed[0] -= 1
-            locker._stopping |= allowed[0] < 0
+            asked[extent] = None
+            if extent not in (in_time := list(asked)[:read_ahead]):
+                until(lambda: all(each.seems_in_ram() for each in in_time))
+                locker._stopping = True
         make_way(locker, extent)
 
     monkeypatch.setattr(Locker, "_make_way", slowly)
@@ -97,7 +99,7 @@ def test_models_that_take_turns_wait_only_for_what_the_ram_cannot_hold(
         for working, other in [(first, second), (second, first)] * 4:
             other.pager.vbar.set_watermark(0)
             waited_for.append(BLOCKS - in_ram(working))
-            allowed[0] = read_ahead
+            asked.clear()
             work(working, BLOCKS - 2, other, steps=1)
             assert in_ram(first) + in_ram(second) <= 2 * BLOCKS - lack
         assert sum(waited_for[-2:]) == max(0, lack - read_ahead)

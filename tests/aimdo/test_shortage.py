@@ -2,13 +2,15 @@
 
 import threading
 
+import pytest
+
 from paged_quant import aimdo
-from paged_quant.aimdo import ram
+from paged_quant.aimdo import locking, ram
 from paged_quant.aimdo.backends import file_calls
 from paged_quant.quant import MappedFile
 from paged_quant.tests.aimdo.support import small_page
 from paged_quant.tests.aimdo.test_pager import PLENTY, Model
-from paged_quant.tests.aimdo.turns import BLOCKS, until, work
+from paged_quant.tests.aimdo.turns import BLOCKS, extents, in_ram, tiers, until, work
 
 
 def build(backend, folder, budget):
@@ -86,3 +88,43 @@ def test_a_file_is_read_ahead_only_into_the_ram_that_the_working_model_leaves(
         ahead.locker.wait()
         ahead.close()
         assert reads == [(index * page, False) for index in range(3)] and budget.used == BLOCKS * page
+
+
+def test_a_short_machine_keeps_several_reads_ahead_in_flight(
+    backend, ledger, tmp_path, unseen_cache, monkeypatch
+):
+    together, real = threading.Barrier(locking._CACHING_THREADS, timeout=30), aimdo.Extent.read
+    with build(backend, tmp_path, aimdo.LockBudget(0, ram=8 * small_page(backend))) as model:
+        with monkeypatch.context() as patch:
+            patch.setattr(aimdo.Extent, "read", lambda *call: (together.wait(), real(*call)))
+            model.pager.lock_sources(0)
+            model.pager.locker.wait()
+        assert together.parties > 1 and in_ram(model) == 8
+        work(model, 0)
+
+
+def test_the_disk_goes_on_while_what_it_has_brought_is_locked(backend, ledger, tmp_path, unseen_cache):
+    if not backend.locks_files:
+        pytest.skip("this driver locks no file in place")
+    go_on = threading.Event()
+    ledger.before = lambda call: call == "lock" and go_on.wait(60)
+    with build(backend, tmp_path, aimdo.LockBudget(PLENTY, ram=8 * small_page(backend))) as model:
+        model.pager.lock_sources(0)
+        try:
+            until(lambda: sum(extent.was_cached for extent in extents(model)) == 8)
+            assert model.pager.locker.locked_bytes == 0
+        finally:
+            go_on.set()
+        work(model, 0)
+
+
+@pytest.mark.parametrize(("streamed", "given_ram"), [(2, 5), (6, 6), (BLOCKS, 8)])
+def test_only_what_every_step_reads_takes_the_last_of_the_ram(
+    backend, ledger, tmp_path, unseen_cache, monkeypatch, streamed, given_ram
+):
+    page = small_page(backend)
+    monkeypatch.setattr(ram, "_LEFT_BETWEEN_STEPS", 3 * page)
+    monkeypatch.setattr(ram, "system_ram", lambda: (ram._LEFT_OF_CACHE + 8 * page, PLENTY))
+    with build(backend, tmp_path, aimdo.LockBudget(0)) as model:
+        work(model, BLOCKS - streamed)
+        assert BLOCKS - tiers(model)[2] == given_ram
