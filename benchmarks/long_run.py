@@ -6,7 +6,7 @@ import argparse
 import sys
 from statistics import median
 
-from harness.endurance import Endurance
+from harness.endurance import LONG_SIDE, SIDES, Endurance
 from harness.testbed import temporary_testbed
 
 
@@ -15,13 +15,18 @@ def main() -> int:
     parser.add_argument("--prompts", type=int, default=500, help="random prompts (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    with temporary_testbed() as testbed, testbed.server("long_run", env=testbed.small_pages) as server:
+    with (
+        temporary_testbed() as testbed,
+        testbed.server("long_run", env={**testbed.small_pages, "PAGED_QUANT_TAKE_OVER": "1"}) as server,
+    ):
         server.check_pack()
-        report = Endurance(server, testbed.models, testbed.small_flux, args.seed).run(args.prompts)
+        endurance = Endurance(server, testbed.models, testbed.small_flux, args.seed, (*SIDES, LONG_SIDE))
+        report = endurance.run(args.prompts)
         if report.problems:
             print(server.log()[-4000:])
 
     print(f"{report.prompts} prompts on {testbed.models.device}, {report.repeated} of them repeats")
+    print(", ".join(f"{count} with {name}" for name, count in report.uses.items()))
     if waits := report.interrupt_seconds:
         print(
             f"{len(waits)} interrupts answered in {median(waits):.2f} s (median), {max(waits):.2f} s at most"

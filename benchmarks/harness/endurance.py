@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import random
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -16,7 +17,7 @@ import torch
 from .adapters import write_adapter
 from .card import private_ram
 from .checkpoints import ModelFolder
-from .client import PromptError
+from .client import Json, PromptError
 from .graph import Graph, Link, Sampling
 from .launcher import Server
 
@@ -31,10 +32,12 @@ ALLOWED_GROWTH = {
 }
 ADAPTERS = ((None, 0.0), ("lora", 1.0), ("lora", 0.5), ("lokr", 1.0), ("loha", 1.0))
 SIDES = (32, 64, 96)
+# The smallest picture whose attention may run in int8.
+LONG_SIDE = 512
 
 
 class Job(NamedTuple):
-    """Everything that may change a latent. The watermark may not."""
+    """Everything that may change a latent. The watermark and the kind of loader may not."""
 
     architecture: str
     format: str
@@ -48,14 +51,21 @@ class Report:
     prompts: int = 0
     repeated: int = 0  # latents that were compared with an earlier one
     polls: int = 0
+    #: How many of the finished prompts used each fast path, and the switch.
+    uses: Counter[str] = field(default_factory=Counter)
     interrupt_seconds: list[float] = field(default_factory=list)
     readings: list[dict[str, int]] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
 class Endurance:
-    def __init__(self, server: Server, models: ModelFolder, flux: str, seed: int = 0) -> None:
-        self._server, self._models = server, models
+    """Where the server's switch is on, half of the prompts name the stock loader."""
+
+    def __init__(
+        self, server: Server, models: ModelFolder, flux: str, seed: int = 0, sides: Sequence[int] = SIDES
+    ) -> None:
+        self._server, self._models, self._sides = server, models, sides
+        self._switch_is_on = server.get("/paged_quant/switch")["take_over"]
         self._random = random.Random(seed)
         self._files = [(flux, "fp8"), (flux, "int8_convrot"), (flux, "nvfp4+mxfp8+bf16"), ("wan_tiny", "fp8")]
         self._first: dict[Job, torch.Tensor] = {}
@@ -84,14 +94,12 @@ class Endurance:
         self._read()
 
     def _tour(self) -> Iterator[Job]:
-        pairs = itertools.product(self._files, ADAPTERS)
-        return (
-            Job._make((*file, *adapter, side)) for (file, adapter), side in zip(pairs, itertools.cycle(SIDES))
-        )
+        pairs, sides = itertools.product(self._files, ADAPTERS), itertools.cycle(self._sides)
+        return (Job._make((*file, *adapter, next(sides))) for file, adapter in pairs)
 
     def _random_prompt(self) -> None:
         choose = self._random.choice
-        fresh = Job._make((*choose(self._files), *choose(ADAPTERS), choose(SIDES)))
+        fresh = Job._make((*choose(self._files), *choose(ADAPTERS), choose(self._sides)))
         job = choose([fresh, choose(list(self._first) or [fresh])])
         luck = self._random.random()
         if luck < 0.05:
@@ -99,10 +107,11 @@ class Endurance:
         self._prompt(job, interrupt=luck > 0.85)
 
     def _prompt(self, job: Job, *, interrupt: bool = False) -> None:
-        graph = Graph()
+        graph, queued = Graph(), time.time()
+        by_switch = self._switch_is_on and self._random.random() < 0.5
         # An interrupted prompt has far more steps than can run before the interrupt arrives.
-        latent = self._sample(graph, job, steps=500 if interrupt else 2)
-        graph.record(latent)
+        latent = self._sample(graph, job, by_switch, steps=500 if interrupt else 2)
+        graph.record(graph.stats(latent))
         sent_at: list[float] = []
 
         def send_interrupt() -> None:
@@ -118,12 +127,23 @@ class Endurance:
             else:
                 self._report.problems.append(f"{job}: {error}")
             return
+        self._count_uses(job, by_switch, result.ui("vbar_stats")[0]["models"], queued)
         self._report.repeated += job in self._first
         if not torch.equal(self._first.setdefault(job, result.tensor), result.tensor):
             self._report.problems.append(f"{job}: prompt {self._report.prompts} differs from its first run")
 
-    def _sample(self, graph: Graph, job: Job, steps: int) -> Link:
-        model = graph.model(self._models.model(job.architecture, job.format))
+    def _count_uses(self, job: Job, by_switch: bool, models: list[Json], queued: float) -> None:
+        ran = [model for model in models if model["steps"] and model["steps"][-1]["time"] > queued]
+        if not ran:
+            self._report.problems.append(f"{job}: prompt {self._report.prompts} did not run on the pack")
+        for model in ran:
+            uses = self._report.uses
+            uses["the switch"] += by_switch
+            uses["fused blocks"] += any(row["reason"] is None for row in model["blocks"])
+            uses["int8 attention"] += any(row["kernel"].startswith("int8") for row in model["attention"])
+
+    def _sample(self, graph: Graph, job: Job, by_switch: bool, steps: int) -> Link:
+        model = graph.model(self._models.model(job.architecture, job.format), paged=not by_switch)
         if job.adapter:
             model = graph.lora(
                 model, write_adapter(self._models, job.architecture, job.adapter), job.strength

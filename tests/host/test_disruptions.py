@@ -105,3 +105,4 @@ def test_random_prompts_repeat_themselves_and_leak_nothing(host):
     assert report.repeated >= 5
     assert report.interrupt_seconds
     assert report.polls > 0
+    assert report.uses["fused blocks"] >= 20
