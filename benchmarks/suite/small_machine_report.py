@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -33,8 +32,13 @@ def sections(cases: Mapping[str, Sides]) -> dict[str, str]:
     return {"headline": _headline(cases), "times": _times(cases), "limits": _limits(cases)}
 
 
-def _best(sides: Sides, key: str) -> float:
-    return min((float(sides[side][key]) for side in STOCK if key in sides.get(side, ())), default=math.nan)
+def _best(sides: Sides, key: str) -> float | None:
+    """The better of stock's figures, if one of its sides ran and finished."""
+    return min((float(sides[side][key]) for side in STOCK if key in sides.get(side, ())), default=None)
+
+
+def _over_stock(sides: Sides, key: str) -> float | None:
+    return None if (stock := _best(sides, key)) is None else sides["ours"][key] / stock
 
 
 def _headline(cases: Mapping[str, Sides]) -> str:
@@ -44,7 +48,7 @@ def _headline(cases: Mapping[str, Sides]) -> str:
             ours, stock = sides["ours"][key], _best(sides, key)
             if key == "step_seconds":
                 title += f", which takes {duration(sides['locked'][key])} from a locked file"
-            rows.append([title, duration(stock), duration(ours), f"{stock / ours:.2f}"])
+            rows.append([title, duration(stock), duration(ours), f"{stock / ours:.2f}" if stock else ""])
     return table(["Model, card's memory and machine", "Stock", "PagedQuant", "Times as fast"], rows)
 
 
@@ -54,7 +58,8 @@ def _times(cases: Mapping[str, Sides]) -> str:
         if sides := cases.get(case):
             each = (sides.get(side, {}) for side in (*STOCK, "ours"))
             cells = ("failed" if "error" in side else duration(side.get(key)) for side in each)
-            rows.append([title, *cells, f"{_best(sides, key) / sides['ours'][key]:.2f}x"])
+            ratio = _over_stock(sides, key)
+            rows.append([title, *cells, f"{1 / ratio:.2f}x" if ratio else ""])
     return table(["Case", "Stock", "Stock `--fast-disk`", "Ours", "Speed-up"], rows)
 
 
@@ -62,14 +67,15 @@ def _limits(cases: Mapping[str, Sides]) -> str:
     rows = [
         [title, f"{value:.3g}", f"{most:.3g}", verdict(value <= most, most)]
         for title, value, most in _ratios(cases)
+        if value is not None
     ]
     return table(LIMIT_COLUMNS, rows)
 
 
-def _ratios(cases: Mapping[str, Sides]) -> Iterator[tuple[str, float, float]]:
+def _ratios(cases: Mapping[str, Sides]) -> Iterator[tuple[str, float | None, float]]:
     if sides := cases.get("windows"):
         ours, locked = sides["ours"], sides["locked"]
-        yield "As on Windows: a first prompt over stock's", ours["seconds"] / _best(sides, "seconds"), 1 / 1.3
+        yield "As on Windows: a first prompt over stock's", _over_stock(sides, "seconds"), 1 / 1.3
         yield (
             "As on Windows: a later step over one from a locked file",
             ours["step_seconds"] / locked["step_seconds"],
@@ -78,7 +84,7 @@ def _ratios(cases: Mapping[str, Sides]) -> Iterator[tuple[str, float, float]]:
         yield "As on Windows: latents with other bits", int(ours["sha256"] != locked["sha256"]), 0
     if sides := cases.get("disk"):
         ours = sides["ours"]
-        yield "H3: a step over stock's", ours["seconds"] / _best(sides, "seconds"), 1 / 1.3
+        yield "H3: a step over stock's", _over_stock(sides, "seconds"), 1 / 1.3
         beyond, rate = ours["beyond_bytes"], ours["disk_bytes_per_second"]
         title = (
             f"H3: a step over its bound, with {beyond / _GB:.1f} GB beyond memory at {rate / _GB:.2f} GB/s"
@@ -87,4 +93,4 @@ def _ratios(cases: Mapping[str, Sides]) -> Iterator[tuple[str, float, float]]:
     if sides := cases.get("experts"):
         for frames, key in ((81, "usual_outside"), (33, "short_outside")):
             title = f"Wan, {frames} frames: time outside compute over stock's"
-            yield title, sides["ours"][key] / _best(sides, key), 0.5
+            yield title, _over_stock(sides, key), 0.5

@@ -221,6 +221,14 @@ def test_a_small_machine_is_held_against_the_better_of_the_stock_sides_that_fini
     assert "| 0.5 | 0.769 | yes |" in texts["limits"] and "| 1.2 | 1.15 | **no** |" in texts["limits"]
 
 
+@pytest.mark.parametrize("stock", [{}, {"stock": {"error": "killed"}}])
+def test_a_small_machine_without_a_stock_result_gets_no_ratio_and_no_verdict_against_stock(stock):
+    ours = {"seconds": 3.0, "compute": 1.0, "beyond_bytes": 2.5e9, "disk_bytes_per_second": 1e9}
+    texts = small_machine_report.sections({"disk": {"ours": ours, **stock}})
+    assert texts["times"].endswith("| 3.00 s |  |") and texts["headline"].endswith("|  | 3.00 s |  |")
+    assert "over stock's" not in texts["limits"] and "over its bound" in texts["limits"]
+
+
 def test_a_patchs_cost_is_against_our_own_step_in_the_same_place():
     seconds = {"slice none": 0.1, "slice dora": 0.105, "whole none": 0.02, "whole dora": 0.024}
     results = {f"short_int8 {case}": {"ours": {"seconds": value}} for case, value in seconds.items()}
