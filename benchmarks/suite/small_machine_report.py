@@ -58,8 +58,8 @@ def _times(cases: Mapping[str, Sides]) -> str:
         if sides := cases.get(case):
             each = (sides.get(side, {}) for side in (*STOCK, "ours"))
             cells = ("failed" if "error" in side else duration(side.get(key)) for side in each)
-            ratio = _over_stock(sides, key)
-            rows.append([title, *cells, f"{1 / ratio:.2f}x" if ratio else ""])
+            stock = _best(sides, key)
+            rows.append([title, *cells, f"{stock / sides['ours'][key]:.2f}x" if stock else ""])
     return table(["Case", "Stock", "Stock `--fast-disk`", "Ours", "Speed-up"], rows)
 
 
