@@ -45,7 +45,9 @@ def advise(model: Entry, starts: Sequence[float] = (0,)) -> Advice:
     if not steps:
         return Advice(limit="unknown", text=f"{name} has run no step in this prompt.")
 
-    recent = sorted(steps[-_STEPS_JUDGED:], key=_stall_share)
+    # A model's very first step also compiles kernels, so it is judged only until there is another.
+    later = [step for step in steps if step["index"]] or steps
+    recent = sorted(later[-_STEPS_JUDGED:], key=_stall_share)
     step = recent[(len(recent) - 1) // 2]
     copied = step["ram_bytes"] + step["disk_bytes"]
     # Once every page is resident, whatever the last steps copied will not be copied again.

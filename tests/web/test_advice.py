@@ -27,6 +27,9 @@ FALLBACK = {"fallback_layers": 12, "fallback_reason": "NVRTC is missing."}
         (model(steps=[READING]), "disk", "about 256.0 MiB more free RAM, or more free VRAM, would remove"),
         (model(steps=[step(seconds=0, ram=GIB)]), "unknown", "cannot time"),
         (model(steps=[FILL, HIDDEN]), "nothing", "4.0 GiB and waits 2%"),
+        # A first step that compiles kernels waits for a smaller share of its time than the next.
+        (model(steps=[{**FILL, "stall_seconds": 0.8}, WAITING]), "link", "40% of a step"),
+        (model(steps=[{**FILL, "stall_seconds": 0.2}, WAITING]), "link", "40% of a step"),
         (model(steps=[FILL], resident=40), "nothing", "no weight is streamed"),
         (model(steps=[FILL]), "unknown", "first step"),
         (model(steps=[step(seconds=0)]), "nothing", "Nothing"),
