@@ -10,7 +10,7 @@ from ..runtime import size_text
 
 # Below this share of a step, waiting for weights is not worth a user's attention.
 _NOTICEABLE_STALL = 0.1
-# The median of three leaves out a run's first step, which also fills the pages.
+# The median of three leaves out a step that something disturbed.
 _STEPS_JUDGED = 3
 
 Entry = Mapping[str, Any]
@@ -45,8 +45,8 @@ def advise(model: Entry, starts: Sequence[float] = (0,)) -> Advice:
     if not steps:
         return Advice(limit="unknown", text=f"{name} has run no step in this prompt.")
 
-    # A model's very first step also compiles kernels, so it is judged only until there is another.
-    later = [step for step in steps if step["index"]] or steps
+    # A run's first step may also fill pages or compile kernels, so it is judged only until there is another.
+    later = steps[1:] or steps
     recent = sorted(later[-_STEPS_JUDGED:], key=_stall_share)
     step = recent[(len(recent) - 1) // 2]
     copied = step["ram_bytes"] + step["disk_bytes"]

@@ -30,6 +30,7 @@ FALLBACK = {"fallback_layers": 12, "fallback_reason": "NVRTC is missing."}
         # A first step that compiles kernels waits for a smaller share of its time than the next.
         (model(steps=[{**FILL, "stall_seconds": 0.8}, WAITING]), "link", "40% of a step"),
         (model(steps=[{**FILL, "stall_seconds": 0.2}, WAITING]), "link", "40% of a step"),
+        (model(steps=[{**FILL, "index": 8, "stall_seconds": 0.2}, WAITING]), "link", "40% of a step"),
         (model(steps=[FILL], resident=40), "nothing", "no weight is streamed"),
         (model(steps=[FILL]), "unknown", "first step"),
         (model(steps=[step(seconds=0)]), "nothing", "Nothing"),
