@@ -88,6 +88,10 @@ class LayerState:
         by_rows = self.role == "table" and weight.layout.row_granule(weight) == 1
         return aimdo.Block(self.name, extents, streamable=not by_rows)
 
+    def leave_pages(self) -> None:
+        """No pager holds the layer, until one takes its `block`."""
+        self._in_pages, self.is_displaced = [], True
+
     def plan(self, dtype: torch.dtype, matmul: bool | None = None) -> Any:
         """The kernel for the layer's matmul or for decoding it; by default, the one that its role uses."""
         matmul = self.role == "linear" if matmul is None else matmul

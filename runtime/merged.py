@@ -5,19 +5,16 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .. import quant
-from ..aimdo.ram import system_ram
+from . import merged_store
 from .adapters import LayerPatch, Merge
 from .layer import PagedLayer
 
 _ROW_SCALED = ("int8_tensorwise", "float8_e4m3fn", "float8_e5m2")
 _MERGED_FORMAT = "int8_convrot"
-# Merged weights may take as much of the RAM as ComfyUI pins for its own models on Windows.
-_SHARE_OF_RAM = 0.4
 # Rounding to the nearest code must keep this much of a change.
 _LEAST_KEPT = 0.95
 
@@ -39,11 +36,6 @@ def fold_scales(weight: quant.PackedWeight, patch: LayerPatch) -> LayerPatch:
     return replace(patch, weight=weight.with_tensors(own), row_scales=rows, column_scales=columns)
 
 
-def room_for_merged() -> int:
-    """It ignores how much RAM is free, since an earlier prompt could otherwise change the arithmetic."""
-    return int(system_ram()[1] * _SHARE_OF_RAM)
-
-
 def merged_bytes(layer: PagedLayer) -> int | None:
     """About the size of `merge_once`'s result. None for a layer that must be merged on each call."""
     weight = layer.weight
@@ -56,9 +48,9 @@ def merged_bytes(layer: PagedLayer) -> int | None:
 
 
 def merge_once(layer: PagedLayer, merge: Merge) -> quant.PackedWeight:
-    """The layer's weight with the patch in it, in RAM."""
+    """The layer's weight with the patch in it, off the device."""
     if dtype := _float_type(layer):
-        return quant.PackedWeight.plain(_in_ram(merge(file_values(layer)).to(dtype)))
+        return merged_store.keep(layer, quant.PackedWeight.plain(merge(file_values(layer)).to(dtype)))
     before = file_values(layer)
     after = merge(before.clone())
     packed = _pack(layer, after, seed=None)
@@ -67,18 +59,7 @@ def merge_once(layer: PagedLayer, merge: Merge) -> quant.PackedWeight:
     change = torch.sub(after, before, out=before).flatten()
     if kept.dot(change) < _LEAST_KEPT * change.dot(change):
         packed = _pack(layer, after, seed=layer.index)
-    return packed.with_tensors({name: _in_ram(tensor) for name, tensor in packed.tensors.items()})
-
-
-def _in_ram(tensor: Tensor) -> Tensor:
-    """Most of a plain download's time goes to the system handing out fresh pages, one by one.
-
-    NumPy asks for huge pages, and torch clears them on all cores.
-    """
-    if tensor.is_cpu:
-        return tensor
-    space = torch.from_numpy(np.empty(tensor.nbytes, dtype=np.uint8)).zero_()
-    return space.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    return merged_store.keep(layer, packed)
 
 
 def _values(layer: PagedLayer, placed: quant.PackedWeight) -> Tensor:

@@ -133,23 +133,28 @@ class PagedModel:
         self._sources_are_current = True
 
     def _reopen(self, device: torch.device) -> None:
-        old = self.pager
+        """If it fails, the layers are read from their sources, and the next step tries again."""
+        old, former = self.pager, self.arbiter
         self.unstage()
-        old.close()
-        for layer in self.paged_layers:
-            layer.unstage(forget_plans=True)
-        former = self.arbiter
         try:
+            old.close()
+            for layer in self.paged_layers:
+                layer.unstage(forget_plans=True)
             self._open(device)
+        except BaseException:
+            self._sources_are_current = False
+            for layer in self.paged_layers:
+                layer.leave_pages()
+            raise
         finally:
             if self.arbiter is not former:
                 former.dismiss(self)
                 self.arbiter.admit(self)
+            # Whoever watches the statistics sees one model, whose counters only grow.
+            self.pager.layout_version = old.layout_version + 1
+            for counter in ("bytes_loaded", "bytes_streamed", "stall_seconds"):
+                setattr(self.pager.meter, counter, getattr(old.meter, counter))
         self.set_limits(self.limits)
-        # Whoever watches the statistics sees one model, whose counters only grow.
-        self.pager.layout_version = old.layout_version + 1
-        for counter in ("bytes_loaded", "bytes_streamed", "stall_seconds"):
-            setattr(self.pager.meter, counter, getattr(old.meter, counter))
 
     def with_room(self, work: Callable[[], Result]) -> Result:
         """For work on the device that is no step. If memory runs out, this model's goes first."""

@@ -10,7 +10,7 @@ from enum import Enum, auto
 
 import comfy.model_management
 
-from ...runtime import LayerPatch, PagedLayer, PagedModel, merged, size_text
+from ...runtime import LayerPatch, PagedLayer, PagedModel, merged, merged_store, size_text
 from . import dora
 from .layers import Paged
 from .patches import HostMerge, branch_of, lora_of
@@ -102,7 +102,7 @@ class Binding:
         needed, paged = sum(sizes.values()), self._paged
         if paged.matmul == "exact" or needed < _WORTH_MERGING * self._file_bytes():
             return ways
-        if needed <= merged.room_for_merged():
+        if needed <= merged_store.room_for_merged():
             return ways | dict.fromkeys(sizes, _Way.MERGED_ONCE)
         if not self._told_of_ram:
             self._told_of_ram = True

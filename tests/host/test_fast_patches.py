@@ -163,7 +163,7 @@ def host_edited(host, function, old, new):
 
 def test_without_the_ram_for_a_merge_it_runs_on_each_call_and_says_so(host, decoded):
     name, stack = host.copy_of(host.flux_file("fp8")).name, STACKS["loha"]
-    probe(host, "ProbeSetNumber", name=".runtime.merged:_SHARE_OF_RAM", value=0)
+    probe(host, "ProbeSetNumber", name=".runtime.merged_store:_SHARE_OF_RAM", value=0)
     try:
         result = run(host, name, stack)
     finally:
