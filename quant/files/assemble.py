@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..errors import LayoutError, UnsupportedLayout, excerpt
+from ..errors import CHECK_THE_COPY, LayoutError, UnsupportedLayout, excerpt
 from ..formats.blockwise import BLOCKWISE_LAYOUTS, BlockwiseLayout, find_tile
 from ..formats.checks import (
     BYTE_DTYPES,
@@ -36,12 +36,18 @@ def identify(layer: StoredLayer) -> type[Layout]:
     weight = layer.tensors["weight"]
     if weight.is_floating_point() and weight.element_size() > 1 and _has_no_scale(layer):
         return PlainLayout  # Converters also declare layers that they then skip.
+    is_declared = layer.options or layer.has_zeroed_marker
+    if weight.dtype in FP8_DTYPES and not is_declared and layer.tensors.keys() == {"weight", "input_scale"}:
+        return PlainLayout  # `_plain` refuses codes that have lost their own scale.
     layout, implied = resolve_format(layer.options.get("format") or _infer_format(layer))
     if any(key in layer.options and flag(layer.options, key) != value for key, value in implied.items()):
         raise LayoutError(f"the format {excerpt(layer.options['format'])} contradicts its own options")
     layer.options.update(implied)
     if layout.code_dtype and weight.element_size() > 1 and "weight_scale" in layer.tensors:
-        layer.tensors["weight"] = _narrowed(weight, layout.code_dtype)
+        is_zero = not layer.tensors["weight_scale"].float().any()  # Its codes may be NaN.
+        layer.tensors["weight"] = _narrowed(
+            torch.zeros_like(weight) if is_zero else weight, layout.code_dtype
+        )
     return _by_scales(layer, layout)
 
 
@@ -72,15 +78,13 @@ def assemble(layer: StoredLayer, layout: type[Layout], notes: list[str]) -> Tens
         raise LayoutError(
             f"{suffix} is there, but {layout.name} has no such tensor, so the format is in doubt"
         )
+    if "input_scale" in tensors and (fault := _input_scale_fault(tensors)):
+        # It says nothing of the weight, and every route can do without it.
+        del tensors["input_scale"]
+        notes.append(f"The input_scale of {excerpt(layer.name)} is not used: {fault}.")
     for suffix, tensor in tensors.items():
         if not tensor.numel() or tensor.is_complex() or (suffix == "weight" and not tensor.ndim):
             raise LayoutError(f"{suffix} is {describe(tensor)}")
-    weight_scale, input_scale = tensors.get("weight_scale"), tensors.get("input_scale")
-    if weight_scale is not None and input_scale is not None and _is_copy(input_scale, weight_scale, tensors):
-        del tensors["input_scale"]
-        notes.append(
-            f"The input_scale of {excerpt(layer.name)} is a copy of its weight_scale, and is not used."
-        )
     shape = options.pop("orig_shape", None)
     if shape is not None:
         if not (shape and is_shape(shape) and all(shape)):
@@ -92,10 +96,14 @@ def assemble(layer: StoredLayer, layout: type[Layout], notes: list[str]) -> Tens
     return replace(weight, options={**weight.options, **_common_options(layer, weight)})
 
 
-def _is_copy(input_scale: Tensor, weight_scale: Tensor, tensors: Tensors) -> bool:
-    """convert_to_quant writes one for text encoders. In a bank, several values are the experts' own."""
-    is_many = input_scale.numel() > 1 and tensors["weight"].ndim == 2
-    return is_many and torch.equal(input_scale.float(), weight_scale.float())
+def _input_scale_fault(tensors: Tensors) -> str | None:
+    """Calibration leaves 0 or NaN in a layer that it never ran, and some writers copy the weight's scales."""
+    try:
+        scale = tensor_scale(tensors, "input_scale", tensors["weight"])
+    except LayoutError as error:
+        return error.problem.replace("input_scale", "it", 1)
+    # Inputs are divided by it, and the reciprocal of a smaller number is infinite.
+    return None if (scale >= torch.finfo(scale.dtype).tiny).all() else "it is not positive"
 
 
 def _has_no_scale(layer: StoredLayer) -> bool:
@@ -118,6 +126,12 @@ def _infer_format(layer: StoredLayer) -> str:
     ):
         if weight.dtype == torch.int8 and "convrot" in layer.options and "weight_s_rel" not in layer.tensors:
             return "int8_tensorwise"
+        if layer.has_zeroed_marker:
+            raise LayoutError(
+                "the marker is all zeros, as in an unfinished download, so nothing tells whether or how the "
+                "integers are rotated (ConvRot)",
+                CHECK_THE_COPY,
+            )
         raise LayoutError(
             "the marker is missing, so nothing tells whether or how the integers are rotated (ConvRot)",
             "If compressed-tensors made the file, keep its config.json beside it. Otherwise a tool that "
@@ -166,7 +180,7 @@ def _plain(layer: StoredLayer, notes: list[str]) -> Tensor:
     _refuse_ignored_transforms(layer, PackedWeight.plain(weight))
     if "weight_scale" not in layer.tensors:
         check_unscaled(layer.name, weight)
-    if "input_scale" in layer.tensors:
+    if layer.tensors.pop("input_scale", None) is not None:
         notes.append(f"{excerpt(layer.name)} is not quantized, so its input_scale is not used.")
     if "pre_quant_scale" not in layer.tensors:
         return weight
@@ -184,8 +198,6 @@ def _with_input_scales(layer: StoredLayer, weight: PackedWeight) -> PackedWeight
     scales = {}
     if "input_scale" in layer.tensors:
         scales["input_scale"] = tensor_scale(layer.tensors, "input_scale", weight.tensors["weight"])
-        if not (scales["input_scale"] > 0).all():
-            raise LayoutError("input_scale is not positive")
     if "pre_quant_scale" in layer.tensors:
         if len(weight.shape) not in (2, 3):
             raise LayoutError("pre_quant_scale is only supported on linear layers")

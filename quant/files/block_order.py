@@ -49,7 +49,7 @@ def modelopt_origin(file: MappedFile, metadata: Mapping[str, str], layers: Seque
     # ModelOpt names a format after its algorithm, a name that ComfyUI would not load.
     if any("awq" in layer.options.get("format", "").lower() for layer in layers):
         return Origin.HEADER
-    if layers and not any(layer.declared_by for layer in layers):
+    if layers and not any(map(_sources, layers)):
         for name in _SIDECARS:
             if sidecar_mentions(file, name, b'"modelopt"'):
                 return Origin.SIDECAR
@@ -70,7 +70,7 @@ def restore_comfy_order(
             row_order = orders.pop()
         elif not orders and origin is Origin.SIDECAR:
             row_order = True  # When ModelOpt tiles, it also moves its configuration into the header.
-        elif not orders and origin is Origin.NONE and any(layer.declared_by for layer in layers):
+        elif not orders and origin is Origin.NONE and any(map(_sources, layers)):
             row_order = False
         else:
             row_order = (
@@ -114,6 +114,11 @@ def row_order_by_content(scales: Sequence[Tensor]) -> bool | None:
     return verdicts.pop() if len(verdicts) == 1 else None
 
 
+def _sources(layer: StoredLayer) -> set[str]:
+    """A marker of zeros names no format, but still shows that the file was written for ComfyUI."""
+    return layer.declared_by | ({"markers"} if layer.has_zeroed_marker else set())
+
+
 def _residual(matrix: Tensor) -> float:
     centred = matrix.double() - matrix.double().mean(dim=1, keepdim=True)
     return float((centred - centred.mean(dim=0)).square().sum())
@@ -143,7 +148,7 @@ def _row_order_by_shape(layer: StoredLayer, block_bytes: int) -> bool | None:
 def _is_low_nibble_first(
     file: MappedFile, layers: Sequence[StoredLayer], origin: Origin, untiled: bool
 ) -> bool:
-    sources = set().union(*(layer.declared_by for layer in layers))
+    sources = set().union(*map(_sources, layers))
     if origin is not Origin.NONE and "markers" not in sources:
         return True
     if origin is Origin.NONE and sources and not untiled:

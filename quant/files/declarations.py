@@ -12,7 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import CONVERT_AGAIN, CheckpointError, LayoutError, UnsupportedFile, UnsupportedLayout, excerpt
+from ..errors import (
+    CHECK_THE_COPY,
+    CONVERT_AGAIN,
+    CheckpointError,
+    LayoutError,
+    UnsupportedFile,
+    UnsupportedLayout,
+    excerpt,
+)
 from ..formats.checks import describe, flag
 from .bounded_json import parse_json
 from .mapped import MappedFile
@@ -44,6 +52,8 @@ class StoredLayer:
     options: dict[str, Any] = field(default_factory=dict)
     #: "markers", "header" and "legacy": where `options` came from.
     declared_by: set[str] = field(default_factory=set)
+    #: Whether it has a marker that holds nothing but zero bytes.
+    has_zeroed_marker: bool = False
 
     def declare(self, source: str, declaration: Any) -> None:
         """Adds a declaration. Its format replaces an earlier one, as in ComfyUI, but no option is lost."""
@@ -72,10 +82,18 @@ def parse_marker(marker: Tensor) -> Any:
     if marker.numel() > MAX_MARKER_BYTES:
         raise LayoutError(f"the marker is {describe(marker)}, over the limit of {MAX_MARKER_BYTES:,} bytes")
     # By value, because a tool that casts a whole file casts its markers too.
-    raw = marker.real.to(torch.uint8).numpy().tobytes().strip(b"\0 \t\r\n")
+    stored = marker.real.to(torch.uint8).numpy().tobytes()
+    raw = stored.strip(b"\0 \t\r\n")
     if raw.replace(b"_", b"").isalnum() and raw != b"null":
         return raw.decode()
-    return _parse_marker(raw) if raw else None
+    try:
+        return _parse_marker(raw) if raw else None
+    except LayoutError:
+        if b"\0\0\0\0" in stored or stored.endswith(b"\0"):
+            raise LayoutError(
+                "a part of the marker is zeros, as in an unfinished download", CHECK_THE_COPY
+            ) from None
+        raise
 
 
 @functools.lru_cache(maxsize=16)

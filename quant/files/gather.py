@@ -130,6 +130,7 @@ def _group_by_layer(file: MappedFile, tensors: dict[str, Entry]) -> dict[str, St
         with blaming(file, name):
             if suffix == MARKER:
                 layer.declare("markers", parse_marker(tensor))
+                layer.has_zeroed_marker = bool(tensor.numel()) and not tensor.view(-1).view(torch.uint8).any()
             elif spelling == "scale_input" and tensor.numel() and bool((tensor.float() == 1).all()):
                 continue  # Legacy writers put 1 for "none".
             elif not _same_values(layer.tensors.setdefault(suffix, tensor), tensor):

@@ -12,7 +12,7 @@ from gguf import GGUFValueType, ReaderTensor
 from ..errors import CHECK_THE_COPY, CheckpointError, LayoutError, UnsupportedLayout, excerpt
 from ..formats.gguf import GgufLayout
 from ..known_formats import QUANT_ALGOS
-from ..packed import Entry
+from ..packed import Entry, PackedWeight
 from .declarations import ARCHITECTURE_KEY, blaming
 from .gguf_encoders import is_llama_cpp_model, restore_encoder
 from .gguf_reader import BoundedReader
@@ -20,6 +20,7 @@ from .gguf_towers import is_mmproj, restore_tower
 from .mapped import MappedFile
 from .safetensors import DTYPES, Span, check_spans, check_tensor_count, is_shape
 from .shards import add_shard
+from .unfinished import check_finished
 
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
 _CONTAINER_FIELDS = ("general.", "tokenizer.", "quantize.", "comfy.gguf.")
@@ -62,7 +63,15 @@ def _entries(file: MappedFile, reader: BoundedReader) -> dict[str, Entry]:
     for tensor in reader.tensors:
         with blaming(file, tensor.name):
             entries[tensor.name] = _entry(file, reader, tensor)
+    check_finished(file, {key: _in_rows(spans[key], entry) for key, entry in entries.items()}, 0)
     return entries
+
+
+def _in_rows(span: Span, entry: Entry) -> Span:
+    """Blocks that run on from row to row are one long row."""
+    stored = entry.tensors["weight"] if isinstance(entry, PackedWeight) else entry
+    shape = (1,) * (len(entry.shape) - stored.ndim) + tuple(stored.shape)
+    return span._replace(dtype=stored.dtype, shape=shape)
 
 
 def _entry(file: MappedFile, reader: BoundedReader, tensor: ReaderTensor) -> Entry:

@@ -19,6 +19,7 @@ from ..errors import CHECK_THE_COPY, CheckpointError, LayoutError, UnsupportedFi
 from .bounded_json import parse_json
 from .declarations import blaming
 from .mapped import DOWNLOAD_AGAIN, MappedFile
+from .unfinished import check_finished
 
 MAX_HEADER_BYTES = 32 << 20
 MAX_TENSORS = 100_000
@@ -80,6 +81,7 @@ def read_safetensors(file: MappedFile) -> tuple[dict[str, Tensor], dict[str, str
         with blaming(file, key):
             spans[key] = _span(entry)
     check_spans(file, spans, data_start)
+    check_finished(file, spans, data_start)
     tensors = {key: file.view(data_start + at.start, at.dtype, at.shape) for key, at in spans.items()}
     return tensors, {
         key: text if isinstance(text, str) else json.dumps(text) for key, text in metadata.items()

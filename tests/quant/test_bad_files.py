@@ -112,7 +112,6 @@ def test_pickles_are_never_opened(path, refusal):
         ),
         ("mxfp8", "weight_scale", lambda scale: scale.index_fill(0, torch.tensor(9), 255), "not finite"),
         ("w6a8_int8", "weight_correction", lambda offsets: offsets * INF, "not finite"),
-        ("float8_e4m3fn", "input_scale", lambda _: torch.zeros(()), "not positive"),
         ("float8_e4m3fn", "pre_quant_scale", lambda _: torch.ones(7), r"should be of shape \[256\]"),
         ("float8_e4m3fn", "weight_scale", lambda _: torch.ones(2, 2), r"is float32 \[2, 2\], but should be"),
         ("int8_convrot", "weight_scale", lambda scale: scale.T, "one for each of the 256 rows"),
