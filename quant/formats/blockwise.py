@@ -13,6 +13,7 @@ from ..kernels.nest import RUN, Reader
 from ..kernels.readers import element_type
 from ..packed import Layout, Options, PackedWeight, Tensors, as_matrix
 from .checks import FP8_DTYPES, bulk_floats, count, describe, packed_matrix, reshaped
+from .zero_scales import cleared_of_nan
 
 Tile = tuple[int, int]
 
@@ -38,7 +39,11 @@ class BlockwiseLayout(Layout):
         tile = _declared_tile(options) or find_tile(codes, scales)
         if tile is None:
             raise LayoutError(f"weight_scale is {describe(scales)}, which fits no tiles of {describe(codes)}")
-        canonical = {"weight": codes, "weight_scale": reshaped(scales, "weight_scale", _grid(codes, tile))}
+        scales = reshaped(scales, "weight_scale", _grid(codes, tile))
+        if codes.dtype in FP8_DTYPES and not scales.all():
+            by_rows = scales.index_select(-2, torch.arange(codes.shape[-2]) // tile[0])
+            codes = cleared_of_nan(codes, by_rows.flatten(0, -2), tile[1])
+        canonical = {"weight": codes, "weight_scale": scales}
         return PackedWeight(layout, tuple(codes.shape), canonical, {"block_size": tile})
 
     @classmethod

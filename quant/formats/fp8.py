@@ -12,6 +12,7 @@ from ..packed import Layout, Options, PackedWeight, Shape, Tensors
 from ..rounding import Scale, cast_to_fp8, choose_scale
 from .checks import FP8_DTYPES, as_bytes, broadcast_scale
 from .elementwise import elementwise_reader, reshape_elementwise
+from .zero_scales import cleared_of_nan
 
 
 class Fp8Layout(Layout):
@@ -29,6 +30,7 @@ class Fp8Layout(Layout):
         layout = FP8_LAYOUTS[stored] if stored in FP8_DTYPES else cls
         codes = as_bytes(tensors, "weight", layout.dtype)
         scale = broadcast_scale(tensors, codes)
+        codes = cleared_of_nan(codes, scale.reshape(-1, 1))
         return PackedWeight(layout, tuple(codes.shape), {"weight": codes, "weight_scale": scale})
 
     @classmethod

@@ -31,6 +31,7 @@ from .checks import (
 from .codebook import fit_groups, levels_on
 from .int8 import IntegerLayout
 from .nvfp4 import E4M3_NAN
+from .zero_scales import cleared_of_nan
 
 _GROUP = 16
 # A row's largest group scale brings its largest level to 127: some 18 for uniform 4-bit levels, and some 130
@@ -61,12 +62,11 @@ class GroupedInt8Layout(IntegerLayout):
             raise LayoutError(
                 f"rows of {row_bytes} bytes are not whole groups of {group} {cls.bits}-bit codes"
             )
+        row_scales = row_scale(tensors, "weight_s_channel", codes)
         canonical = {
             "weight": codes,
-            "weight_s_rel": reshaped(
-                _group_scales(tensors), "weight_s_rel", (*experts, rows, columns // group)
-            ),
-            "weight_s_channel": row_scale(tensors, "weight_s_channel", codes),
+            "weight_s_rel": _group_scales(tensors, row_scales, columns // group),
+            "weight_s_channel": row_scales,
         }
         if "weight_codebook" in tensors:
             levels = finite_floats(tensors, "weight_codebook")
@@ -189,10 +189,12 @@ class W6A8Layout(GroupedInt8Layout):
     optional = ("weight_correction",)
 
 
-def _group_scales(tensors: Tensors) -> Tensor:
+def _group_scales(tensors: Tensors, row_scales: Tensor, groups: int) -> Tensor:
+    shape = (*row_scales.shape, groups)
     if tensors["weight_s_rel"].element_size() > 1:
-        return bulk_floats(tensors, "weight_s_rel").float()
-    scales = as_bytes(tensors, "weight_s_rel", torch.float8_e4m3fn)
+        return reshaped(bulk_floats(tensors, "weight_s_rel").float(), "weight_s_rel", shape)
+    scales = reshaped(as_bytes(tensors, "weight_s_rel", torch.float8_e4m3fn), "weight_s_rel", shape)
+    scales = cleared_of_nan(scales, row_scales.reshape(-1, 1))
     require_codes_below(scales, E4M3_NAN, "weight_s_rel")
     return scales
 

@@ -14,6 +14,7 @@ from ..packed import Layout, Options, PackedWeight, Tensors
 from ..rounding import Scale, cast_to_fp8, divide, divide_blocks
 from ..swizzle import TILE_ROWS, pad_to, round_up, swizzle, unswizzle
 from .checks import packed_matrix, require_codes_below, swizzled_scales, wrong_tensor
+from .zero_scales import cleared_of_nan
 
 BLOCK = 32
 E8M0_NAN = 0xFF
@@ -53,6 +54,9 @@ class Mxfp8Layout(Layout):
             raise wrong_tensor("weight_scale", scales, "one-byte exponents")
         scales = swizzled_scales(scales.view(torch.uint8), codes, columns // BLOCK)
         require_codes_below(scales, E8M0_NAN, "weight_scale")
+        if not scales.numpy().min():
+            by_rows = [unswizzle(own, rows, columns // BLOCK) for own in scales.view(-1, *scales.shape[-2:])]
+            codes = cleared_of_nan(codes, torch.cat(by_rows), BLOCK)
         padded = pad_to(codes.view(torch.uint8), round_up(rows, BLOCK), columns).view(codes.dtype)
         return PackedWeight(cls, tuple(codes.shape), {"weight": padded, "weight_scale": scales})
 

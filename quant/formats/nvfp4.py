@@ -14,6 +14,7 @@ from ..packed import Layout, Options, PackedWeight, Shape, Tensors
 from ..rounding import Scale, cast_to_fp8, choose_scale, divide, divide_blocks, round_to_minifloat
 from ..swizzle import TILE_ROWS, pad_to, round_up, swizzle, unswizzle
 from .checks import as_bytes, packed_matrix, require_codes_below, swizzled_scales, tensor_scale, wrong_tensor
+from .zero_scales import cleared_of_nan
 
 BLOCK = 16
 E2M1_MAX = 6.0
@@ -61,11 +62,13 @@ class Nvfp4Layout(Layout):
         scales = swizzled_scales(
             as_bytes(tensors, "weight_scale", torch.float8_e4m3fn), codes, columns // BLOCK
         )
+        outer = tensor_scale(tensors, "weight_scale_2", codes)
+        scales = cleared_of_nan(scales, outer.reshape(-1, 1))
         require_codes_below(scales, E4M3_NAN, "weight_scale")
         canonical = {
             "weight": pad_to(codes, round_up(rows, BLOCK), columns // 2),
             "weight_scale": scales,
-            "weight_scale_2": tensor_scale(tensors, "weight_scale_2", codes),
+            "weight_scale_2": outer,
         }
         return PackedWeight(cls, (*experts, rows, columns), canonical)
 

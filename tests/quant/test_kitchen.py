@@ -63,6 +63,13 @@ def test_kitchens_files_decode_to_kitchens_values(case, trained, write, marker):
     torch.testing.assert_close(weight.dequantize(F32), expected, rtol=0, atol=tolerance)
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_kitchens_layer_of_zeros_is_zero(case, write, marker):
+    tensors, _ = quantized_by_kitchen(case, torch.zeros(128, 256, dtype=torch.bfloat16))
+    path = write({**tensors, "a.comfy_quant": marker(CASES[case][1])})
+    assert quant.open_checkpoint(path).entries["a.weight"].dequantize(F32).abs().max() < 1e-6
+
+
 @pytest.mark.parametrize("dtype", [F32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("format", quant.WRITABLE_FORMATS)
 def test_our_quantizers_are_as_accurate_as_kitchens(format, dtype, trained):
