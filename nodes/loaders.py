@@ -13,6 +13,7 @@ from .. import quant
 from ..runtime.quantizing import QUANTIZE_CHOICES
 from ..workflows import NO_FILE
 from . import read_ahead
+from .fingerprints import fingerprint, watched_path
 from .host import devices, folders, loading
 from .host.options import ATTENTION_MODES, LoadOptions
 from .titles import note_part
@@ -149,13 +150,14 @@ class LoadQuantizedModel(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, unet_name: str | None = None, **_: Any) -> Any:
-        return folders.file_identity("diffusion_models", unet_name or "")
+        return fingerprint("diffusion_models", unet_name)
 
     @classmethod
     def execute(cls, unet_name: str, weight_dtype: str = "default", **options: str) -> io.NodeOutput:
-        path = folders.model_path("diffusion_models", unet_name)
+        path = watched_path("diffusion_models", unet_name)
+        chosen = _with_weight_dtype(LoadOptions(**options), weight_dtype, path)
         with read_ahead.loading():
-            model = loading.load_model(path, _with_weight_dtype(LoadOptions(**options), weight_dtype, path))
+            model = loading.load_model(path, chosen, weight_dtype != "default")
         note_part(model)
         return io.NodeOutput(model)
 
@@ -201,18 +203,18 @@ class LoadQuantizedCLIP(io.ComfyNode):
         )
 
     @staticmethod
-    def _names(inputs: dict[str, Any]) -> list[str]:
+    def _names(inputs: dict[str, Any]) -> list[Any]:
         return [
-            name for key in ("clip_name", *_MORE_ENCODERS) if (name := inputs.get(key)) not in (None, NO_FILE)
+            name for key in ("clip_name", *_MORE_ENCODERS) if (name := inputs.get(key, NO_FILE)) != NO_FILE
         ]
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> Any:
-        return [folders.file_identity("text_encoders", name) for name in cls._names(inputs)]
+        return [fingerprint("text_encoders", name) for name in cls._names(inputs)]
 
     @classmethod
     def execute(cls, type: str, device: str = "default", **inputs: str) -> io.NodeOutput:
-        paths = [folders.model_path("text_encoders", name) for name in cls._names(inputs)]
+        paths = [watched_path("text_encoders", name) for name in cls._names(inputs) if name is not None]
         options = {key: value for key, value in inputs.items() if not key.startswith("clip_name")}
         return _load_clip(paths, type, device, options)
 
@@ -249,17 +251,13 @@ class LoadQuantizedLTXEncoder(io.ComfyNode):
     def fingerprint_inputs(
         cls, text_encoder: str | None = None, ckpt_name: str | None = None, **_: Any
     ) -> Any:
-        names = {"text_encoders": text_encoder, "checkpoints": ckpt_name}
-        return [folders.file_identity(folder, name or "") for folder, name in names.items()]
+        return [fingerprint("text_encoders", text_encoder), fingerprint("checkpoints", ckpt_name)]
 
     @classmethod
     def execute(
         cls, text_encoder: str, ckpt_name: str, device: str = "default", **options: str
     ) -> io.NodeOutput:
-        paths = [
-            folders.model_path("text_encoders", text_encoder),
-            folders.model_path("checkpoints", ckpt_name),
-        ]
+        paths = [watched_path("text_encoders", text_encoder), watched_path("checkpoints", ckpt_name)]
         return _load_clip(paths, "ltxv", device, options)
 
 
@@ -294,11 +292,11 @@ class LoadQuantizedCheckpoint(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, ckpt_name: str | None = None, **_: Any) -> Any:
-        return folders.file_identity("checkpoints", ckpt_name or "")
+        return fingerprint("checkpoints", ckpt_name)
 
     @classmethod
     def execute(cls, ckpt_name: str, **options: str) -> io.NodeOutput:
-        path = folders.model_path("checkpoints", ckpt_name)
+        path = watched_path("checkpoints", ckpt_name)
         with read_ahead.loading():
             model, clip, vae = loading.load_checkpoint(path, LoadOptions(**options))
         note_part(model)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ... import quant
 from ...runtime import LazyWeight, PagedLayer, PagedModel
 from ...runtime.quantizing import mark_roundable_floats, quantize_layers
-from . import refusals
+from . import compute_type, refusals
 from .attention.policy import Attention
 from .completeness import Audit
 from .layers import Paged
@@ -53,6 +53,8 @@ def page(patcher: Any, files: Sequence[quant.Checkpoint], options: LoadOptions) 
         name, layers, device, dtype, matmul=matmul, kernels=options.kernels, surroundings=HostSurroundings()
     )
     unpaged_bytes = comfy.model_management.module_size(model)  # before the paged layers join the state dict
+    if not patcher.is_clip:
+        compute_type.show_in_linears(model, loaded.values())
     for module in loaded.values():
         module.publish(paged)
     if not patcher.is_clip:

@@ -19,7 +19,7 @@ from ...quant.files.checkpoint import collector_paused
 from ...quant.files.encoders import with_host_names
 from ...quant.files.kinds import has_diffusers_names
 from ...runtime import LazyWeight
-from . import encoders, folders, probe, refusals
+from . import compute_type, encoders, folders, probe, refusals
 from .completeness import Audit, is_paged_layer
 from .export import make_savable
 from .options import LoadOptions
@@ -44,17 +44,19 @@ def clip_types() -> list[str]:
 
 
 @collector_paused()
-def load_model(path: Path, options: LoadOptions, **_: Any) -> Any:
+def load_model(path: Path, options: LoadOptions, in_fp8: bool = False, **_: Any) -> Any:
+    """`in_fp8` says that the node's weight_dtype is set, which in stock outranks the command line."""
     file = quant.open_checkpoint(path)
     paging = _can_page(file.name, comfy.model_management.get_torch_device(), options)
+    signs = compute_type.signs(file, paging and (in_fp8 or options.quantize != "none"))
     patcher = _build(
         [file],
         "diffusion model",
         lambda: comfy.sd.load_diffusion_model_state_dict(
-            _state_dict(file, paging), metadata=file.metadata, **_arguments(paging, "model_options")
+            signs | _state_dict(file, paging), metadata=file.metadata, **_arguments(paging, "model_options")
         ),
     )
-    return _finish(patcher, [file], options, paging, (load_model, (path, options)))
+    return _finish(patcher, [file], options, paging, (load_model, (path, options, in_fp8)))
 
 
 @collector_paused()
@@ -86,7 +88,8 @@ def load_checkpoint(path: Path, options: LoadOptions, **_: Any) -> tuple[Any, An
     paging = _can_page(file.name, comfy.model_management.get_torch_device(), options)
 
     def build() -> Any:
-        state = _state_dict(file, paging, _PAGED_PARTS)
+        signs = compute_type.signs(file, paging and options.quantize != "none")
+        state = signs | _state_dict(file, paging, _PAGED_PARTS)
         if comfy.model_detection.model_config_from_unet(
             state, comfy.model_detection.unet_prefix_from_state_dict(state), metadata=file.metadata
         ):
