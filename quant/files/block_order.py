@@ -161,5 +161,8 @@ def _is_low_nibble_first(
         cause = "its scales are not swizzled, so it was not written for ComfyUI"
     else:
         cause = "no marker or header says which program wrote it"
-        fix = f"If it is a ModelOpt export, keep its {_SIDECARS[0]} or {_SIDECARS[1]} beside it."
+        fix = (
+            f"If it is a ModelOpt export, keep its {_SIDECARS[0]} or {_SIDECARS[1]} beside it. Otherwise "
+            "use another release: the stock loader cannot read this one either."
+        )
     raise UnsupportedFile(file.path, f"the nibble order of nvfp4 is in doubt: {cause}", fix, layers[0].name)

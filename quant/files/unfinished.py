@@ -13,17 +13,16 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from ..errors import CheckpointError
-from ..packed import MARKER
+from ..packed import MARKER, Shape
 from .mapped import DOWNLOAD_AGAIN, MappedFile
 
-if TYPE_CHECKING:
-    from .safetensors import Span
+# A tensor's start and stop, counted from the end of the header, its type and its shape.
+Span = tuple[int, int, torch.dtype, Shape]
 
 # Each probe is a seek on a hard disk, so their number does not grow with the file.
 _PROBES = 512
@@ -41,7 +40,9 @@ _MOST_ZERO_KINDS = 3
 def check_finished(file: MappedFile, spans: Mapping[str, Span], data_start: int) -> None:
     """Looks at evenly spread pages, at the end, and wherever the file system has a hole."""
     placed = sorted(
-        (data_start + at.start, data_start + at.stop, key) for key, at in spans.items() if at.stop > at.start
+        (data_start + start, data_start + stop, key)
+        for key, (start, stop, *_) in spans.items()
+        if stop > start
     )
     if not placed or placed[-1][1] - placed[0][0] < _PAGE:
         return
@@ -111,8 +112,8 @@ class _Data:
         start, stop, key = self._tensor_at(edge)
         if not self._is_matrix(key):
             return False
-        shape, itemsize = self._spans[key].shape, self._spans[key].dtype.itemsize
-        sizes = (math.prod(shape[dim:]) * itemsize for dim in reversed(range(len(shape))))
+        _, _, dtype, shape = self._spans[key]
+        sizes = (math.prod(shape[dim:]) * dtype.itemsize for dim in reversed(range(len(shape))))
         row = next((size for size in sizes if size >= _SHORTEST_ROW), stop - start)
         column = (edge - start) % row
         kept = column if direction > 0 else row - column
@@ -150,7 +151,7 @@ class _Data:
 
     def _is_matrix(self, key: str) -> bool:
         """Block scales are left out, since they lie in tiles and not in rows."""
-        return key.endswith("weight") and len(self._spans[key].shape) > 1
+        return key.endswith("weight") and len(self._spans[key][-1]) > 1
 
 
 def _is_dense(data: np.ndarray) -> bool:
