@@ -275,9 +275,10 @@ class Locker:
             self._backend.unlock(view.address + start)
             view.edge_pages -= edges
             self._in_files.remove(extent)
+            extent.is_locked_in_file = False
 
         self._in_files.add(extent)
-        extent.was_cached = True
+        extent.was_cached = extent.is_locked_in_file = True
         self._note_locked(extent, view.address + extent.file_offset, undo)
 
     def _copy_all(self, extents: Sequence[Extent]) -> None:

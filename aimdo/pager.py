@@ -129,6 +129,11 @@ class Pager:
         """Between steps: gives the locked RAM back, until the next step."""
         self._arbiter.release(self._tenant)
 
+    def retire(self) -> None:
+        """As `unlock_sources`, for a pager that is not expected to work again soon."""
+        self._arbiter.stop_expecting(self._tenant)
+        self.unlock_sources()
+
     def take_turn(self, prompt: Hashable = None) -> None:
         """The coming steps are this pager's. Where RAM is short, the others' goes to it.
 

@@ -261,7 +261,10 @@ class Prefetcher:
             source, uncached = extent.locked_address if from_locked else 0, 0
             blocking = meter.timing and not (source and backend.asynchronous)
             since = meter.stamp(backend.current_stream()) if blocking else 0
-            if source:
+            if source and extent.is_locked_in_file and not backend.asynchronous:
+                # The processor would touch the locked mapping, which a shortened file takes with it.
+                extent.read(address + offset, 0, extent.size)
+            elif source:
                 backend.copy_to_device(address + offset, source, extent.size, backend.copy_stream)
             else:
                 uncached = self._reader.copy(address + offset, extent)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import tempfile
 import threading
 from pathlib import Path
 from typing import NamedTuple
@@ -93,6 +94,8 @@ class LockBudget:
         self.used = 0
         #: The part of it that is copies, and so already missing from the available RAM.
         self.copied = 0
+        #: The bytes of merged weights in RAM, of all models. They too are missing from the available RAM.
+        self.merged = 0
 
     def limit(self) -> int:
         """0 forbids pinned memory altogether."""
@@ -115,6 +118,10 @@ class LockBudget:
 
     def make_room(self, size: int) -> None:
         """Asks the application for its idle pins, so that `size` bytes in all can be locked."""
+
+    def scratch_folder(self) -> Path:
+        """Where weights go that have no file and no room in RAM."""
+        return Path(tempfile.gettempdir())
 
     def measure(self) -> Room:
         # Locked pages of a file still count as page cache, and so as available.
@@ -141,6 +148,10 @@ class LockBudget:
     def note_copied(self, size: int) -> None:
         with self._guard:
             self.copied += size
+
+    def note_merged(self, size: int) -> None:
+        with self._guard:
+            self.merged += size
 
 
 DEFAULT_LOCK_BUDGET = LockBudget()

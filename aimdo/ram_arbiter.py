@@ -133,6 +133,11 @@ class RamArbiter:
                     each.working = False
                     each.locker.release()
 
+    def stop_expecting(self, tenant: RamTenant) -> None:
+        """Nothing is read ahead for the tenant, and it comes last, until it works again."""
+        with self._guard:
+            tenant.visit = Visit(0, 0)
+
     def relieve(self) -> None:
         """Gives RAM back if the machine or the application has run short since it was locked."""
         with self._guard:

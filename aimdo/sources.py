@@ -32,6 +32,8 @@ class Extent:
         self.tier = Tier.CACHED
         #: Where the same bytes lie pinned, or 0.
         self.locked_address = 0
+        #: Whether that address lies in a mapping of the file.
+        self.is_locked_in_file = False
         #: Whether the system's cache had the bytes when we last read them or looked.
         self.was_cached = False
 

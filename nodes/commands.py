@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from .. import runtime
+from ..runtime import merged_store
 from .host import safe_point, stock_pager
 from .host.web_server import has_prompts
 
@@ -58,6 +60,7 @@ def unlock_all_ram() -> None:
 
     if ids:
         safe_point.submit(run)
+    safe_point.after_the_prompts(functools.partial(merged_store.drop_all, merged_store.now()))
 
 
 def last(model_id: int) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from .. import aimdo
+from ..quant.files.mapped import FileView
 from .layer import PagedLayer
 
 
@@ -20,7 +21,8 @@ class Constants:
         joined = bytearray()
         for layer in layers:
             for name, tensor in layer.small_tensors().items():
-                place, dense = slice(len(joined), len(joined) + tensor.nbytes), tensor.cpu().contiguous()
+                values = tensor.read() if isinstance(tensor, FileView) else tensor
+                place, dense = slice(len(joined), len(joined) + tensor.nbytes), values.cpu().contiguous()
                 self._places.append((layer, name, place, tensor.dtype, tensor.shape))
                 joined += ctypes.string_at(dense.data_ptr(), dense.nbytes)
                 joined += bytes(-len(joined) % aimdo.ALIGNMENT)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..quant import PackedWeight
-from .writes import Guarded, Loader, Origin, Window, written_by
+from . import lending
+from .writes import Guarded, Loader, Origin, Window, guarded_targets
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 
@@ -26,8 +27,6 @@ class LazyWeight(Guarded):
     #: Set where the values are exactly one packed weight's, so that a layer can adopt its bytes.
     packed: PackedWeight | None
     writes_are_ignored = False
-    #: Whether the result of `to` is always the caller's own.
-    gives_copies = False
     #: What `to` returned last.
     _moved: ClassVar[list[weakref.ref[Tensor]]] = []
 
@@ -40,9 +39,7 @@ class LazyWeight(Guarded):
         load: Loader,
         packed: PackedWeight | None = None,
     ) -> LazyWeight:
-        # A normal tensor serves inside and outside inference mode; an inference tensor does not.
-        with torch.inference_mode(False):
-            lazy: LazyWeight = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=device)
+        lazy = lending.lender(cls, shape, dtype, device)
         lazy.load, lazy.packed = load, packed
         return lazy
 
@@ -116,6 +113,10 @@ class LazyWeight(Guarded):
     def data_ptr(self) -> int:
         raise RuntimeError("A paged weight has no address until it is decoded: use `weight.contiguous()`.")
 
+    def untyped_storage(self) -> Any:
+        """Savers and the host only look at it. Torch refuses to lay a tensor over one on `meta`."""
+        return torch.UntypedStorage(self.nbytes, device="meta")
+
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self.values_now().__dlpack__(*args, **kwargs)
 
@@ -136,7 +137,7 @@ class LazyWeight(Guarded):
             alias = cls(own.shape, own.dtype, own.device, own.load, own.packed)
             alias.source, alias.refusal, alias.gives_copies = own.source, own.refusal, own.gives_copies
             return alias
-        if cls.writes_are_ignored and (targets := written_by(func, args, kwargs)):
+        if cls.writes_are_ignored and (targets := guarded_targets(func, args, kwargs)):
             return targets[0]
         return super().__torch_dispatch__(func, types, args, kwargs)
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from .. import aimdo, quant
+from ..quant.files.mapped import FileView
 from .layer import PagedLayer
 from .layer_state import Role
 from .lazy import decode_from_ram
@@ -140,7 +141,8 @@ def page_module(
 
 
 def _layer(path: str, child: nn.Module, weight: Any, bias: Any) -> PagedLayer:
-    packed = weight if isinstance(weight, quant.PackedWeight) else quant.PackedWeight.plain(weight)
+    file = weight.file if isinstance(weight, FileView) else None
+    packed = weight if isinstance(weight, quant.PackedWeight) else quant.PackedWeight.plain(weight, file)
     if any(tensor is not None and tensor.is_meta for tensor in (*packed.tensors.values(), bias)):
         raise ValueError(f"Layer {path} has no values: it is on the meta device, and `weights` lacks it.")
     packed = packed.with_tensors({key: tensor.cpu() for key, tensor in packed.tensors.items()})

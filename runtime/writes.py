@@ -10,11 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
+
+from ..quant.files.mapped import FileView, written_by
+from . import lending
 
 Loader = Callable[[torch.device, torch.dtype], Tensor]
 _CPU = torch.device("cpu")
 _DATA: Any = vars(torch._C.TensorBase)["data"]
+_SET = torch.ops.aten.set_.source_Tensor
 
 
 @dataclass(eq=False)
@@ -47,6 +51,8 @@ class Guarded(Tensor):
 
     source: Origin | None = None
     refusal: str | None = None
+    #: Whether whoever asks for the values on their own device gets a copy there.
+    gives_copies = False
 
     def values_now(self) -> Tensor:
         """A plain tensor, only to be read."""
@@ -90,18 +96,34 @@ class Guarded(Tensor):
     def take_layout(self, other: Tensor) -> None:
         _DATA.__set__(self, other)
 
+    def shared_values(self) -> Tensor:
+        """Memory for another tensor to take. Nothing tells of a write to that, so this counts as one.
+
+        It lies in RAM, as a stock weight does. A weight that cannot be written gives a copy.
+        """
+        if self.source is None:
+            return self.values_now().to(self.device if self.gives_copies else _CPU, copy=True)
+        with torch.inference_mode(False):
+            self.source.private = self.source.own().to(_CPU, self.whole()[1])
+        return self.part_of(self.source.private)
+
+    def lend_to(self, target: Tensor) -> None:
+        """Just before `target.data = self`, which takes whatever memory this has by then."""
+        values = self.shared_values()
+        # An inference tensor has no version counter, and would fail if it were made a normal one.
+        with torch.inference_mode(target.is_inference()):
+            self.take_layout(_lay_over(torch.empty(0, dtype=values.dtype, device=values.device), values))
+
     def numpy(self, *, force: bool = False) -> Any:
         """Nothing tells of a write to an array, so asking for one counts as a write."""
         if self.source is None:
             array = self.values_now().to(_CPU, copy=True).numpy()
             array.flags.writeable = False
             return array
-        device, dtype = self.whole()
-        if device != _CPU:
+        if self.whole()[0] != _CPU:
             return self.values_now().numpy(force=force)  # torch's refusal, or the copy that was asked for
         torch.empty(0, dtype=self.dtype).numpy()  # a type that numpy lacks is refused before any copy
-        self.source.private = self.source.own().to(device, dtype)
-        return self.part_of(self.source.private).numpy()
+        return self.shared_values().numpy()
 
     def tolist(self) -> Any:
         return self.values_now().tolist()
@@ -111,7 +133,11 @@ class Guarded(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if targets := written_by(func, args, kwargs):
+        if func is lending.CHECK:
+            return lending.before_assignment(*args)
+        if func is _SET:
+            return _set(*args)
+        if targets := guarded_targets(func, args, kwargs):
             return _write(func, targets, args, kwargs)
         return _read(func, args, kwargs)
 
@@ -122,13 +148,16 @@ class Window(Guarded):
     _memory: Tensor
     _whole: tuple[torch.device, torch.dtype]
     _path: Callable[[Tensor], Tensor]
+    #: Called when it starts to hold a copy of a file's bytes.
+    on_copy: Callable[[], None] | None = None
 
     @staticmethod
     def __new__(
         cls: type[Window], values: Tensor, source: Origin | None = None, refusal: str | None = None
     ) -> Window:
-        with torch.inference_mode(False):
-            window: Window = Tensor._make_subclass(cls, values)
+        window = lending.lender(cls, (0,), values.dtype, values.device)
+        with torch.inference_mode(False), torch._C._DisableTorchDispatch():
+            _lay_over(window, values)
         window.source, window.refusal = source, refusal
         window._show(values)
         return window
@@ -153,11 +182,25 @@ class Window(Guarded):
     def part_of(self, whole: Tensor) -> Tensor:
         return self._path(whole)
 
+    def lend_to(self, target: Tensor) -> None:
+        super().lend_to(target)
+        self._whole = self.device, self._whole[1]
+        self._memory = self._memory.to(self.device)
+
     def data_ptr(self) -> int:
-        return self.values_now().data_ptr()
+        return self._touchable().data_ptr()
 
     def untyped_storage(self) -> Any:
-        return self.values_now().untyped_storage()
+        return self._touchable().untyped_storage()
+
+    def _touchable(self) -> Tensor:
+        """Whoever has an address reads from it at any later time, when the file may have changed."""
+        if isinstance(self.values_now(), FileView):
+            with torch.inference_mode(False):
+                self._memory = self._memory.read()  # type: ignore[attr-defined]
+            if self.on_copy is not None:
+                self.on_copy()
+        return self._memory
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self.clone().__dlpack__(*args, **kwargs)
@@ -175,15 +218,20 @@ class Window(Guarded):
         return self.clone()
 
 
-def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Guarded]:
-    if not func._schema.is_mutable:
-        return []
-    written = [
-        args[position] if position < len(args) else kwargs.get(argument.name)
-        for position, argument in enumerate(func._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]
-    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Guarded)]
+def guarded_targets(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Guarded]:
+    return [leaf for leaf in written_by(func, args, kwargs) if isinstance(leaf, Guarded)]
+
+
+def _lay_over(tensor: Tensor, values: Tensor) -> Tensor:
+    return tensor.set_(values.untyped_storage(), values.storage_offset(), values.shape, values.stride())
+
+
+def _set(target: Tensor, value: Tensor) -> Tensor:
+    if isinstance(target, Guarded):
+        target.assign(value)
+        return target
+    assert isinstance(value, Guarded)
+    return _lay_over(target, value.shared_values().to(target.device))
 
 
 def _itself(whole: Tensor) -> Tensor:
@@ -219,12 +267,24 @@ def _write(func: Any, targets: list[Guarded], args: Any, kwargs: dict[str, Any])
     return tree_map_only(Tensor, lambda part: originals.get(id(part), part), result)
 
 
+def _is_a_normal_copy(result: Any, values: Tensor) -> bool:
+    is_plain = torch.is_inference_mode_enabled() and type(result) is Tensor
+    return (
+        is_plain
+        and result.layout == torch.strided
+        and result.untyped_storage() is not values.untyped_storage()
+    )
+
+
 def _read(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
     # Torch goes on to tie a view to its base, which is a normal tensor, so the view must be one too.
     with torch.inference_mode(False) if func.is_view else contextlib.nullcontext():
         args, kwargs = tree_map_only(Guarded, lambda own: own.values_now(), (args, kwargs))
         result = func(*args, **kwargs)
+    if func.is_view and _is_a_normal_copy(result, args[0]):
+        # It was no view after all, and as the `.data` of an inference tensor it must be one too.
+        return _lay_over(result.new_empty(0), result)
     if not isinstance(first, Guarded) or (first.source is None and first.refusal is None):
         return result
     memory, rest = args[0].untyped_storage(), args[1:]
@@ -234,7 +294,7 @@ def _read(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def guard(value: Any, pick: Callable[[Any], Tensor]) -> Any:
         # The schema does not tell: `reshape` and `to` return a view at some times and a copy at others.
         if (
-            type(value) is not Tensor
+            type(value) not in (Tensor, FileView)
             or value.layout != torch.strided
             or value.untyped_storage() is not memory
         ):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -47,6 +47,31 @@ class Binding:
         self._computed: dict[str, _Computed] = {}
         self._unpatched: dict[str, dora.Unpatched] = {}
         self._told_of_ram = False
+        #: The prompt that the layers were last bound for.
+        self._prompt: Hashable = None
+
+    @property
+    def has_idle_ram(self) -> bool:
+        """Whether merged weights are in RAM, and the host will load the model again before it uses them."""
+        prompt = self._paged.surroundings.prompt()
+        if self._paged.stepping or (self._bound if prompt is None else prompt == self._prompt):
+            return False
+        weights = (known.patch.weight for known in self._computed.values() if known.way is _Way.MERGED_ONCE)
+        return any(weight is not None and weight.source is None for weight in weights)
+
+    def drop_merges(self) -> None:
+        """Frees the weights that were merged once. Until the next `bind`, their patches run on each call."""
+        names = [name for name, known in self._computed.items() if known.way is _Way.MERGED_ONCE]
+        if not names or self._paged.stepping or not self._paged.paged_layers:
+            return
+        for name in names:
+            del self._computed[name]
+            if name in self._bound:
+                pair = self._bound[name][0]
+                self._modules[name].set_patch(self._patch(name, *pair))
+                self._bound[name] = pair, _Way.ON_EACH_CALL
+        self._paged.follow_sources()  # until then the pager holds them
+        self._paged.pager.retire()  # a new pager would count as a model that was just loaded to be used
 
     def unbind(self) -> None:
         for name in list(self._bound):
@@ -60,6 +85,9 @@ class Binding:
             if weight and (head := _head(self._modules[name], weight, hooks)).patches
         }
         ways = self._choose(heads)
+        self._prompt = self._paged.surroundings.prompt()
+        if _Way.MERGED_ONCE in ways.values():
+            merged_store.note_use(self)
         wanted = {name: (pair, ways.get(name, _Way.ON_EACH_CALL)) for name, pair in merges.items()}
         for name in [name for name in self._bound if name not in wanted]:
             self._clear(name)
@@ -125,12 +153,16 @@ class Binding:
 
     def _compute(self, heads: dict[str, HostMerge], ways: dict[str, _Way]) -> None:
         paged, missing = self._paged, [name for name in heads if name not in self._computed]
-        if not paged.stepping and any(ways[name] is _Way.MERGED_ONCE for name in missing):
-            log.info("PagedQuant: merging patches into %s, in RAM.", paged.name)
-            for name in missing:
-                self._clear(name)
-            paged.follow_sources()
-            paged.unlock_ram()
+        to_merge = [self._layer(name) for name in missing if ways[name] is _Way.MERGED_ONCE]
+        if not paged.stepping:
+            if to_merge:
+                log.info("PagedQuant: merging patches into %s.", paged.name)
+                for name in missing:
+                    self._clear(name)
+                paged.follow_sources()
+                paged.unlock_ram()
+            size = sum(merged.merged_bytes(layer) or 0 for layer in to_merge)
+            merged_store.make_room(paged.surroundings.lock_budget, size, self)
         for name in missing:
             comfy.model_management.throw_exception_if_processing_interrupted()
             patch = paged.with_room(functools.partial(self._head_patch, name, heads[name], ways[name]))

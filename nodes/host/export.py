@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from ... import quant
+from ...quant.files.mapped import FileView
 from ...runtime import LazyWeight
+from ...runtime.scratch import ScratchFile, room_for
 from ...runtime.writes import Window
 from .patches import HostMerge
 
 _DIFFUSION = "diffusion_model."
 _CPU = torch.device("cpu")
-_ONLY_FOR_SAVING = "This tensor lies in the model's file and cannot be changed in place. Clone it first."
+_ONLY_FOR_SAVING = "This tensor is only for saving and cannot be changed in place. Clone it first."
 
 
 def _split(root: torch.nn.Module, key: str) -> tuple[Any, str]:
@@ -66,7 +68,7 @@ def patched_tensor(patcher: Any, key: str) -> Tensor:
     base, patches = base_tensor(patcher, key), patcher.patches.get(key, [])
     wrappers = patcher.weight_wrapper_patches.get(key, [])
     if not patches and not wrappers and not isinstance(base, LazyWeight):
-        return base.clone() if isinstance(base, Window) else base.detach()
+        return base.clone() if isinstance(base, Window | FileView) else base.detach()
 
     merge = HostMerge(key, patches, wrappers, base)
 
@@ -108,6 +110,7 @@ def stock_state_dict(patcher: Any, root: torch.nn.Module, prefix: str) -> dict[s
     patcher.paged.check_files()
     patched = patcher.patches.keys() | patcher.weight_wrapper_patches.keys()
     saved = _attention_choices(patcher.model) if prefix == _DIFFUSION else {}
+    in_files: dict[str, Tensor] = {}
     for key in weight_keys(root):
         module, leaf = _split(root, key)
         value = patched_tensor(patcher, prefix + key)
@@ -126,8 +129,28 @@ def stock_state_dict(patcher: Any, root: torch.nn.Module, prefix: str) -> dict[s
         if changed:
             packed = quant.requantize(packed, value.to(patcher.load_device, torch.float32))
         for name, part in packed.state_dict(key.removesuffix(leaf)).items():
-            saved[name] = part.cpu() if changed else Window(part.cpu(), refusal=_ONLY_FOR_SAVING)
+            if changed:
+                saved[name] = part.cpu()
+            elif packed.source is not None and packed.source.offset_of(part) is not None:
+                saved[name] = in_files[name] = part
+            else:
+                saved[name] = Window(part.cpu(), refusal=_ONLY_FOR_SAVING)
+    saved |= _snapshot(patcher, in_files, spared=sum(tensor.nbytes for tensor in saved.values()))
+    patcher.paged.check_files()
     return saved
+
+
+def _snapshot(patcher: Any, tensors: dict[str, Tensor], spared: int) -> dict[str, Tensor]:
+    """Copies that no change to the model's file can reach.
+
+    The savers take every tensor's address at once, and read from them long after we can check the file. A
+    scratch file keeps the model out of RAM, if the disk also has room for the `spared` bytes of the save.
+    """
+    if size := room_for(*tensors.values()):
+        with contextlib.suppress(OSError):
+            file = ScratchFile(patcher.paged.surroundings.lock_budget.scratch_folder(), size, spared)
+            return {key: Window(file.put(part), refusal=_ONLY_FOR_SAVING) for key, part in tensors.items()}
+    return {key: part.clone() for key, part in tensors.items()}
 
 
 class _EncodersOfOlderHosts(comfy.sd.CLIP):

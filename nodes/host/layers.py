@@ -26,6 +26,8 @@ from .witness import unwatched
 
 log = logging.getLogger("paged_quant")
 
+_OF_CODES = ("comfy_quant", "weight_scale", "scale_weight")
+
 
 @dataclass
 class Adoption:
@@ -59,6 +61,9 @@ class Paged(nn.Module):
     #: The weight, for as long as the pages may serve in its place.
     _view: Tensor | None = None
     _bias_view: Tensor | None = None
+    #: The attributes of those two, which `swap_tensors` exchanges along with their values.
+    _view_state: object = None
+    _bias_state: object = None
     _slots: dict[str, Slot]
     weight_function: list[Any]
     bias_function: list[Any]
@@ -87,18 +92,14 @@ class Paged(nn.Module):
         self,
         state_dict: dict[str, Tensor],
         prefix: str,
-        _metadata: Any,
+        metadata: Any,
         _strict: bool,
         missing: list[str],
         *_: Any,
     ) -> None:
         """Keeps references, and copies nothing. A text encoder is offered each of its files in turn."""
         if self.layer is not None:
-            for key in (prefix + "weight", prefix + "bias"):
-                if key in state_dict:
-                    raise RuntimeError(
-                        f"{key} is paged from its file and cannot be replaced. Use a patch, or `copy_`."
-                    )
+            self._replace_from(state_dict, prefix, bool(metadata.get("assign_to_params_buffers")), missing)
             return
         values = {
             name: state_dict.get(prefix + name) for name, own in self._parameters.items() if own is not None
@@ -106,6 +107,29 @@ class Paged(nn.Module):
         missing += [prefix + name for name, value in values.items() if value is None]
         if values["weight"] is not None:
             self.adoption = Adoption(values["weight"], values.get("bias"), prefix, missing)
+
+    def _replace_from(
+        self, state_dict: dict[str, Tensor], prefix: str, assign: bool, missing: list[str]
+    ) -> None:
+        """Another pack's `load_state_dict`, which is a write like any other."""
+        self._notice_assignments()
+        if prefix + "weight" in state_dict and any(prefix + suffix in state_dict for suffix in _OF_CODES):
+            raise RuntimeError(
+                f"{prefix}weight is paged from its file, and cannot be replaced by quantized codes. "
+                "Load their file with a loader node."
+            )
+        for name, slot in self._slots.items():
+            own, value = slot.shown, state_dict.get(prefix + name)
+            if own is None or (value is not None and slot.is_unchanged_by(value)):
+                continue
+            if value is None:
+                missing.append(prefix + name)
+            elif value.shape != own.shape:
+                raise RuntimeError(f"{prefix}{name} has shape {list(own.shape)}, not {list(value.shape)}.")
+            elif assign:
+                setattr(self, name, nn.Parameter(value, requires_grad=False))
+            else:
+                own.copy_(value.detach())
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """Never packed codes: Control-LoRA and others would cast them by value, without their scales."""
@@ -145,14 +169,14 @@ class Paged(nn.Module):
     def _notice_assignments(self) -> None:
         """Some packs assign to `_parameters`, of which torch tells nobody."""
         for name, slot in self._slots.items():
-            if self._parameters.get(name) is not slot.shown:
+            if not slot.is_shown(self._parameters.get(name)):
                 self._show()
 
     def _show(self) -> None:
         layer, parameters = self._layer(), self._parameters
         for name, slot in self._slots.items():
             value = parameters.get(name)
-            is_new = value is not slot.shown and slot.adopt(value)
+            is_new = not slot.is_shown(value) and slot.adopt(value)
             if (shown := slot.show()) is not value:
                 parameters[name] = shown  # type: ignore[assignment]
             if is_new and slot.is_patched and not slot.is_the_files:
@@ -166,7 +190,13 @@ class Paged(nn.Module):
             log.info("PagedQuant: another pack has changed %s, which now runs unpaged.", layer.name)
             layer.model.forget_graphs()
         # Past nn.Module, which would register two more parameters.
-        vars(self).update(_view=parameters["weight"] if paged else None, _bias_view=parameters.get("bias"))
+        weight, bias = parameters["weight"], parameters.get("bias")
+        vars(self).update(
+            _view=weight if paged else None,
+            _bias_view=bias,
+            _view_state=getattr(weight, "__dict__", None),
+            _bias_state=getattr(bias, "__dict__", None),
+        )
 
     def is_rewritten(self, name: str) -> bool:
         """Whether another pack has written to the weight or the bias, or replaced it."""
@@ -205,8 +235,13 @@ class Paged(nn.Module):
         return self._has_files_values() and not self.weight_function and not self.bias_function
 
     def _has_files_values(self) -> bool:
-        parameters = self._parameters
-        if parameters["weight"] is self._view and parameters.get("bias") is self._bias_view:
+        weight, bias = self._parameters["weight"], self._parameters.get("bias")
+        if (
+            weight is self._view
+            and bias is self._bias_view
+            and weight.__dict__ is self._view_state
+            and (bias is None or bias.__dict__ is self._bias_state)
+        ):
             return True
         self._notice_assignments()
         if self.layer is not None and self.layer.model.capturing:

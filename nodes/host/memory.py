@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from pathlib import Path
 from typing import Any
 
 import comfy.model_management as management
+import folder_paths
 import torch
 from comfy.cli_args import args
 
 from ... import aimdo
-from ...runtime import Surroundings
+from ...runtime import Surroundings, merged_store
 from ...runtime.limits import GIB
 from . import recorder, runs
 
@@ -46,6 +48,10 @@ class _SharedLockBudget(aimdo.LockBudget):
             management.free_pins(size - room.lockable)
         if size > room.pins:
             management.ensure_pin_registerable(size - self.used, evict_active=False)
+
+    def scratch_folder(self) -> Path:
+        """The system's own is often RAM on Linux, and on a small disk on Windows."""
+        return Path(folder_paths.get_temp_directory())
 
     def charge(self, size: int) -> None:
         super().charge(size)
@@ -120,13 +126,19 @@ class PagedEntry(management.LoadedModel):
 
     def model_unload(self, memory_to_free: float | None = None, *args: Any, **kwargs: Any) -> bool:
         patcher = self.model
+        is_for_good = False
         if memory_to_free is not None and memory_to_free < _EVERYTHING:
             freed = patcher.partially_unload(patcher.offload_device, memory_to_free)
             if freed >= memory_to_free or patcher.paged.limits.floor_bytes or patcher.paged.stepping:
                 return False
         elif not management.DISABLE_SMART_MEMORY:  # that asks for everything at each load, and means the card
             aimdo.arbiter_of_ram(HostSurroundings.lock_budget).release()
-        return bool(super().model_unload(None, *args, **kwargs))
+            # A node that unloads models does so in every prompt, and each would have to merge again.
+            is_for_good = runs.prompt_id() is None
+        unloaded = bool(super().model_unload(None, *args, **kwargs))
+        if is_for_good:
+            merged_store.drop_all()
+        return unloaded
 
 
 def has_company(device: torch.device) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -31,6 +32,8 @@ class Slot:
             self.base = _as_parameter(LazyWeight.over(self._file, stored.shape, stored.device))
         #: What the module was last given.
         self.shown: Tensor | None = self.base
+        #: The attributes of `shown`, which `swap_tensors` exchanges along with its values.
+        self._state = getattr(self.shown, "__dict__", None)
         self._entry: Tensor | None = None
 
     @property
@@ -43,6 +46,13 @@ class Slot:
     @property
     def is_patched(self) -> bool:
         return self.shown is not self.base
+
+    def is_shown(self, value: Tensor | None) -> bool:
+        return value is self.shown and getattr(value, "__dict__", None) is self._state
+
+    def is_unchanged_by(self, value: Tensor) -> bool:
+        """Whether `value` is this very parameter, as from the layer's own `state_dict()`."""
+        return value is self.shown or (value is self._entry and self.is_the_files)
 
     def adopt(self, value: Tensor | None) -> bool:
         """Takes an assigned parameter as the base. False for a patched view that is only being put back."""
@@ -57,6 +67,7 @@ class Slot:
         if base is not None and source and source.on_change is self._on_change and base.device != device:
             base = self.base = _as_parameter(LazyWeight.over(source, base.shape, device))
         self.shown = base if base is None else self._patched(base, device)
+        self._state = getattr(self.shown, "__dict__", None)
         return self.shown
 
     def entry(self) -> Tensor | None:
@@ -73,8 +84,19 @@ class Slot:
         moved = isinstance(entry, LazyWeight) and entry.device != base.device
         if entry is None or getattr(entry, "source", None) is not self._file or moved:
             floats = layer.bias if self._name == "bias" else _floats(layer)
-            entry = self._entry = base.detach() if floats is None else Window(floats, self._file)
+            entry = self._entry = base.detach() if floats is None else self._window(floats)
         return entry
+
+    def _window(self, floats: Tensor) -> Window:
+        window, reference = Window(floats, self._file), weakref.ref(self)
+
+        def forget() -> None:
+            """The copy is to go when whoever asked for it is done."""
+            if (slot := reference()) is not None:
+                slot._entry = None
+
+        window.on_copy = forget
+        return window
 
     def _patched(self, base: Tensor, device: torch.device) -> Tensor:
         layer, patch, is_bias = self._layer, self._layer.patch, self._name == "bias"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import uuid
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,12 +43,28 @@ class Paging:
     bound: weakref.ref[Any] | None = None
     binding: Binding = field(init=False)
     host_was_patched: bool = False
+    #: The modules whose weights the host loads, as of the latest load.
+    host_modules: weakref.WeakSet[torch.nn.Module] = field(default_factory=weakref.WeakSet)
+    #: The paths at which one of those has taken a paged layer's place.
+    replaced: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.binding = Binding(self.paged, self.modules)
 
     def owner(self, key: str) -> Paged | None:
-        return self.modules.get(key.rpartition(".")[0])
+        path = key.rpartition(".")[0]
+        return None if path in self.replaced else self.modules.get(path)
+
+    def note_modules(self, model: torch.nn.Module) -> bool:
+        """Says whether another pack has put in a module with weights since the last time."""
+        hosts = {
+            path: module
+            for path, module in model.named_modules()
+            if module._parameters and not isinstance(module, Paged)
+        }
+        has_new = not self.host_modules.issuperset(hosts.values())
+        self.host_modules, self.replaced = weakref.WeakSet(hosts.values()), hosts.keys() & self.modules.keys()
+        return has_new
 
 
 class _WithoutPagedLayers:
@@ -129,19 +146,30 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
         if extra_memory < 0 and has_company(paged.device):
             self._shed(-extra_memory)
 
-        host_is_patched = any(not paging.owner(key) for key in (*self.patches, *self.weight_wrapper_patches))
+        host_is_patched = self._patches_the_host()
         host_is_loaded = self.model.current_weight_patches_uuid is not None
         if host_is_loaded and not host_is_patched and not paging.host_was_patched:
             self.model.current_weight_patches_uuid = self.patches_uuid  # its weights need no reloading
+        if host_is_loaded and paging.replaced and not self._is_bound():
+            self.model.current_weight_patches_uuid = uuid.uuid4()  # or it would restore them to our layers
         paging.host_was_patched = host_is_patched
         budget = _UNLIMITED if paging.unpaged_bytes <= _ALWAYS_RESIDENT else extra_memory
         super().partially_load(device_to, budget, *args, **kwargs)
+        if paging.note_modules(self.model):
+            # The host takes a loaded model as it is, and would leave their weights unpatched and in RAM.
+            self.model.current_weight_patches_uuid = uuid.uuid4()
+            super().partially_load(device_to, budget, *args, **kwargs)
         self._bind()
         paged.prioritize()
 
+    def _patches_the_host(self) -> bool:
+        return any(not self.paging.owner(key) for key in (*self.patches, *self.weight_wrapper_patches))
+
     def load(self, *args: Any, **kwargs: Any) -> None:
         self.paged.forget_graphs()  # the host is about to move its weights
+        self.paging.note_modules(self.model)
         super().load(*args, **kwargs)
+        self.paging.host_was_patched = self._patches_the_host()
         self._bind()
 
     def partially_unload(

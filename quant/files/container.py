@@ -37,7 +37,7 @@ class Container:
 def read_container(path: Path) -> Container:
     shards = indexed_shards(path) if is_index(path) else None
     file = MappedFile(shards[0] if shards else path)
-    is_gguf = file.buffer[:4] == b"GGUF"
+    is_gguf = file.read_bytes(0, 4) == b"GGUF"
     own = None if is_gguf else read_safetensors(file)
     shards = shards or other_shards(path, own[0].keys() if own else ())
     files = tuple(file if shard == file.path else MappedFile(shard) for shard in shards)

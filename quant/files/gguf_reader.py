@@ -27,7 +27,7 @@ class BoundedReader(GGUFReader):
     """
 
     def __init__(self, file: MappedFile) -> None:
-        self._file = file
+        self._file, self._start = file, b""
         self._check_preamble()
         try:
             # Through the descriptor, so that this is the file that was mapped even if its path was reused.
@@ -56,7 +56,7 @@ class BoundedReader(GGUFReader):
 
     def _check_preamble(self) -> None:
         self._require(_PREAMBLE.size)
-        _, version, tensors, fields = _PREAMBLE.unpack_from(self._file.buffer)
+        _, version, tensors, fields = _PREAMBLE.unpack(self._file.read_bytes(0, _PREAMBLE.size))
         if version not in (2, 3):
             problem = f"GGUF version {version} is not supported: the file is damaged, big-endian or too new"
             raise UnsupportedFile(self._file.path, problem, CHECK_THE_COPY)
@@ -74,8 +74,17 @@ class BoundedReader(GGUFReader):
             raise UnsupportedFile(self._file.path, problem, OVER_A_LIMIT)
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-        self._require(int(offset) + int(count) * np.dtype(dtype).itemsize)
-        return super()._get(offset, dtype, count, override_order)
+        end = int(offset) + int(count) * np.dtype(dtype).itemsize
+        self._require(end)
+        if end > vars(self).get("data_offset", end):  # A tensor's bytes, which are never touched here.
+            return super()._get(offset, dtype, count, override_order)
+        return np.frombuffer(self._header(end)[int(offset) : end], dtype)
+
+    def _header(self, end: int) -> bytes:
+        """The start of the file, up to `end` at least. The base class's mapping could vanish."""
+        if end > len(self._start):
+            self._start += self._file.read_bytes(len(self._start), 2 * end)
+        return self._start
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != GGUFValueType.ARRAY:
@@ -85,8 +94,8 @@ class BoundedReader(GGUFReader):
 
     def _read_array(self, offset: int, *, keep: bool) -> tuple[int, list[Any]]:
         """Where the array at `offset` ends, and with `keep` its items."""
-        buffer = self._file.buffer
         self._require(offset + _ARRAY_HEAD.size)
+        buffer = self._header(offset + _ARRAY_HEAD.size)
         kind, count = _ARRAY_HEAD.unpack_from(buffer, offset)
         offset += _ARRAY_HEAD.size
         if kind == GGUFValueType.ARRAY:
@@ -98,10 +107,13 @@ class BoundedReader(GGUFReader):
         strings = []
         for _ in range(count):
             start = offset + _LENGTH.size
+            if start > len(buffer):
+                self._require(start)
+                buffer = self._header(start)
             offset = start + int.from_bytes(buffer[offset:start], "little")
             if offset > self._file.size:
                 break
             if keep:
-                strings.append(buffer[start:offset])
+                strings.append(self._header(offset)[start:offset])
         self._require(offset)
         return offset, strings

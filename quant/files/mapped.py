@@ -1,4 +1,8 @@
-"""A file mapped read-only, whose bytes are handed out as tensors without a copy."""
+"""A file mapped read-only, whose bytes are handed out as tensors without a copy.
+
+Touching a mapped page that was cut off its file ends the process, and `cp` cuts off its target before it
+writes. So the mapping gives each tensor an address, and whoever needs the values reads them from the file.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +16,12 @@ import warnings
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import CheckpointError
 
@@ -23,6 +29,13 @@ DOWNLOAD_AGAIN = "Download it again."
 
 # Larger tensors stay in the file even when misaligned: the pager copies bytes to aligned pages anyway.
 _LARGEST_REALIGNED = 1 << 20
+# Scales, biases and norms are all needed at load, and one read costs less than one for each operation.
+_LARGEST_VECTOR = 256 << 10
+# A longer run of bytes may be a layer's blocks.
+_LARGEST_MARKER = 256
+# Windows lets nobody shorten a mapped file.
+_CAN_VANISH = sys.platform != "win32"
+_aten = torch.ops.aten
 
 
 if sys.platform == "win32":
@@ -50,23 +63,29 @@ else:
 
 
 class MappedFile:
-    """The mapping lives as long as any tensor that points into it. Writing to such a tensor is fatal."""
+    """The mapping lives as long as any tensor that points into it. Such a tensor must not be written."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         try:
             if not stat.S_ISREG(self.path.stat().st_mode):
                 raise CheckpointError(path, "this is not a file", "Name a .safetensors or .gguf file.")
-            self._descriptor = _open(self.path)
-            weakref.finalize(self, os.close, self._descriptor)
-            self._identity = self._identify()
-            self.size = self._identity[0]
-            if not self.size:
-                raise CheckpointError(path, "the file is empty", DOWNLOAD_AGAIN)
-            self.buffer = mmap.mmap(self._descriptor, self.size, access=mmap.ACCESS_READ)
+            self._map(_open(self.path))
         except OSError as error:
             problem = f"the file cannot be opened ({error.strerror})"
             raise CheckpointError(path, problem, "Check its path and its permissions.") from error
+
+    def _map(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
+        self._identity = self._identify()
+        self.size = self._identity[0]
+        if not self.size:
+            raise CheckpointError(self.path, "the file is empty", DOWNLOAD_AGAIN)
+        try:
+            self.buffer = mmap.mmap(descriptor, self.size, access=mmap.ACCESS_READ)
+        except ValueError:  # It is shorter than it was a moment ago.
+            raise self._changed() from None
         with warnings.catch_warnings():
             # torch has no read-only tensors, and says so once in a process.
             warnings.filterwarnings("ignore", "The given buffer is not writable")
@@ -86,8 +105,17 @@ class MappedFile:
         count = math.prod(shape)
         if not count:
             return torch.empty(shape, dtype=dtype)
-        tensor = torch.frombuffer(self.buffer, dtype=dtype, count=count, offset=offset).view(shape)
-        return tensor.clone() if offset % dtype.itemsize and tensor.nbytes <= _LARGEST_REALIGNED else tensor
+        size = count * dtype.itemsize
+        limit = _LARGEST_MARKER if dtype is torch.uint8 else _LARGEST_VECTOR
+        is_vector = count == max(shape, default=1) and size <= limit
+        if is_vector or (offset % dtype.itemsize and size <= _LARGEST_REALIGNED):
+            return self._values(offset, size).view(dtype).view(shape)
+        with torch.inference_mode(False):
+            tensor = self._mapped(offset, dtype, shape)
+            return FileView(tensor, self) if _CAN_VANISH else tensor
+
+    def _mapped(self, offset: int, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+        return torch.frombuffer(self.buffer, dtype=dtype, count=math.prod(shape), offset=offset).view(shape)
 
     def offset_of(self, tensor: Tensor) -> int | None:
         """Where a contiguous view of the mapping starts in the file; None for any other tensor."""
@@ -97,24 +125,34 @@ class MappedFile:
         return offset if 0 <= offset <= self.size - tensor.nbytes else None
 
     def read(self, tensor: Tensor) -> Tensor:
-        """A view's values, safe to touch: if the file is shortened, its mapping ends the process.
-
-        Any other tensor comes back as it is, and so does a view on Windows, which shortens no mapped file.
-        """
-        offset = self.offset_of(tensor)
-        if offset is None or not tensor.nbytes or sys.platform == "win32":
+        """A view's values, in RAM. Any other tensor comes back as it is, and so does a view on Windows."""
+        if not isinstance(tensor, FileView) or tensor.file is not self:
             return tensor
-        copy, done = np.empty(tensor.nbytes, dtype=np.uint8), 0
-        while done < len(copy):
+        return tensor.read()
+
+    def read_bytes(self, start: int, stop: int) -> bytes:
+        """As in a slice, those past the end are left out."""
+        return self._values(start, max(0, min(stop, self.size) - start)).numpy().tobytes()
+
+    def _values(self, offset: int, size: int) -> Tensor:
+        values = np.empty(size, dtype=np.uint8)
+        self._fill(values.data, offset)
+        self.check_unchanged()
+        return torch.from_numpy(values)
+
+    def _fill(self, target: memoryview, offset: int) -> None:
+        if sys.platform == "win32":
+            target[:] = memoryview(self.buffer)[offset : offset + len(target)]
+            return
+        while target:
             try:
-                count = os.preadv(self._descriptor, [copy[done:].data], offset + done)
+                count = os.preadv(self._descriptor, [target], offset)
             except OSError as error:
                 problem = f"the file cannot be read ({error.strerror})"
                 raise CheckpointError(self.path, problem, "Check its disk, and try again.") from error
             if not count:
                 raise self._changed()
-            done += count
-        return torch.from_numpy(copy).view(tensor.dtype).view(tensor.shape)
+            target, offset = target[count:], offset + count
 
     def release(self, tensor: Tensor) -> None:
         """Lets the pages under a view leave this process's resident set. They stay in the OS's cache."""
@@ -138,3 +176,101 @@ class MappedFile:
     def _identify(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)
         return status.st_size, status.st_mtime_ns
+
+
+class FileView(Tensor):
+    """Lies in a mapping that it never touches. Its views are of its kind, and other operations get a copy."""
+
+    file: MappedFile
+
+    @staticmethod
+    def __new__(cls: type[FileView], mapped: Tensor, file: MappedFile) -> FileView:
+        view: FileView = Tensor._make_subclass(cls, mapped)
+        view.file = file
+        return view
+
+    def read(self) -> Tensor:
+        """The values, as a plain tensor. Raises `CheckpointError` if the file has changed."""
+        if (offset := self._offset()) is None:
+            with torch._C._DisableTorchDispatch():
+                return self.detach()
+        count = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.stride(), strict=True))
+        values = self.file._values(offset, count * self.itemsize).view(self.dtype)
+        return values.as_strided(self.shape, self.stride())
+
+    def _offset(self) -> int | None:
+        """None if it is empty, or if `Module.to` has given it other memory."""
+        offset = self.data_ptr() - self.file.address
+        return offset if self.is_cpu and self.numel() and 0 <= offset < self.file.size else None
+
+    def _rows(self, offset: int, index: Tensor) -> Tensor:
+        """A prompt needs few of an embedding's rows."""
+        rows, size = index.tolist(), self.nbytes // len(self)
+        if min(rows) < 0 or max(rows) >= len(self):
+            raise IndexError("index out of range in self")
+        values = np.empty((len(rows), size), dtype=np.uint8)
+        for row, target in zip(rows, values, strict=True):
+            self.file._fill(target.data, offset + row * size)
+        self.file.check_unchanged()
+        return torch.from_numpy(values).view(self.dtype).view(len(rows), *self.shape[1:])
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.read().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.read().tolist()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.read().__dlpack__(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.read().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.read())
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, first = kwargs or {}, args[0] if args else None
+        if isinstance(first, FileView) and (offset := first._offset()) is not None:
+            if func.is_view:
+                return first._view_by(func, args, kwargs)
+            if first.is_contiguous():
+                if func is _aten.clone.default and not kwargs:
+                    return first.read()
+                if func is _aten.index_select.default and args[1] == 0 and args[2].ndim and len(args[2]):
+                    return first._rows(offset, args[2])
+        for target in written_by(func, args, kwargs):
+            if isinstance(target, FileView) and target._offset() is not None:
+                raise RuntimeError(f"This tensor lies in {target.file.path.name}. Clone it to change it.")
+        args, kwargs = tree_map_only(FileView, FileView.read, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _view_by(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        # `reshape` and `to` count as views, but may copy. The operations that they are made of do not.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        # Torch goes on to tie a view to its base, which is a normal tensor, so the view must be one too.
+        with torch.inference_mode(False):
+            with torch._C._DisableTorchDispatch():
+                result = func(*args, **kwargs)
+            if isinstance(result, Tensor):
+                return FileView(result, self.file)
+            return [FileView(part, self.file) for part in result]
+
+
+def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors that one of torch's operations is about to change."""
+    if not func._schema.is_mutable:
+        return []
+    written = [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(func._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    return list(tree_leaves(written))

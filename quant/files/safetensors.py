@@ -136,7 +136,7 @@ def is_shape(value: Any) -> bool:
 
 
 def _read_header(file: MappedFile) -> tuple[dict[str, Any], int]:
-    start = file.buffer[:64]
+    start = file.read_bytes(0, 64)
     length = int.from_bytes(start[:_LENGTH_BYTES], "little")
     # Text never has zero bytes where a length has them, and a pickle's ninth byte is not a brace.
     if any(start[5:_LENGTH_BYTES]) or not start[_LENGTH_BYTES:].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(
@@ -150,7 +150,7 @@ def _read_header(file: MappedFile) -> tuple[dict[str, Any], int]:
     if data_start > file.size:
         raise cut_off(file, data_start)
     try:
-        return parse_json(file.buffer[_LENGTH_BYTES:data_start]), data_start
+        return parse_json(file.read_bytes(_LENGTH_BYTES, data_start)), data_start
     except ValueError as error:
         raise CheckpointError(file.path, f"the header cannot be read: {error}", DOWNLOAD_AGAIN) from None
 

@@ -168,6 +168,18 @@ def test_what_a_step_once_read_is_read_ahead_again_since_the_system_may_have_dro
         assert len(reads) == BLOCKS
 
 
+@pytest.mark.parametrize("retires", [False, True])
+def test_a_new_pager_is_read_ahead_unless_it_has_retired(build, page, locking, unseen_cache, retires):
+    budget = aimdo.LockBudget(0)
+    with build(budget, "first") as first, build(budget, "second") as second:
+        if retires:
+            second.pager.retire()
+        work(first, 0, second)
+        assert sum(extent.was_cached for extent in extents(second)) == (0 if retires else BLOCKS)
+        work(second, 0, first)
+        assert tiers(second) == (0, BLOCKS, 0)
+
+
 def test_a_cache_that_cannot_be_seen_is_not_believed_to_hold_more_than_the_ram(
     build, page, unseen_cache, monkeypatch
 ):

@@ -31,7 +31,10 @@ def test_a_step_takes_a_fixed_share_from_each_tier(build, page, locking, unseen_
         assert (step.ram_bytes, step.disk_bytes, step.uncached_bytes) == (3 * page, 6 * page, 4 * page)
         assert tiers(model) == (3, 2, 4 + 3), "the resident blocks get no RAM"
         assert model.pager.meter.disk.bytes_per_second > 0
-    assert reads and threading.current_thread().name not in {thread for thread, _ in reads}
+        # The processor reads what is locked in the file, where a card would copy it.
+        locked = {extent.file_offset for extent in extents(model) if extent.is_locked_in_file}
+    own = {position for thread, position in reads if thread == threading.current_thread().name}
+    assert reads and own == (set() if model.pager.backend.asynchronous else locked)
 
 
 @pytest.mark.parametrize("lead", [0, 1, 4095])
@@ -146,6 +149,7 @@ def test_a_pager_may_be_collected_in_the_middle_of_one_of_its_reads(build, backe
 def test_a_driver_that_batches_is_flushed_after_each_copy(build, backend, ledger, monkeypatch):
     calls, flush = [], backend.flush
     monkeypatch.setattr(backend, "batches", True)
+    monkeypatch.setattr(backend, "locks_files", False)  # as on Windows, whose driver batches
     monkeypatch.setattr(backend, "flush", lambda stream: calls.append(stream) or flush(stream))
     with build(aimdo.LockBudget(PLENTY)) as model:
         ledger.before = lambda call: call == "copy_to_device" and calls.append("copy")

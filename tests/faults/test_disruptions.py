@@ -79,6 +79,16 @@ class TestAChangedFile:
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows lets nobody change a mapped file")
+def test_a_locked_file_shortened_in_mid_step_is_an_error(rig):
+    module, _ = rig.load(pages=0)
+    rig.check(module)
+    module[0].register_forward_pre_hook(lambda *_: os.truncate(rig.path, 0))
+    with pytest.raises((aimdo.ReadError, quant.CheckpointError), match=rig.path.name):
+        module(rig.x)
+    rig.assert_nothing_is_pinned()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows lets nobody change a mapped file")
 @pytest.mark.parametrize("lock_limit", [0, 1], ids=["unpinned", "read"])
 def test_a_file_shortened_in_mid_step_is_an_error_where_it_is_read_and_not_mapped(rig, lock_limit):
     rig.surroundings.lock_budget = aimdo.LockBudget(lock_limit)

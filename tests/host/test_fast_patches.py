@@ -8,6 +8,7 @@ import pytest
 
 from paged_quant import quant
 from paged_quant.benchmarks.harness import Graph
+from paged_quant.tests.aimdo.turns import until
 from paged_quant.tests.host.support import PICTURE, assert_same_bits, error
 
 pytestmark = pytest.mark.comfy
@@ -39,7 +40,7 @@ def decoded(shared_host):
     return {format: copy_of(format) for format in ("bf16", "int8_convrot", "fp8")}
 
 
-def run(host, name, stack, paged=True, watermark=-1, dtype=None):
+def run(host, name, stack, paged=True, watermark=-1, dtype=None, unload=False):
     graph = Graph()
     model = graph.model(name, paged=paged)
     if not paged and ("oft", 1.0) in stack:  # under dynamic VRAM, stock leaves an OFT out
@@ -54,7 +55,8 @@ def run(host, name, stack, paged=True, watermark=-1, dtype=None):
             model = graph.lora(model, host.adapter(kind, seed), strength)
     positive = graph.add("FluxGuidance", conditioning=graph.conditioning(SIZE), guidance=GUIDANCE)
     model = graph.watermark(model, watermark) if paged else model
-    graph.record(graph.stats(graph.sample(model, SIZE, positive)))
+    latent = graph.sample(model, SIZE, positive)
+    graph.record(graph.stats(graph.add("ProbeUnloadModels", latent=latent) if unload else latent))
     return host.server.run(graph)
 
 
@@ -102,16 +104,28 @@ def merges_done(host):
 def test_a_merge_outlasts_an_unloading_and_a_loras_strength(host):
     name, before = host.copy_of(host.flux_file("fp8")).name, merges_done(host)
     first = run(host, name, [("loha", 1.0), ("lora", 1.0)])
-    weaker = run(host, name, [("loha", 1.0), ("lora", 0.5)])
+    weaker = run(host, name, [("loha", 1.0), ("lora", 0.5)], unload=True)
     assert entry(host, name, weaker)["bytes_loaded"] == entry(host, name, first)["bytes_loaded"]
     assert entry(host, name, first)["merged_bytes"] > entry(host, name, first)["total_bytes"] / 2
-    host.server.post("/free", {"unload_models": True})
-    for _ in range(2):  # the worker may read that request only after a prompt
-        again = run(host, name, [("loha", 1.0), ("lora", 1.0)])
-        assert_same_bits(again.tensor, first.tensor)
+    again = run(host, name, [("loha", 1.0), ("lora", 1.0)])
+    assert_same_bits(again.tensor, first.tensor)
     assert entry(host, name, again)["bytes_loaded"] > entry(host, name, first)["bytes_loaded"]
     assert merges_done(host) == before + 1
     assert entry(host, name, run(host, name, []))["merged_bytes"] == 0
+
+
+@pytest.mark.parametrize("is_listed", [True, False], ids=["loaded", "unloaded"])
+def test_free_gives_a_merges_ram_back_and_the_next_prompt_has_the_same_bits(host, is_listed):
+    def now():
+        return next(model for model in host.server.stats()["models"] if model["name"] == name)
+
+    name, before = host.copy_of(host.flux_file("fp8")).name, merges_done(host)
+    first = run(host, name, STACKS["loha"], unload=not is_listed)
+    host.server.post("/free", {"unload_models": True})
+    until(lambda: now()["layout"] > entry(host, name, first)["layout"])  # its pager has let go of them
+    assert now()["merged_bytes"] == 0
+    assert_same_bits(run(host, name, STACKS["loha"]).tensor, first.tensor)
+    assert merges_done(host) == before + 2
 
 
 @pytest.mark.parametrize("kind", ["dora", "loha", "diff"])

@@ -69,6 +69,23 @@ def test_foreign_kernels_never_get_a_null_pointer(paged):
     assert torch.equal(torch.from_dlpack(weight), weight.to(weight.device))
     with pytest.raises(RuntimeError, match="no address"):
         weight.data_ptr()
+    with pytest.raises(RuntimeError, match="storage"):
+        torch.empty(0, device=weight.device).set_(weight.untyped_storage())
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_tensor_that_takes_the_weight_as_its_data_gets_a_copy(paged, tokens, device, inference):
+    module, _ = paged(blocks=1, quantize="float8_e4m3fn")
+    expected, old = module(tokens), module.blocks[0][1]
+    with torch.inference_mode(inference):
+        new = torch.nn.Linear(512, 1024).requires_grad_(False)
+        new.weight.data, new.bias.data = old.weight.data, old.bias
+        assert new.weight.device == device
+        assert torch.equal(new.weight.cpu(), old.layer.weight.dequantize(torch.bfloat16))
+        new.weight.t().zero_()
+        new.bias.zero_()
+    old.layer.model.release()
+    assert torch.equal(module(tokens), expected)
 
 
 def test_a_saved_model_is_paged_from_its_file(paged, network, tokens, device, tmp_path):
