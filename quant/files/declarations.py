@@ -104,7 +104,7 @@ def _parse_marker(raw: bytes) -> Any:
 
 def header_declarations(metadata: Mapping[str, str]) -> dict[str, Any]:
     text = metadata.get(HEADER_KEY, "").strip()
-    header = _parse(text.encode(errors="replace"), f"the header's {HEADER_KEY}") if text else None
+    header = parse_declaration(text, f"the header's {HEADER_KEY}") if text else None
     if not header:
         return {}
     layers = header.get("layers", {}) if isinstance(header, dict) else None
@@ -135,6 +135,10 @@ def legacy_declaration(marker: Tensor) -> dict[str, Any]:
     """What a `scaled_fp8` tensor says: its dtype is the format, and two elements ask for full precision."""
     format = "float8_e5m2" if marker.dtype == torch.float8_e5m2 else "float8_e4m3fn"
     return {"format": format, FULL_PRECISION: marker.numel() == 2}
+
+
+def parse_declaration(text: str, what: str) -> Any:
+    return _parse(text.encode(errors="replace"), what)
 
 
 def _parse(raw: bytes, what: str) -> Any:

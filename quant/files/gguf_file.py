@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,8 +14,9 @@ from ..errors import CHECK_THE_COPY, CheckpointError, LayoutError, UnsupportedLa
 from ..formats.gguf import GgufLayout
 from ..known_formats import QUANT_ALGOS
 from ..packed import Entry, PackedWeight
-from .declarations import ARCHITECTURE_KEY, blaming
+from .declarations import ARCHITECTURE_KEY, HEADER_KEY, blaming
 from .gguf_encoders import is_llama_cpp_model, restore_encoder
+from .gguf_markers import declared_layers
 from .gguf_reader import BoundedReader
 from .gguf_towers import is_mmproj, restore_tower
 from .mapped import MappedFile
@@ -42,6 +44,8 @@ def read_gguf(files: Sequence[MappedFile]) -> tuple[dict[str, Entry], dict[str, 
         for key, field in reader.fields.items()
         if field.types == [GGUFValueType.STRING] and not key.startswith(_CONTAINER_FIELDS)
     }
+    if layers := declared_layers(file, reader, entries):
+        metadata[HEADER_KEY] = json.dumps({"layers": layers})
     architecture = str(reader.value(ARCHITECTURE_KEY))
     if is_llama_cpp_model(entries):
         entries, metadata[ARCHITECTURE_KEY] = restore_encoder(file, reader, entries), architecture
