@@ -87,9 +87,16 @@ def restore_encoder(
         # ComfyUI ships the other tokenizers, and expects these in the file. Only UMT5 has a second bias.
         if names is _GEMMA or "enc.blk.1.attn_rel_b.weight" in entries:
             restored["spiece_model"] = sentencepiece_model(reader)
-        elif reader.value("tokenizer.ggml.pre") == "tekken":
+        elif _has_tekken(reader, architecture):
             restored["tekken_model"] = tekken_model(reader)
     return restored
+
+
+def _has_tekken(reader: BoundedReader, architecture: str) -> bool:
+    """llama.cpp has two names for Mistral's tokenizer, and every `mistral3` has it."""
+    is_byte_level = reader.value("tokenizer.ggml.model") == "gpt2"
+    is_named = reader.value("tokenizer.ggml.pre") in ("tekken", "pixtral")
+    return is_named or (architecture == "mistral3" and is_byte_level)
 
 
 def original_name(key: str, names: Mapping[str, str | None]) -> str | None:

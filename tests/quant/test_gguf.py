@@ -173,13 +173,17 @@ def test_gemma_and_umt5_get_a_tokenizer_that_splits_as_the_original(write_gguf, 
         assert found["model.layers.0.pre_feedforward_layernorm.weight"].tolist() == [0, 0.5]
 
 
-def test_mistral_gets_its_tekken_vocabulary(write_gguf):
+@pytest.mark.parametrize(
+    ("architecture", "name"), [("llama", "tekken"), ("llama", "pixtral"), ("mistral3", "default")]
+)
+def test_mistral_gets_its_tekken_vocabulary(write_gguf, architecture, name):
     def describe(writer):
-        writer.add_tokenizer_pre("tekken")
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(name)
         writer.add_token_list(["<unk>", "<s>", "Ā", "Ġfox", "Ċ", "Ã©", "Ń"])
         writer.add_token_types([3, 3, 1, 1, 1, 1, 1])
 
-    found = values(write_gguf({"token_embd.weight": torch.ones(7, 4)}, "llama", describe))
+    found = values(write_gguf({"token_embd.weight": torch.ones(7, 4)}, architecture, describe))
     model = json.loads(found["tekken_model"].numpy().tobytes())
     assert model["config"] == {"default_vocab_size": 7, "default_num_special_tokens": 2}
     assert model["special_tokens"][1] == {"rank": 1, "token_str": "<s>"}
