@@ -21,6 +21,7 @@ from .gather import gather_layers
 from .makers import CONFIG_KEY, is_compressed_tensors
 from .mapped import MappedFile
 from .shapes import restore_shapes
+from .tokenizer_bytes import restore_tokenizers
 
 logger = logging.getLogger(__name__)
 
@@ -83,6 +84,7 @@ def _open(path: Path) -> Checkpoint:
         container = read_container(path)
         dialect = _assemble_layers(container, notes)
         restore_shapes(container.tensors, container.is_gguf)
+        restore_tokenizers(container.tensors)
     kept = {key: text for key, text in container.metadata.items() if key not in DECLARATION_KEYS}
     checkpoint = Checkpoint(container.file, dialect, kept, container.tensors, tuple(notes), container.files)
     for note in notes[:_LOGGED_NOTES]:

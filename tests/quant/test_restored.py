@@ -97,3 +97,18 @@ def test_split_q_k_and_v_are_joined_in_their_type(packed, write_gguf):
     assert joined.format == "gguf_q8_0"
     assert torch.equal(as_floats(joined), torch.cat([as_floats(part) for part in parts.values()]))
     assert entries["visual.patch_embed.proj.weight"][0, 0, :, 0, 0].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("key", ["spiece_model", "tekken_model", "text_encoders.tokenizer_json"])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.float16, torch.bfloat16, torch.float32])
+def test_a_tokenizer_gets_its_bytes_back(write, key, dtype):
+    every_byte = torch.arange(256).to(torch.uint8)
+    found = quant.open_checkpoint(write({key: every_byte.to(dtype)})).entries[key]
+    assert found.dtype == torch.uint8 and torch.equal(found, every_byte)
+
+
+@pytest.mark.parametrize("rounded", [torch.arange(256.0).to(torch.float8_e4m3fn), torch.arange(256.0) * 0.99])
+def test_a_rounded_tokenizer_does_not_pass_for_bytes(write, rounded):
+    assert (
+        quant.open_checkpoint(write({"spiece_model": rounded})).entries["spiece_model"].dtype == rounded.dtype
+    )
