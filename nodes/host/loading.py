@@ -18,6 +18,7 @@ from ... import quant
 from ...quant.files.checkpoint import collector_paused
 from ...quant.files.encoders import with_host_names
 from ...quant.files.kinds import has_diffusers_names
+from ...quant.files.saved_encoders import regrouped
 from ...runtime import LazyWeight
 from . import compute_type, encoders, folders, probe, refusals
 from .completeness import Audit, is_paged_layer
@@ -61,7 +62,7 @@ def load_model(path: Path, options: LoadOptions, in_fp8: bool = False, **_: Any)
 
 @collector_paused()
 def load_clip(paths: Sequence[Path], clip_type: str, options: LoadOptions) -> Any:
-    files = [with_host_names(file) for file in quant.open_encoders(paths)]
+    files = [with_host_names(file) for file in regrouped(quant.open_encoders(paths))]
     for file in files:
         if quant.guess_kind(file.entries) in _NEVER_ENCODERS:
             raise refusals.wrong_kind(file, "text encoder")

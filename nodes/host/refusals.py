@@ -16,6 +16,7 @@ from torch import Tensor
 from ... import quant
 from ...quant.errors import excerpt
 from ...quant.files.suspects import suspects
+from ...quant.files.tokenizer_bytes import is_tokenizer
 from ...quant.packed import Entry
 from .witness import Offer
 
@@ -38,11 +39,13 @@ _TOKENIZERS = {
     "spiece_model": r"GEMMA_[23]|T5_",
     "tokenizer_json": r"GEMMA_4|GPT_OSS",
 }
+# Mistral, which is as wide as the largest Qwen3, has no such norm.
+_QWEN3_SIGN = "model.layers.0.self_attn.q_norm.weight"
 _LISTED_SUSPECTS = 3
 
 
 def names_of(files: Sequence[quant.Checkpoint]) -> str:
-    return " + ".join(file.name for file in files)
+    return " + ".join(dict.fromkeys(file.name for file in files))
 
 
 def shape_only(entry: Entry) -> Tensor:
@@ -147,6 +150,8 @@ def unbuildable(
         layer, _, leaf = key.rpartition(".")
         problem = f"{excerpt(leaf)} has shape {stored}, but the model needs {needed}"
         return misfit(files, names_of(files), problem, layer or None)
+    if wanted != "diffusion model" and (rounded := _rounded_tokenizer(files)):
+        return rounded
     if wanted == "text encoder" and not offers and (lacking := _lacks_tokenizer(files)):
         return lacking
     detail = f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())
@@ -155,12 +160,30 @@ def unbuildable(
     return quant.UnsupportedFile(names_of(files), problem, fix)
 
 
+def _rounded_tokenizer(files: Sequence[quant.Checkpoint]) -> quant.CheckpointError | None:
+    """Opening a file has restored every tokenizer whose bytes could be."""
+    for file in files:
+        for key, entry in file.entries.items():
+            if is_tokenizer(key) and isinstance(entry, Tensor) and entry.dtype != torch.uint8:
+                problem = f"its tokenizer, the tensor {excerpt(key, 200)}, was quantized like a weight"
+                fix = (
+                    "Rounded bytes cannot be restored. Use a release whose converter left that tensor alone."
+                )
+                return quant.CheckpointError(file.path, problem, fix)
+    return None
+
+
 def _lacks_tokenizer(files: Sequence[quant.Checkpoint]) -> quant.CheckpointError | None:
     for file in files:
         name = encoder_name(shapes_of(file))
+        if name.startswith("MISTRAL") and _QWEN3_SIGN in file.entries:
+            problem = f"it holds a Qwen3 with no vision tower, and ComfyUI takes that for {name}"
+            fix = "If it is MiniMax H3's encoder, give its mmproj file as the second file."
+            return quant.UnsupportedFile(file.path, problem, fix)
         for key, encoders in _TOKENIZERS.items():
             if re.match(encoders, name) and key not in file.entries:
                 problem = f"ComfyUI takes it for {name}, and its tokenizer, the tensor {key}, is missing"
                 fix = "Check `type`, and use the release that was packaged for ComfyUI, or a GGUF file."
+                fix += " If CLIPSave wrote it, give the small file that it wrote with it as one more file."
                 return quant.UnsupportedFile(file.path, problem + suspicion([file]), fix)
     return None

@@ -27,6 +27,8 @@ _OUTPUTS = {
 _TOWER_PREFIXES = ("visual.", "model.visual.", "vision_model.")
 _QWEN3_VL_SIGN = "visual.deepstack_merger_list."
 _QWEN3_VL_32B_WIDTH = 5120
+_QWEN35_SIGN = "model.layers.0.linear_attn.A_log"
+_QWEN35_PART = re.compile(r"^model\.(?=layers\.|embed_tokens\.|norm\.)")
 # The words of a file's name that say nothing of which model it is.
 _NOT_THE_MODEL = re.compile(
     r"(?<![a-z0-9])(?:mmproj|model|ud|i1|b?fp?(?:16|32)|[it]?q\d(?:_[a-z0-9]{1,3})*|[mn][xv]fp4)(?![a-z0-9])"
@@ -74,7 +76,10 @@ def qwen3_vl_tower_prefix(entries: Mapping[str, Entry]) -> str:
 
 
 def with_host_names(checkpoint: Checkpoint) -> Checkpoint:
-    """A Qwen3-VL under the names that ComfyUI knows it by. Under any other, it builds another model."""
+    """Qwen3-VL and Qwen3.5 under the names that ComfyUI knows. Under any other, it builds another model."""
+    if _QWEN35_SIGN in checkpoint.entries:
+        entries = {_QWEN35_PART.sub("model.language_model.", key): e for key, e in checkpoint.entries.items()}
+        return replace(checkpoint, entries=entries)
     if not any(key.removeprefix("model.").startswith(_QWEN3_VL_SIGN) for key in checkpoint.entries):
         return checkpoint
     prefix = qwen3_vl_tower_prefix(checkpoint.entries)

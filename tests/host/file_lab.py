@@ -5,6 +5,7 @@ stock loader and ours alike.
 """
 
 import functools
+import json
 import logging
 import random
 import re
@@ -117,6 +118,9 @@ def write_gguf(tensors, architecture="", name="model.gguf", metadata=None, quant
     for key, text in (metadata or {}).items():
         writer.add_string(key, text)
     for key, tensor in tensors.items():
+        if tensor.dtype == torch.int8:
+            writer.add_tensor(key, tensor.numpy())
+            continue
         kind = Q8_0 if quantized(key, tensor) else F32
         writer.add_tensor(key, gguf.quantize(tensor.float().numpy(), kind), raw_dtype=kind)
     writer.write_header_to_file()
@@ -258,6 +262,15 @@ def scaled_fp8_in_gguf(name, blocks):
     return judge_model(name, write_gguf(stored, quantized=in_q8 if blocks else lambda *_: False), clean)
 
 
+def q8_cr(name):
+    stored, clean = packed_model(name, "int8_convrot")
+    fields = {}
+    for key in [key for key in stored if key.endswith(".comfy_quant")]:
+        marker = json.loads(bytes(stored.pop(key).tolist())) | {"weight_rotated": True}
+        fields[f"comfy.gguf.quant.{key.removesuffix('comfy_quant')}weight"] = json.dumps(marker)
+    return judge_model(name, write_gguf(stored, metadata=fields, quantized=lambda *_: False), clean)
+
+
 def good_model(name, format):
     stored, clean = packed_model(name, format)
     return judge_model(name, write_safetensors(stored, metadata=described(name)[1]), clean)
@@ -322,6 +335,13 @@ def qwen3_vl(size, type, tower, picture):
     names = {"beside": "mmproj-Qwen3-VL-F16.gguf", "given": "tower.gguf", "absent": None}
     path = write_llama_cpp(clean, "qwen3vl", "Qwen3-VL-UD-Q4_K_XL.gguf", names[tower])
     return judge_clip([FOLDER / "tower.gguf", path] if tower == "given" else [path], type, clean, picture)
+
+
+def own_names_and_a_tower():
+    clean = floats("qwen3vl_32b")
+    write_llama_cpp(clean, "qwen3vl", "unused.gguf", "tower.gguf")
+    path = write_gguf(without(clean, r"visual\."), quantized=lambda *_: False)
+    return judge_clip([path, FOLDER / "tower.gguf"], "minimax", clean, picture=True)
 
 
 def declared_encoder(name, architecture, type):

@@ -60,6 +60,10 @@ def test_scaled_fp8_that_went_through_the_gguf_converter(lab):
     assert_refused(lab("scaled_fp8_in_gguf", "wan_tiny", True), "weight_scale", "made from a quantized file")
 
 
+def test_convrot_layers_in_a_gguf(lab):
+    assert_right(lab("q8_cr", "krea2_tiny"))
+
+
 def test_any_shard_loads_the_model(lab):
     assert_right(lab("sharded_model", "flux_tiny"))
 
@@ -122,6 +126,10 @@ def test_qwen3_vl_as_llama_cpp_writes_it(lab, size, type, tower, picture):
     assert_right(lab("qwen3_vl", size, type, tower, picture), 5e-3)
 
 
+def test_an_mmproj_completes_an_encoder_that_kept_its_own_names(lab):
+    assert_right(lab("own_names_and_a_tower"), 5e-3)
+
+
 def test_a_picture_without_the_vision_tower(lab):
     assert_refused(lab("qwen3_vl", "32b", "minimax", "absent", True), "mmproj", stage="use")
 
@@ -159,7 +167,7 @@ def test_an_encoder_that_lacks_what_plays_no_part(lab, name, type, pattern):
         ("gemma4", "stable_diffusion", r"layers.3.layer_scalar", ["layers.3", "layer_scalar"], "load"),
         ("gemma4", "stable_diffusion", "tokenizer_json", ["tokenizer_json, is missing"], "load"),
         ("qwen3vl_8b", "boogu", r"model.norm", ["model.norm"], "use"),
-        ("qwen3vl_32b", "minimax", r"visual\.", ["MISTRAL", "tekken_model"], "load"),
+        ("qwen3vl_32b", "minimax", r"visual\.", ["Qwen3 with no vision tower", "mmproj"], "load"),
     ],
 )
 def test_an_encoder_that_lacks_what_it_reads(lab, name, type, pattern, words, stage):
