@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -12,8 +13,19 @@ from torch import Tensor
 
 from paged_quant import quant
 from paged_quant.quant.formats.blockwise import BLOCKWISE_LAYOUTS
+from paged_quant.quant.ops.ratings import ALLOWED_RATIO, FORMAT_ERRORS, REWRITE_ERROR
 
 Quantizer = Callable[[Tensor], quant.PackedWeight]
+
+#: Those that `auto` rewrites as int8 on an RTX 30.
+REWRITTEN_FORMATS = (
+    *("float8_e4m3fn (unscaled)", "float8_e5m2 (unscaled)"),
+    *(
+        format
+        for format, own in FORMAT_ERRORS.items()
+        if math.hypot(own, REWRITE_ERROR) <= ALLOWED_RATIO * own
+    ),
+)
 
 _TILE = 128
 

@@ -6,6 +6,7 @@ with `entries`, an int32 [tokens] that gives each token's row in it, or None if 
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import torch
@@ -51,6 +52,11 @@ class Prologue(NamedTuple):
         parts = self.norm, self.scale, self.shift, self.activation, self.times, self.lead
         return all(part is None for part in parts) and not self.saturate
 
+    def of_tokens(self, tokens: slice | Tensor) -> Prologue:
+        times, lead = (None if part is None else part[:, tokens] for part in (self.times, self.lead))
+        entries = None if self.entries is None else self.entries[tokens].contiguous()
+        return self._replace(x=self.x[:, tokens], entries=entries, times=times, lead=lead)
+
 
 class Residual(NamedTuple):
     """Turns a result y into `x + gate * y`."""
@@ -60,11 +66,20 @@ class Residual(NamedTuple):
     entries: Tensor | None = None
 
 
+@dataclass(frozen=True)
+class Factors:
+    """One for each column of an input, in f32. Those with the same origin have the same values."""
+
+    origin: object
+    values: Tensor = field(compare=False)
+
+
 class Form(NamedTuple):
-    """How a matmul takes its input: as int8 or e4m3 codes with a scale for each row, after a rotation."""
+    """How a matmul takes its input: times factors, rotated, then as 8-bit codes with a scale a row."""
 
     codes: torch.dtype
     group: int | None = None
+    factors: Factors | None = None
 
 
 class Prepared(NamedTuple):

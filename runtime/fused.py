@@ -12,8 +12,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..quant.fusion import Activation, Form, Norm, Prepared, Prologue, Residual
+from ..quant.fusion import Activation, Form, Norm, Prologue, Residual
 from ..quant.ops import passes
+from .shared_input import Input
 
 # A piece's values take at most this much. It depends on no card, so neither do the bits, and a picture of a
 # megapixel is one piece in every model.
@@ -26,11 +27,11 @@ class OpenLayer(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
 
-    def form(self, dtype: torch.dtype) -> Form | None: ...
+    def takes_floats(self, dtype: torch.dtype) -> bool: ...
 
-    def multiply(
-        self, x: Prepared, dtype: torch.dtype, out: Tensor | None, residual: Residual | None
-    ) -> Tensor: ...
+    def multiply(self, x: Input, out: Tensor | None, residual: Residual | None) -> Tensor: ...
+
+    def form(self, x: Input) -> Form | None: ...
 
     def expect_repeats(self) -> None: ...
 
@@ -39,14 +40,9 @@ def linears(
     layers: Sequence[OpenLayer], source: Prologue, outs: Sequence[Tensor] | None = None
 ) -> list[Tensor]:
     """Sibling layers of one input, which is prepared once for each form that they take it in."""
-    dtype = source.x.dtype
-    forms = [layer.form(dtype) for layer in layers]
-    prepared = passes.prepare_for(source, forms)
+    x = Input(source, any(layer.takes_floats(source.x.dtype) for layer in layers[1:]))
     places = [None] * len(layers) if outs is None else outs
-    return [
-        layer.multiply(prepared[form], dtype, out, None)
-        for layer, form, out in zip(layers, forms, places, strict=True)
-    ]
+    return [layer.multiply(x, out, None) for layer, out in zip(layers, places, strict=True)]
 
 
 def linear(
@@ -57,11 +53,9 @@ def linear(
     post_norm: Norm | None = None,
 ) -> Tensor:
     """`x + gate * post_norm(layer(source))`. If the source saturates, so does the input of `post_norm`."""
-    dtype = source.x.dtype
-    x = passes.prepare(source, layer.form(dtype))
     if post_norm is None or residual is None:
-        return layer.multiply(x, dtype, out, residual)
-    y = layer.multiply(x, dtype, None, None).contiguous()
+        return layer.multiply(Input(source), out, residual)
+    y = layer.multiply(Input(source), None, None).contiguous()
     if source.saturate:
         y.nan_to_num_()
     out = y if out is None else out
@@ -73,14 +67,16 @@ def linear_of_pieces(layer: OpenLayer, pieces: Iterable[tuple[slice, Tensor]], r
     """`linear` for a batch of one whose input comes in runs of tokens, of which only the codes are kept."""
     (x, gate, entries), prepared = residual, []
     for rows, values in pieces:
-        prepared.append((rows, passes.prepare(Prologue(values), layer.form(x.dtype))))
+        piece = Input(Prologue(values))
+        piece.keep_only(layer.form(piece))
+        prepared.append((rows, piece))
         del values  # or the next piece would be made beside it
     if len(prepared) > 1:
         layer.expect_repeats()
     out = x.new_empty(x.shape)
     for rows, piece in prepared:
         own = Residual(x[:, rows], gate, None if entries is None else entries[rows])
-        layer.multiply(piece, x.dtype, out[:, rows], own)
+        layer.multiply(piece, out[:, rows], own)
     return out
 
 

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from .. import aimdo, quant
-from ..quant.fusion import Form, Prepared, Residual
-from ..quant.ops import Unsupported, products
-from ..quant.ops.compose import add_low_rank
-from . import in_place
+from ..quant.fusion import Form, Residual
+from . import in_place, matmuls
 from .adapters import LayerPatch
-from .branches import Operation, convolve, with_kroneckers, with_scales
+from .branches import Operation, convolve
 from .layer_state import Bound, LayerState
 from .lazy import LazyWeight, decode_from_ram
+from .shared_input import Input
 
 Binder = Callable[["PagedLayer", dict[str, Tensor], torch.dtype, Any], Bound]
 
-# Below this many rows a matmul's time is that of reading the weight.
-_MEMORY_BOUND_ROWS = 64
 _MOST_BINDINGS = 16
 
 
@@ -41,23 +37,26 @@ class PagedLayer(LayerState):
 
     def linear(self, x: Tensor) -> Tensor:
         if not self._needs_a_copy(x):
-            return self._use(PagedLayer._bind_linear, x.dtype, x)
+            return self._use(matmuls.bind_linear, x.dtype, x)
         if self.pieces and self.patch is None:
             return torch.cat([piece.linear(x) for piece in self.pieces], dim=-1)
         return self.apply(functional.linear, x)
 
-    def form(self, dtype: torch.dtype) -> Form | None:
-        """How `multiply` takes its input. None is as floats."""
-        if self.patch is not None and not self.patch.is_low_rank:
-            return None
-        form: Form | None = self.plan(dtype, matmul=True).form
-        return form
+    def takes_floats(self, dtype: torch.dtype) -> bool:
+        """Whether `multiply` is sure to, as far as is known before it runs."""
+        return self.has_branches_beside_loras or self.plan(dtype, matmul=True).form is None
 
-    def multiply(
-        self, x: Prepared, dtype: torch.dtype, out: Tensor | None, residual: Residual | None
-    ) -> Tensor:
-        """`linear` for a prepared input on the model's device. It refuses a patch that has to be merged."""
-        return self._use(PagedLayer._bind_product, dtype, (x, out, residual))
+    def multiply(self, x: Input, out: Tensor | None, residual: Residual | None) -> Tensor:
+        """`linear` for a fused block, on the model's device. It refuses a patch that has to be merged."""
+        return self._use(matmuls.bind_product, x.dtype, (x, out, residual))
+
+    def form(self, x: Input) -> Form | None:
+        """In a step: how `multiply` will take `x`. None is as floats."""
+        if self.is_unchecked(x.dtype):
+            self.expect_repeats()  # the product is to follow, and should find the bytes still there
+            return cast(Form | None, self._use(matmuls.bind_form, x.dtype, x))
+        self.model.stage()
+        return cast(Form | None, matmuls.bind_form(self, self._small_on_device(), x.dtype, x)(x))
 
     def expect_repeats(self) -> None:
         """This layer is about to work in pieces, and so will its like in the model's other blocks."""
@@ -150,10 +149,7 @@ class PagedLayer(LayerState):
             self.model.stage()
         tensors = {}
         if address:
-            small = (
-                self.staged.small if self.staged and self.weight_in_use is not self.weight else self.constants
-            )
-            tensors = {name: tensor for name, tensor in small.items() if name != "bias"}
+            tensors = self._small_on_device()
             size = self.model.pager.blocks[self.index].size
             tensors |= self._views_in(aimdo.get_tensor_from_raw_ptr(address, size, self.model.device))
         if len(self._bound) >= _MOST_BINDINGS:
@@ -166,6 +162,10 @@ class PagedLayer(LayerState):
         self._bound[address, binder, dtype] = run
         return run
 
+    def _small_on_device(self) -> dict[str, Tensor]:
+        small = self.staged.small if self.staged and self.weight_in_use is not self.weight else self.constants
+        return {name: tensor for name, tensor in small.items() if name != "bias"}
+
     def _bind_rewritten(self, stored: Tensor, binder: Binder, dtype: torch.dtype, argument: Any) -> Bound:
         target = in_place.retyped(stored, dtype) if self._casts_in_place(dtype) else stored
         folds = binder is not PagedLayer._bind_decode and self._folds_in_place(dtype)
@@ -175,44 +175,10 @@ class PagedLayer(LayerState):
             run, self.model, self.index, stored, target, low_rank, self._patch_number
         )
 
-    def _bind_linear(self, tensors: dict[str, Tensor], dtype: torch.dtype, x: Tensor) -> Bound:
-        self._note_work(x)
-        bind, staged = self.plan(dtype, matmul=True).bind, self.staged
-        bias, low_rank = self._bias_and_low_rank(dtype)
-        if staged and self.patch and self.patch.has_scales:
-            scaled = with_scales(bind(tensors, None, None), staged.row_scales, staged.column_scales, bias)
-            run = add_low_rank(scaled, low_rank)
-        else:
-            run = bind(tensors, bias, low_rank)
-        return with_kroneckers(run, staged.kroneckers) if staged and staged.kroneckers else run
-
-    def _bind_product(self, tensors: dict[str, Tensor], dtype: torch.dtype, arguments: Any) -> Bound:
-        if self.merges_patch:
-            raise Unsupported(f"a patch is merged into {self.name} on each call")
-        x = arguments[0].values
-        if self.patch is not None and not self.patch.is_low_rank:
-            product = products.around(self._bind_linear(tensors, dtype, x))
-        else:
-            self._note_work(x)
-            plan = self.plan(dtype, matmul=True)
-            product = products.bind_product(plan, tensors, *self._bias_and_low_rank(dtype))
-        return lambda arguments: product(*arguments)
-
     def _bind_convolution(self, tensors: dict[str, Tensor], dtype: torch.dtype, _: Any) -> Bound:
         decode = self.plan(dtype, matmul=False).bind(tensors)
-        bias, low_rank = self._bias_and_low_rank(dtype)
+        bias, low_rank = self.bias_and_low_rank(dtype)
         return lambda arguments: convolve(arguments[0], arguments[1], decode(), bias, low_rank)
-
-    def _note_work(self, x: Tensor) -> None:
-        rows = max(math.prod(x.shape[:-1]), _MEMORY_BOUND_ROWS)
-        self.model.pager.blocks[self.index].work = math.prod(self.weight.shape) * rows // _MEMORY_BOUND_ROWS
-
-    def _bias_and_low_rank(self, dtype: torch.dtype) -> tuple[Tensor | None, quant.LowRank | None]:
-        """The term is the one that is not in the weight yet."""
-        staged, bias = None if self._folds_in_place(dtype) else self.staged, self._staged_bias
-        if bias is None or bias.dtype is not dtype:
-            bias = self.decoded_bias(self.model.device, dtype)
-        return bias, staged.low_rank_in(dtype) if staged else None
 
     def _bind_decode(self, tensors: dict[str, Tensor], dtype: torch.dtype, _: None) -> Bound:
         if not tensors:

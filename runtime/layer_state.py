@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any, Literal, cast
 
@@ -14,6 +15,7 @@ from .adapters import LayerPatch, StagedPatch
 from .lazy import moved_to
 from .out_of_memory import is_out_of_memory
 from .owner import Owner
+from .rewrites import Guard
 
 Role = Literal["linear", "table", "other"]
 Bound = Callable[[Any], Tensor]
@@ -43,7 +45,9 @@ class LayerState:
         self._in_pages: list[Tensor] = []
         self._patch_number = 0
         self._staged_bias: Tensor | None = None
-        self._plans: dict[tuple[bool, torch.dtype], Any] = {}
+        self._plans: dict[tuple[object, torch.dtype], Any] = {}
+        #: For each weight that a plan has rewritten, so that a verdict outlasts an unloading in mid-run.
+        self._guards: weakref.WeakKeyDictionary[quant.PackedWeight, Guard] = weakref.WeakKeyDictionary()
         #: Kernels by the address, the kind of use and the type that they were bound for.
         self._bound: dict[tuple[int, object, torch.dtype], Bound] = {}
 
@@ -67,6 +71,19 @@ class LayerState:
         return (self.patch is not None and self.patch.needs_dense) or (
             self.is_displaced and self.model.stepping
         )
+
+    @property
+    def has_branches_beside_loras(self) -> bool:
+        """Or scales: anything that needs the input as floats."""
+        return self.patch is not None and not self.patch.is_low_rank
+
+    @property
+    def guard(self) -> Guard | None:
+        return self._guards.get(self.weight_in_use)
+
+    def is_unchecked(self, dtype: torch.dtype) -> bool:
+        """Whether its route in this run is still open."""
+        return bool(self.plan(dtype, matmul=True).rewrite) and self.guard not in self.model.rewrites.verdicts
 
     def paged_tensors(self) -> dict[str, Tensor]:
         return _split(self.weight_in_use)[0]
@@ -106,7 +123,15 @@ class LayerState:
                 if matmul
                 else quant.plan_decode(weight, dtype, model.device, model.kernels)
             )
+            if matmul and self._plans[matmul, dtype].rewrite and self.guard is None:
+                self._guards[self.weight_in_use] = Guard(weight.shape[1])
         return self._plans[matmul, dtype]
+
+    def next_plan(self, dtype: torch.dtype) -> Any:
+        """The matmul of a layer that has erred too much on its first."""
+        if ("next", dtype) not in self._plans:
+            self._plans["next", dtype] = self.plan(dtype, matmul=True).next_route()
+        return self._plans["next", dtype]
 
     def set_patch(self, patch: LayerPatch | None) -> None:
         if patch is self.patch:
@@ -143,6 +168,8 @@ class LayerState:
         # Made at the layer's first call, it would lie among the activations and fragment their memory.
         if self._staged_bias is None and not (self.patch and self.patch.needs_dense):
             self._staged_bias = self.decoded_bias(device, dtype)
+        if self.guard is not None:
+            self.guard.stage(device)
 
     def unbind(self) -> None:
         self._bound.clear()
@@ -150,6 +177,8 @@ class LayerState:
     def unstage(self, forget_plans: bool = False) -> None:
         self.staged, self.constants, self._staged_bias = None, {}, None
         self.unbind()
+        for guard in list(self._guards.values()):
+            guard.unstage()
         if forget_plans:
             self._plans = {}
 
@@ -169,6 +198,13 @@ class LayerState:
 
     def decoded_bias(self, device: torch.device, dtype: torch.dtype) -> Tensor | None:
         return None if self.bias is None else self._decoded_bias(self.patch, device, dtype)
+
+    def bias_and_low_rank(self, dtype: torch.dtype) -> tuple[Tensor | None, quant.LowRank | None]:
+        """The term is the one that is not in the weight yet."""
+        staged, bias = None if self._folds_in_place(dtype) else self.staged, self._staged_bias
+        if bias is None or bias.dtype is not dtype:
+            bias = self.decoded_bias(self.model.device, dtype)
+        return bias, staged.low_rank_in(dtype) if staged else None
 
     def _decoded_bias(self, patch: LayerPatch | None, device: torch.device, dtype: torch.dtype) -> Tensor:
         bias = cast(Tensor, self.constants.get("bias", self.bias))

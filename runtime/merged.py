@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import quant
+from ..quant.balance import Balance, survey
+from ..quant.ops.ratings import REWRITE_ERROR, USUAL_ALLOWANCE
 from . import merged_store
 from .adapters import LayerPatch, Merge
 from .layer import PagedLayer
@@ -53,13 +55,36 @@ def merge_once(layer: PagedLayer, merge: Merge) -> quant.PackedWeight:
         return merged_store.keep(layer, quant.PackedWeight.plain(merge(file_values(layer)).to(dtype)))
     before = file_values(layer)
     after = merge(before.clone())
-    packed = _pack(layer, after, seed=None)
+    on_its_grid = layer.weight.layout.operands == "int8" or _keeps_format(layer.weight)
+    return merged_store.keep(
+        layer, _repacked(layer, before, after) if on_its_grid else _balanced(layer, after)
+    )
+
+
+def _repacked(layer: PagedLayer, before: Tensor, after: Tensor) -> quant.PackedWeight:
+    """For a weight whose new codes have the same kind of noise as its old. It uses up `before`."""
+    factors = layer.weight.tensors.get("pre_quant_scale")
+    packed = _pack(layer, after, factors, seed=None)
     # A change far below the step between two codes is rounded away, where the old and the new codes line up.
     kept = _values(layer, packed).sub_(before).flatten()
     change = torch.sub(after, before, out=before).flatten()
     if kept.dot(change) < _LEAST_KEPT * change.dot(change):
-        packed = _pack(layer, after, seed=layer.index)
-    return merged_store.keep(layer, packed)
+        return _pack(layer, after, factors, seed=layer.index)
+    return packed
+
+
+def _balanced(layer: PagedLayer, values: Tensor) -> quant.PackedWeight:
+    """For one that was in fp8, whose noise is as small as each column. Floats, if int8 cannot match that.
+
+    The bound is for any input, since no floats are left to check the layer against.
+    """
+    balance = Balance.of(survey(values), len(values))
+    if balance.worst_gain(Balance.flat(values.shape[1])) * REWRITE_ERROR <= USUAL_ALLOWANCE:
+        return _pack(layer, values, None, seed=None)
+    if balance.worst_gain(balance) * REWRITE_ERROR <= USUAL_ALLOWANCE:
+        # With no factor above one, an input in fp16 cannot overflow.
+        return _pack(layer, values, balance.sizes / balance.sizes.max(), seed=None)
+    return quant.PackedWeight.plain(values.to(layer.model.dtype))
 
 
 def _values(layer: PagedLayer, placed: quant.PackedWeight) -> Tensor:
@@ -80,14 +105,19 @@ def _keeps_format(weight: quant.PackedWeight) -> bool:
     return weight.layout.bits < 8 and weight.format in quant.WRITABLE_FORMATS
 
 
-def _pack(layer: PagedLayer, values: Tensor, seed: int | None) -> quant.PackedWeight:
-    """With a seed it rounds at random, which errs more but loses nothing on average."""
+def _pack(layer: PagedLayer, values: Tensor, factors: Tensor | None, seed: int | None) -> quant.PackedWeight:
+    """`factors` are left to the input. With a seed it rounds at random, which errs more but loses nothing."""
     weight, model = layer.weight, layer.model
     if _keeps_format(weight):
         return quant.requantize(weight, values, seed)
+    if factors is not None:
+        factors = factors.where(factors != 0, 1).to(values)
+        values = values / factors
     if seed is None:
         packed = quant.plan_quantize(_MERGED_FORMAT, model.device, model.kernels)(values)
     else:
         packed = quant.quantize(values, _MERGED_FORMAT, seed=seed)
+    if factors is not None:
+        packed = packed.with_tensors({**packed.tensors, "pre_quant_scale": factors})
     asked = {key: value for key, value in weight.options.items() if key == "full_precision_matrix_mult"}
     return replace(packed, options={**packed.options, **asked})

@@ -20,6 +20,7 @@ from .device_arbiter import Account, DeviceArbiter, cap_of
 from .layer import PagedLayer
 from .limits import TIERS, Limits
 from .replay import Replayer
+from .rewrites import Rewrites
 from .settings import settings
 
 log = logging.getLogger("paged_quant")
@@ -75,6 +76,7 @@ class PagedModel:
         self.paged_layers = list(layers)
         self.limits = Limits()
         self.replayer = Replayer(self)
+        self.rewrites = Rewrites(name)
         #: Whether the model is in use, so that reading a weight may bring pages in.
         self.active = False
         self.stepping = False
@@ -263,6 +265,10 @@ class PagedModel:
                     layer.unbind()
         self.pager.expect_loops([])  # the next prompt may be of another size
 
+    def begin_run(self) -> None:
+        """Has each layer that is rewritten as int8 checked again, on the next input that it gets."""
+        self.rewrites.begin_run()
+
     def expect_loops(self) -> None:
         self.pager.expect_loops(self.likely_loops)
 
@@ -367,6 +373,7 @@ class PagedModel:
         finally:
             self.stepping = False
             pager.end(learn=completed)
+            self.rewrites.end_step()
             account.has_foreign_activations |= self.surroundings.allocates_activations()
             account.activations.finish(shape, completed and not self.replayer.graphs)
 
@@ -392,14 +399,17 @@ class PagedModel:
         if self.constant_bytes and self._patches_staged:
             return 0
         adapters = sum(layer.unstaged_bytes() for layer in self.paged_layers)
-        return self._constants.nbytes - self.constant_bytes + adapters
+        return max(self._all_constant_bytes() - self.constant_bytes, 0) + adapters
+
+    def _all_constant_bytes(self) -> int:
+        return self._constants.nbytes + sum(layer.guard.nbytes for layer in self.paged_layers if layer.guard)
 
     def stage(self) -> None:
         """In a step: puts the biases, small scales and adapters on the device, where they are not yet."""
         with self.surroundings.lasting_allocations():
             if not self.constant_bytes:
                 self._constants.stage(self.device)
-                self.constant_bytes, self._patches_staged = self._constants.nbytes, False
+                self.constant_bytes, self._patches_staged = self._all_constant_bytes(), False
             if not self._patches_staged:
                 for layer in self.paged_layers:
                     layer.stage_patch()

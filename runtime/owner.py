@@ -9,6 +9,7 @@ import torch
 
 from .. import aimdo
 from .budget import Surroundings
+from .rewrites import Rewrites
 
 
 class Owner(Protocol):
@@ -20,6 +21,7 @@ class Owner(Protocol):
     kernels: str
     pager: aimdo.Pager
     surroundings: Surroundings
+    rewrites: Rewrites
     active: bool
     stepping: bool
     patches_vary: bool

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .. import aimdo
 from .budget import Surroundings
+from .rewrites import Rewrites
 
 log = logging.getLogger("paged_quant")
 
@@ -31,6 +32,7 @@ class _Stepper(Protocol):
     device: torch.device
     pager: aimdo.Pager
     surroundings: Surroundings
+    rewrites: Rewrites
 
     @property
     def has_foreign_activations(self) -> bool: ...
@@ -152,7 +154,8 @@ class Replayer:
                 self.reset()
 
         leaves, structure = tree_flatten((args, kwargs))
-        key = (str(structure), *map(_fingerprint, leaves))
+        verdicts = self._model.rewrites.state
+        key = (str(structure), verdicts, *map(_fingerprint, leaves))
         if key in self.graphs:
             self._replays, self._idle_captures = self._replays + 1, 0
             with pager.replayed():
@@ -162,8 +165,10 @@ class Replayer:
         if key not in self._seen or not pager.can_capture():
             if len(self._seen) > 16 * _MOST_GRAPHS:
                 self._seen.clear()
-            self._seen.add(key)
-            return function(*args, **kwargs)
+            output = function(*args, **kwargs)
+            if self._model.rewrites.state == verdicts:  # a graph would leave out the checks
+                self._seen.add(key)
+            return output
 
         def call_with(values: list[Any]) -> Tensor:
             own_args, own_kwargs = tree_unflatten(values, structure)

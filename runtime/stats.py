@@ -10,6 +10,7 @@ import torch
 from .. import aimdo
 from .device_arbiter import Tenant
 from .layer import PagedLayer
+from .rewrites import Rewrites
 
 
 class _Described(Tenant, Protocol):
@@ -18,6 +19,7 @@ class _Described(Tenant, Protocol):
     active: bool
     paged_layers: list[PagedLayer]
     plans: list[Any]
+    rewrites: Rewrites
     block_report: list[dict[str, Any]]
     attention_report: list[dict[str, Any]]
 
@@ -64,6 +66,7 @@ def describe(model: _Described) -> dict[str, Any]:
         ],
         "blocks": model.block_report,
         "attention": model.attention_report,
+        "rewrites": model.rewrites.report,
         "replay": model.replayer.describe(),
     }
 
@@ -76,6 +79,11 @@ def _page_tiers(pager: aimdo.Pager) -> list[int]:
 
 
 def describe_layers(model: _Described) -> list[dict[str, Any]]:
+    report = model.rewrites.report
+    failed = {
+        row["name"]: {"kernel": row["kernel"], "reason": "it erred too much in int8"}
+        for row in (report["failed"] if report else ())
+    }
     rows = zip(model.paged_layers, model.plans, model.pager.offsets, model.pager.blocks, strict=False)
     return [
         {
@@ -85,6 +93,7 @@ def describe_layers(model: _Described) -> list[dict[str, Any]]:
             "reason": plan.reason,
             "offset": offset,
             "bytes": block.size,
+            **failed.get(layer.name, {}),
         }
         for layer, plan, offset, block in rows
     ]

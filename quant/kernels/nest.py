@@ -57,6 +57,10 @@ class Reader:
             return self
         return replace(self.wrapped("Rotated", group), unrotated=self if group == STRIP else None)
 
+    def balanced(self) -> Reader:
+        """Times a woven row of a `Balance`'s vectors, which `matrix` takes in pre_quant_scale's place."""
+        return replace(self.wrapped("Balanced"), reads_parts=self.columns % STRIP == 0)
+
     def smoothed(self, tensors: Mapping[str, Tensor]) -> Reader:
         """Times the weight's pre_quant_scale, if it has one."""
         smoothing = tensors.get("pre_quant_scale")

@@ -20,7 +20,7 @@ from .nest import RUN, STRIP, address_of
 from .readers import element_type
 from .rows import NOWHERE, RESIDUAL, ROWS, Frame, Located
 
-_PREPARE = struct.Struct(f"{ROWS * 5}3Q{RESIDUAL}3QIf")
+_PREPARE = struct.Struct(f"{ROWS * 5}3Q{RESIDUAL}4QIf")
 _ROPE = struct.Struct(f"{ROWS * 2}2Q{ROWS}2If4x")
 _ACTIVATIONS = {None: 0, "gelu": 1, "silu": 2, "sigmoid": 3}
 _NO_NORM = Norm(0.0)
@@ -51,6 +51,8 @@ class PrepareKind(NamedTuple):
     residual: bool = False
     #: Beside the codes, if there is a form.
     floats: bool = False
+    #: The form's columns have factors, which `form` here leaves out.
+    factors: bool = False
 
     def source(self) -> Source:
         group = (self.form and self.form.group) or 1
@@ -78,6 +80,7 @@ class PrepareKind(NamedTuple):
             LOGITS=self.logits,
             SATURATE=self.saturate,
             RESIDUAL=self.residual,
+            HAS_FACTORS=self.factors,
             **_block_for(self.columns, 64 if self.norm or self.times_span or self.residual else 56),
         )
 
@@ -142,6 +145,7 @@ def prepare(
     x, norm, scale, shift, entries, activation, times, lead, saturate, logits = prologue
     frame, own, columns = Frame(x), x.shape[2], prologue.columns
     codes, scales = quantized or (None, None)
+    factors = form and form.factors
     eps, weight, bias, centered, plus_one = norm or _NO_NORM
     span = 0 if times is None else own // times.shape[2]
     params = _PREPARE.pack(
@@ -157,12 +161,14 @@ def prepare(
         address_of(floats),
         address_of(codes),
         address_of(scales),
+        frame.vector(factors.values if factors else None, columns, torch.float32),
         frame.tokens,
         eps,
     )
     normalizing = 0 if norm is None else 1 + centered, weight is not None, plus_one, bias is not None
     rest = scale is not None, shift is not None, activation, span, logits, saturate, residual is not None
-    kind = x.dtype, form, columns, columns - own, *normalizing, *rest, floats is not None
+    bare = form and Form(form.codes, form.group)
+    kind = x.dtype, bare, columns, columns - own, *normalizing, *rest, floats is not None, factors is not None
     launch, threads = kernel_of(PrepareKind, kind, card)
     launch(frame.items * frame.tokens, threads, 0, current_stream(frame.device_index), params)
 

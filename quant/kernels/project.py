@@ -74,15 +74,19 @@ def bind_projection(down: Tensor, card: Card) -> Callable[[Tensor], Tensor]:
 def bind_projection_of_codes(down: Tensor, form: Form, card: Card) -> Callable[[int, int, int, int], Tensor]:
     """The same from the addresses of x's codes and scales, its rows and a stream: no float x need exist.
 
-    A rotation is orthogonal, so `down` is rotated as x was. That is done on each call, because a new strength
+    `down` is divided by x's factors and rotated as x was. That is done on each call, because a new strength
     is written into `down` in place. The result may be followed by other values.
     """
     (rank, k), dtype = down.shape, down.dtype
     short, tall = (load(source(dtype, form.codes, rows), card).launch for rows in (_TILE, TALL_TILE))
     rank_tiles, address = -(-rank // _TILE), down.data_ptr()
     most_short_rows = card.multiprocessors // rank_tiles * _TILE
-    reader = dense(dtype, rank, k).rotated(form.group)
-    rotate, stored = Converter(reader, dtype, card) if form.group else None, reader.matrix({"weight": down})
+    reader, tensors = dense(dtype, rank, k), {"weight": down}
+    if form.factors:
+        reader, tensors["pre_quant_scale"] = reader.wrapped("ColumnDivided"), form.factors.values
+    reader = reader.rotated(form.group)
+    rotate = Converter(reader, dtype, card) if form.group or form.factors else None
+    stored = reader.matrix(tensors)
 
     def project(codes: int, scales: int, rows: int, stream: int) -> Tensor:
         # One allocation holds the result and then the rotated `down`.

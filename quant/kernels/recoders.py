@@ -70,6 +70,28 @@ class ScaleFinder:
         self._launch(_patch_blocks(rows, self._columns), _THREADS, 0, stream, params)
 
 
+class ColumnSurvey:
+    """Gives `balance.survey` of a reader's values."""
+
+    _PARAMS = struct.Struct(f"{MATRIX.size}sQ")
+    _BAND = 128
+
+    @classmethod
+    def source(cls, reader: Reader) -> Source:
+        return Source.of("survey_columns", cls._PARAMS, READER=reader.type, BAND=cls._BAND, THREADS=_THREADS)
+
+    def __init__(self, reader: Reader, card: Card) -> None:
+        self._launch, self._reader, self._device = load(self.source(reader), card).launch, reader, card.device
+
+    def __call__(self, matrix: bytes, stream: int) -> torch.Tensor:
+        bands, columns = -(-self._reader.rows // self._BAND), self._reader.columns
+        sums = torch.empty((bands, 2, columns), dtype=torch.float32, device=self._device)
+        blocks = -(-bands * -(-columns // STRIP) * _WARP // _THREADS)
+        self._launch(blocks, _THREADS, 0, stream, self._PARAMS.pack(matrix, sums.data_ptr()))
+        # A card's own sum would take an order that depends on its size. Doubles hide any order.
+        return sums.sum(0, dtype=torch.float64).float()
+
+
 class RowQuantizer:
     """Writes int8 or e4m3 codes, and an f32 scale for each row."""
 

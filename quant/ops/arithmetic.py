@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ..kernels.card import TURING
 from ..kernels.readers import rotation_of
@@ -14,14 +15,32 @@ from .ratings import ALLOWED_RATIO, FORMAT_ERRORS, INPUT_ERRORS, REWRITE_ERROR, 
 MATMUL_MODES = ("auto", "exact", "fast")
 
 
+class Allowance(NamedTuple):
+    """The errors that a rewrite is judged by, as shares of the weights."""
+
+    #: The format's own, and that of stock's route, which may round the input too.
+    own: float
+    stock: float
+
+    @property
+    def added(self) -> float:
+        """The most that the rewrite may add."""
+        return math.sqrt((ALLOWED_RATIO * self.stock) ** 2 - self.own**2)
+
+    def ratio(self, added: float) -> float:
+        return math.hypot(self.own, added) / self.stock
+
+
 @dataclass(frozen=True)
 class Arithmetic:
     #: What both sides of the matmul are in: "fp8", "int8", "nvfp4" or "mxfp8". "stored" stands for a
     #: format from another pack, whose own implementation knows.
     operands: str
     reason: str
-    #: The weight is rewritten as rotated int8 on each call.
+    #: The weight is rewritten as balanced and rotated int8 on each call.
     recoded: bool = False
+    #: What `auto` holds that to. None where nothing is promised.
+    allowance: Allowance | None = None
 
     def rotation(self, weight: PackedWeight) -> int | None:
         """The group by which the input is rotated."""
@@ -39,7 +58,7 @@ class Route:
     arithmetic: Arithmetic | None
     #: Its tensor cores' rate, as a multiple of that for 16-bit floats.
     rate: int
-    #: In percent of a layer's output.
+    #: As a share of the weights.
     error: float
 
 
@@ -87,7 +106,9 @@ def choose_arithmetic(
         if route.arithmetic is None:
             break
         if route.error <= ALLOWED_RATIO * stock.error:
-            ways.append(route.arithmetic)
+            is_held = matmul == "auto" and route.arithmetic.recoded
+            allowance = Allowance(FORMAT_ERRORS.get(_rated_as(weight), 0.0), stock.error) if is_held else None
+            ways.append(replace(route.arithmetic, allowance=allowance))
         elif matmul == "fast":
             ways.append(replace(route.arithmetic, reason="matmul is fast"))
         elif not stock.error:

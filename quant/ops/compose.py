@@ -7,10 +7,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..balance import input_factors
+from ..fusion import Factors, Form
 from ..kernels.card import Card
 from ..kernels.project import bind_projection
 from ..packed import Tensors
 from .plans import BindLinear, Linear, LowRank
+
+
+def with_factors(form: Form, tensors: Tensors, columns: int, origin: object = None) -> Form:
+    """With the layer's balance or its pre_quant_scale, if it has either."""
+    values = input_factors(tensors, columns)
+    return form if values is None else form._replace(factors=Factors(origin or values.data_ptr(), values))
 
 
 def add_low_rank(base: Linear, low_rank: LowRank | None) -> Linear:

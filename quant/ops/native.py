@@ -25,9 +25,11 @@ from ..kernels.recoders import Converter, RowQuantizer, ScaleFinder
 from ..kernels.rows import Frame
 from ..packed import PackedWeight, Tensors
 from . import cublas
-from .compose import add_low_rank, fuse_low_rank
+from .compose import add_low_rank, fuse_low_rank, with_factors
 from .plans import DecodePlan, Linear, LinearPlan, LowRank, Product, Request
+from .recoder import Recoder
 from .registry import register_layout_op
+from .rewrite import Rewrite
 from .trial import tried_first
 from .twins import CODE_DTYPES
 
@@ -104,14 +106,21 @@ def plan_with(gemm: Gemm, request: Request) -> LinearPlan:
     """Quantizes each row of the input with its own scale, then runs `gemm`."""
     weight, dtype, card = request.weight, request.dtype, request.card
     n, k = weight.shape
-    inputs = readers.dense(dtype, 0, k).smoothed(weight.tensors).rotated(request.arithmetic.rotation(weight))
-    quantize = RowQuantizer(inputs, gemm.operands.inputs, card)
-    step, bind_weight = _weight_codes(request, gemm.operands.codes)
+    bind_weight: Callable[[Tensors], Callable[[int], Codes]]
+    if request.arithmetic.recoded:
+        recoder = Recoder(request)
+        step, quantize, rewrite = "recode, ", recoder.quantize_inputs, Rewrite(recoder.survey, recoder.round)
+        bind_inputs, bind_weight = recoder.inputs, recoder.bind
+    else:
+        inputs = readers.dense(dtype, 0, k).smoothed(weight.tensors).rotated(readers.rotation_of(weight))
+        quantize, rewrite = RowQuantizer(inputs, gemm.operands.inputs, card), None
+        bind_inputs = functools.partial(Inputs, dtype, k)
+        step, bind_weight = _stored_codes(request, gemm.operands.codes)
     spare_rows, index = gemm.spare_rows, card.device.index
 
     def bind(tensors: Tensors, bias: Tensor | None, low_rank: LowRank | None) -> Linear:
         multiply = gemm.bind(bias, low_rank.up if low_rank and gemm.fuses_low_rank else None)
-        locate, weight_codes = Inputs(dtype, k, tensors).locate, bind_weight(tensors)
+        locate, weight_codes = bind_inputs(tensors).locate, bind_weight(tensors)
         new_bytes = tensors["weight"].new_empty
 
         def linear(x: Tensor, hidden: Tensor | None = None) -> Tensor:
@@ -131,8 +140,8 @@ def plan_with(gemm: Gemm, request: Request) -> LinearPlan:
         return add_low_rank(linear, low_rank)
 
     kernel = f"{step}{request.arithmetic.operands} {gemm.name}"
-    plan = LinearPlan(kernel=kernel, scratch_bytes=n * (k + 4) if step else 0, bind=bind)
-    if not gemm.fuses_low_rank or "pre_quant_scale" in weight.tensors:
+    plan = LinearPlan(kernel=kernel, scratch_bytes=n * (k + 4) if step else 0, bind=bind, rewrite=rewrite)
+    if not gemm.fuses_low_rank:
         return plan
     form = Form(gemm.operands.inputs, request.arithmetic.rotation(weight))
     return replace(plan, form=form, bind_product=functools.partial(_bind_product, gemm, form, bind_weight))
@@ -148,6 +157,7 @@ def _bind_product(
 ) -> Product:
     n, k, dtype, index = gemm.operands.n, gemm.operands.k, gemm.operands.out, gemm.card.device.index
     multiply, weight_codes = gemm.bind(bias, low_rank.up if low_rank else None), bind_weight(tensors)
+    form = with_factors(form, tensors, k)
     project = bind_projection_of_codes(low_rank.down, form, gemm.card) if low_rank else None
 
     # The kernels hold only addresses, so this holds their tensors.
@@ -171,27 +181,10 @@ def _bind_product(
     return product
 
 
-def _weight_codes(request: Request, codes: torch.dtype) -> tuple[str, Callable[[Tensors], WeightCodes]]:
+def _stored_codes(request: Request, codes: torch.dtype) -> tuple[str, Callable[[Tensors], WeightCodes]]:
     """The name of the step that brings the weight to 8 bits, if it needs one, and how to bind that step."""
     weight, card = request.weight, request.card
     n, k = weight.shape
-    if request.arithmetic.recoded:
-        values = readers.stored_values(weight).rotated(request.arithmetic.rotation(weight))
-        quantize = RowQuantizer(values, codes, card)
-
-        def bind_recoded(tensors: Tensors) -> WeightCodes:
-            matrix, new_bytes = values.matrix(tensors), tensors["weight"].new_empty
-
-            def recoded(stream: int) -> Codes:
-                scratch = new_bytes(n * (k + 4))
-                address = scratch.data_ptr()
-                quantize(matrix, n, address, address + n * k, stream)
-                return scratch, address + n * k
-
-            return recoded
-
-        return "recode, ", bind_recoded
-
     reader, one = readers.stored_codes(weight), cublas.unit_scale(card.device)
     unpack = None if reader.row_bytes == k else Converter(reader, codes, card)
 

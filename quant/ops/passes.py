@@ -50,7 +50,8 @@ def prepare_for(prologue: Prologue, forms: Collection[Form | None]) -> dict[Form
 def _twin(values: Tensor, form: Form | None, dtype: torch.dtype) -> Prepared:
     if form is None:
         return Prepared(values.to(dtype))
-    codes, scales = quantize_rows(values.flatten(0, 1), *form)
+    values = values * form.factors.values if form.factors else values
+    codes, scales = quantize_rows(values.flatten(0, 1), form.codes, form.group)
     return Prepared(codes.view(values.shape), scales.view(values.shape[:2]))
 
 

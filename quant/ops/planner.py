@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from ..balance import with_balance
 from ..kernels.card import describe
 from ..kernels.errors import Unsupported
 from ..kernels.gemv import Gemv
@@ -69,16 +71,27 @@ def plan_first_of(
     """The layer in the first of `ways` that something implements, and else with its weight decoded."""
     weight = request.weight
     refusals: list[str] = []
-    for arithmetic in ways:
+    for place, arithmetic in enumerate(ways, 1):
         plan = first_plan("linear", weight.format, replace(request, arithmetic=arithmetic), kernels, refusals)
         if plan is not None:
-            plan = _explained(replace(plan, quantizes_input=True), kernels, [arithmetic.reason, *refusals])
+            rest = functools.partial(plan_first_of, ways[place:], request, kernels)
+            plan = replace(plan, arithmetic=arithmetic, next_route=rest)
+            plan = _explained(plan, kernels, [arithmetic.reason, *refusals])
             break
     else:
         plan = _decoded_linear(_plan_decode(request, kernels, refusals or [why_decoded]))
         if weight.is_plain and weight.tensors["weight"].dtype == request.dtype:
             return plan
-    return _with_few_rows(plan, request, kernels)
+    plan = _with_few_rows(plan, request, kernels)
+    return _with_any_balance(plan, weight) if plan.rewrite else plan
+
+
+def _with_any_balance(plan: LinearPlan, weight: PackedWeight) -> LinearPlan:
+    def balanced(bind: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda tensors, *more: bind(with_balance(weight, tensors), *more)
+
+    product = plan.bind_product and balanced(plan.bind_product)
+    return replace(plan, bind=balanced(plan.bind), bind_product=product)
 
 
 def _plan_decode(request: Request, kernels: str, notes: list[str]) -> DecodePlan:
@@ -128,7 +141,7 @@ def _with_few_rows(plan: LinearPlan, request: Request, kernels: str) -> LinearPl
 
         return linear
 
-    return replace(plan, bind=bind)
+    return replace(plan, bind=bind, most_exact_values=limit)
 
 
 def _gemv(request: Request) -> Gemv | None:

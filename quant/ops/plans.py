@@ -13,6 +13,7 @@ from ..fusion import Form, Prepared, Residual
 from ..kernels.card import Card
 from ..packed import PackedWeight, Tensors
 from .arithmetic import Arithmetic
+from .rewrite import Rewrite
 
 
 class LowRank(NamedTuple):
@@ -61,11 +62,22 @@ class LinearPlan(Plan):
     #: bind(tensors, bias, low_rank) takes views on the device and reads none of their bytes, which may change
     #: between calls. Its result runs on the current stream, never syncs, and keeps no memory between calls.
     bind: BindLinear
-    #: The same layer for an input that is already prepared: in `form`, or as floats if that is None.
+    #: The same layer for an input that is already prepared: in `products.form_of`, or as floats.
     bind_product: Callable[[Tensors, Tensor | None, LowRank | None], Product] | None = None
     form: Form | None = None
-    #: The input is rounded to 8 bits or fewer for the matmul. `plan_linear` sets this.
-    quantizes_input: bool = False
+    #: Set if the weight is rewritten as int8. Its `Balance` then goes among the tensors that are bound.
+    rewrite: Rewrite | None = None
+    #: `plan_linear` sets the rest. Without an arithmetic, the weight is decoded and the input left alone.
+    arithmetic: Arithmetic | None = None
+    #: Plans the next route, for a layer that errs too much on this one.
+    next_route: Callable[[], LinearPlan] | None = None
+    #: `bind`'s result does not round an input of up to this many values, whatever the arithmetic.
+    most_exact_values: int = 0
+
+    @property
+    def quantizes_input(self) -> bool:
+        """Whether the input is rounded to 8 bits or fewer for the matmul."""
+        return self.arithmetic is not None
 
 
 @dataclass(frozen=True, kw_only=True)

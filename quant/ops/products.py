@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..fusion import Prepared, Prologue, Residual
+from ..fusion import Form, Prepared, Prologue, Residual
 from ..packed import Tensors
-from .compose import fold_in_fp16
+from .compose import fold_in_fp16, with_factors
 from .passes import add_residual
 from .plans import Linear, LinearPlan, LowRank, Product
 
@@ -17,10 +17,15 @@ from .plans import Linear, LinearPlan, LowRank, Product
 def bind_product(
     plan: LinearPlan, tensors: Tensors, bias: Tensor | None, low_rank: LowRank | None
 ) -> Product:
-    """It takes its input in `plan.form`. Any plan has one, though not every one fuses the residual."""
+    """It takes its input in `form_of`. Any plan has one, though not every one fuses the residual."""
     if plan.bind_product is None:
         return around(plan.bind(tensors, bias, low_rank))
     return plan.bind_product(tensors, bias, low_rank)
+
+
+def form_of(plan: LinearPlan, tensors: Tensors, columns: int, origin: object = None) -> Form | None:
+    """How the product takes its input. Layers whose factors have one `origin` can share it."""
+    return plan.form and with_factors(plan.form, tensors, columns, origin)
 
 
 def around(linear: Linear) -> Product:

@@ -16,38 +16,40 @@ RATES: dict[int, dict[str, int]] = {
     GEFORCE_BLACKWELL: {"int8": 4, "fp8": 2, "mxfp8": 4, "nvfp4": 8},
 }
 
-#: The error of a layer's output, in percent, when its weight is decoded: the `exact` column of
-#: `python -m benchmarks.accuracy`. It lists the formats that some card must rewrite for an 8-bit matmul.
+#: The relative error of a format's weights, which follows from its codes and hardly from the model: the
+#: Weights column of `python -m benchmarks.accuracy`. It lists the formats that some card must rewrite.
 #: One that is missing counts as having no error, so that `auto` never adds to an error that it does not know.
 #: int8_blockwise is left out for that reason: with small tiles it is as accurate as Q8_0.
 FORMAT_ERRORS: dict[str, float] = {
-    "float8_e4m3fn": 2.03,
-    "float8_e5m2": 4.00,
-    "float8_e4m3fn_blockwise": 1.97,
-    "float8_e5m2_blockwise": 3.94,
-    "mxfp8": 2.08,
-    "nvfp4": 7.11,
-    "gguf_q8_0": 0.42,
-    "gguf_q6_k": 1.39,
-    "gguf_q5_1": 2.95,
-    "gguf_q5_0": 3.34,
-    "gguf_q5_k": 2.83,
-    "gguf_q4_1": 6.11,
-    "gguf_q4_0": 6.71,
-    "gguf_q4_k": 5.58,
-    "gguf_iq4_nl": 5.85,
-    "gguf_iq4_xs": 5.90,
-    "gguf_q3_k": 11.70,
-    "gguf_q2_k": 23.31,
+    "float8_e4m3fn": 0.0265,
+    "float8_e5m2": 0.0527,
+    "float8_e4m3fn_blockwise": 0.0264,
+    "float8_e5m2_blockwise": 0.0526,
+    "mxfp8": 0.0265,
+    "nvfp4": 0.0949,
+    "gguf_q8_0": 0.0055,
+    "gguf_q6_k": 0.0180,
+    "gguf_q5_1": 0.0383,
+    "gguf_q5_0": 0.0435,
+    "gguf_q5_k": 0.0365,
+    "gguf_q4_1": 0.0791,
+    "gguf_q4_0": 0.0874,
+    "gguf_q4_k": 0.0722,
+    "gguf_iq4_nl": 0.0770,
+    "gguf_iq4_xs": 0.0776,
+    "gguf_q3_k": 0.1525,
+    "gguf_q2_k": 0.2994,
 }
 #: What rounding the input to each type adds to that. Independent errors add as squares.
-INPUT_ERRORS = {"int8": 0.60, "fp8": 2.08, "mxfp8": 2.06, "nvfp4": 6.93}
-#: What rounding both the weight and the input to rotated int8 adds. It is 0.85 in that benchmark, and a third
-#: more on rows as long as a diffusion model's, which puts Q6_K just beyond the limit.
-REWRITE_ERROR = 1.15
+INPUT_ERRORS = {"int8": 0.0078, "fp8": 0.0265, "mxfp8": 0.0265, "nvfp4": 0.0949}
+#: What rounding both the weight and the input to rotated int8 is expected to add, on rows as long as a
+#: diffusion model's. It puts Q6_K just beyond the limit. What it really adds is measured in each run.
+REWRITE_ERROR = 0.014
 
 #: `auto` takes no route that errs more than this many times as much as stock's route for the same file.
 ALLOWED_RATIO = 1.25
+#: What that lets a route add to e4m3's error. It is the measure where a layer has none of its own.
+USUAL_ALLOWANCE = FORMAT_ERRORS["float8_e4m3fn"] * (ALLOWED_RATIO**2 - 1) ** 0.5
 
 
 def rates_of(generation: int) -> dict[str, int]:

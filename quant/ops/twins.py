@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..balance import input_factors, survey, weight_factors
 from ..formats.int8 import IntegerLayout
 from ..formats.mxfp8 import decode_e8m0, encode_e8m0
 from ..fusion import Form, Prepared, Residual
@@ -23,12 +24,15 @@ from .compose import add_low_rank, on_matrices
 from .pass_twins import add_residual
 from .plans import DecodePlan, Linear, LinearPlan, LowRank, Product, QuantizePlan, QuantizeRequest, Request
 from .registry import register_layout_op
+from .rewrite import CHECKED_ROWS, Rewrite, Rounded
 from .trial import tried_first
 
 CODE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
 # What `dequantize` holds for each value of the chunk that it is working on.
 _TEMPORARY_BYTES = 20
+# As in cuda/scaling.cuh.
+_MASSIVE_SHARE = 0.125
 
 
 def quantize_rows(values: Tensor, dtype: torch.dtype, group: int | None = None) -> tuple[Tensor, Tensor]:
@@ -38,7 +42,9 @@ def quantize_rows(values: Tensor, dtype: torch.dtype, group: int | None = None) 
         scales = choose_scale(values, 127, "recalculate", per_row=True)
         return (values / scales).round_().to(dtype), scales
     scales = choose_scale(values, torch.finfo(dtype).max, "recalculate", per_row=True)
-    scales = decode_e8m0(encode_e8m0(scales))
+    squares = values.square()
+    is_massive = squares.amax(1, keepdim=True) > _MASSIVE_SHARE * squares.sum(1, keepdim=True)
+    scales = torch.where(is_massive, scales, decode_e8m0(encode_e8m0(scales)))
     return cast_to_fp8(values / scales, dtype), scales
 
 
@@ -103,35 +109,46 @@ def _row_scaled_linear(request: Request) -> LinearPlan:
     codes, group = CODE_DTYPES[arithmetic.operands], arithmetic.rotation(weight)
     n, k = weight.shape
 
-    def weight_codes(placed: PackedWeight) -> tuple[Tensor, Tensor]:
+    def stored(tensors: Tensors) -> PackedWeight:
+        return weight.with_tensors(
+            {name: tensors[name] for name in weight.tensors.keys() - {"pre_quant_scale"}}
+        )
+
+    def weight_codes(tensors: Tensors, rows: int = n) -> tuple[Tensor, Tensor]:
+        placed = stored(tensors)
         if arithmetic.recoded:
-            return quantize_rows(placed.dequantize(torch.float32), codes, group)
+            values = placed.dequantize(torch.float32)[:rows] * weight_factors(tensors, k)
+            return quantize_rows(values, codes, group)
         if issubclass(placed.layout, IntegerLayout):
             return placed.layout.integers(placed)
-        stored = placed.tensors["weight"]
-        return stored, placed.tensors.get("weight_scale", stored.new_ones((), dtype=torch.float32))
+        unit = tensors["weight"].new_ones((), dtype=torch.float32)
+        return tensors["weight"], tensors.get("weight_scale", unit)
+
+    def input_codes(tensors: Tensors, x: Tensor) -> tuple[Tensor, Tensor]:
+        matrix, factors = x.reshape(-1, k), input_factors(tensors, k)
+        return quantize_rows((matrix if factors is None else matrix * factors).contiguous(), codes, group)
+
+    def rounded(tensors: Tensors, x: Tensor) -> Rounded:
+        decoded = stored(tensors).dequantize(torch.float32)[:CHECKED_ROWS] * tensors.get("pre_quant_scale", 1)
+        return Rounded(*input_codes(tensors, x), *weight_codes(tensors, CHECKED_ROWS), decoded)
 
     def bind(tensors: Tensors, bias: Tensor | None, low_rank: LowRank | None) -> Linear:
-        own = dict(tensors)
-        smoothing = own.pop("pre_quant_scale", None)
-        placed = weight.with_tensors(own)
-
         def linear(x: Tensor) -> Tensor:
-            matrix = x.reshape(-1, k) if smoothing is None else x.reshape(-1, k) * smoothing
-            y = multiply_codes(*quantize_rows(matrix.contiguous(), codes, group), *weight_codes(placed), bias)
+            y = multiply_codes(*input_codes(tensors, x), *weight_codes(tensors), bias)
             return y.to(x.dtype).view(*x.shape[:-1], n)
 
         return add_low_rank(linear, low_rank)
 
     def bind_product(tensors: Tensors, bias: Tensor | None, low_rank: LowRank | None) -> Product:
-        placed = weight.with_tensors(tensors)
+        factors = input_factors(tensors, k)
 
         def product(x: Prepared, out: Tensor | None, residual: Residual | None) -> Tensor:
             assert x.scales is not None
             rows, scales, dtype = x.values.view(-1, k), x.scales.view(-1, 1), request.dtype
-            y = multiply_codes(rows, scales, *weight_codes(placed), bias)
+            y = multiply_codes(rows, scales, *weight_codes(tensors), bias)
             if low_rank is not None:
-                down = rotate(low_rank.down, group).to(dtype) if group else low_rank.down
+                down = low_rank.down if factors is None else low_rank.down / factors
+                down = (rotate(down, group) if group else down).to(dtype)
                 hidden = (rows.float() @ down.float().t() * scales).to(dtype)
                 y.addmm_(hidden.float(), low_rank.up.float().t())
             y = y.to(dtype).view(*x.values.shape[:2], n)
@@ -141,15 +158,16 @@ def _row_scaled_linear(request: Request) -> LinearPlan:
 
         return product
 
-    opens = "pre_quant_scale" not in weight.tensors
+    rewrite = Rewrite(lambda tensors: survey(stored(tensors).dequantize(torch.float32)), rounded)
     unpacked = arithmetic.recoded or weight.tensors["weight"].shape != weight.shape
     return LinearPlan(
         kernel=f"quantize rows, {arithmetic.operands} matmul",
         fallback=request.card.is_cuda,
         scratch_bytes=12 * n * k if unpacked else 0,
         bind=bind,
-        bind_product=bind_product if opens else None,
-        form=Form(codes, group) if opens else None,
+        bind_product=bind_product,
+        form=Form(codes, group),
+        rewrite=rewrite if arithmetic.recoded else None,
     )
 
 

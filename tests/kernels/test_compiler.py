@@ -66,11 +66,16 @@ def sources_for(target):
     yield recoders.Converter.source(inputs.wrapped("Divided"), torch.float8_e5m2)
     yield recoders.RowQuantizer.source(inputs.rotated(256), (torch.int8, E4M3)[index % 2])
     yield recoders.BlockQuantizer.source(inputs, (16, 32)[index % 2])
+    yield recoders.RowQuantizer.source(readers.stored_values(weight).balanced().rotated(256), torch.int8)
+    yield recoders.Converter.source(inputs.wrapped("ColumnDivided").rotated(256), dtype)
+    yield recoders.ColumnSurvey.source(readers.stored_values(weight))
     yield recoders.ScaleFinder.source(inputs)
     yield gemv.Gemv.source(weight, dtype)
     yield gemm.CublasGemm.source(int8)
     form = (Form(torch.int8, 256), Form(E4M3), None)[index % 3]
-    yield passes.PrepareKind(dtype, form, 768, norm=1 + index % 2, weight=True, scale=True).source()
+    yield passes.PrepareKind(
+        dtype, form, 768, norm=1 + index % 2, weight=True, scale=True, factors=True
+    ).source()
     yield passes.PrepareKind(dtype, form, 768, 256, activation="silu", times_span=1, saturate=True).source()
     yield passes.RopeKind(dtype, 384, 128, (128, 384)[index % 2], pairs=48, split=index % 3 == 0).source()
     if target >= 80:

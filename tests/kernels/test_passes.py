@@ -9,7 +9,7 @@ from paged_quant.benchmarks.packed_weights import FORMATS, on_device, random_wei
 from paged_quant.quant import PackedWeight
 from paged_quant.quant.fusion import Form, Norm, Prologue, Residual, Rope
 from paged_quant.quant.ops import LowRank, Unsupported, passes, plan_linear
-from paged_quant.quant.ops.products import bind_product
+from paged_quant.quant.ops.products import bind_product, form_of
 from paged_quant.quant.rotation import rotate
 from paged_quant.tests.kernels.support import (
     BF16,
@@ -202,7 +202,8 @@ def test_every_format_takes_a_prologue_and_a_residual(matmul, capability, device
     for weight in weights:
         layer = Layer(weight, rank=16)
         plan = plan_linear(weight, BF16, device, matmul, "native", capability=capability)
-        prepared = passes.prepare(to(device, Prologue(x, activation="gelu")), plan.form)
+        form = form_of(plan, on_device(weight.tensors, device), 256)
+        prepared = passes.prepare(to(device, Prologue(x, activation="gelu")), form)
         y = product_of(layer, plan, device)(prepared, None, to(device, residual))
         expected = layer.exact(functional.gelu(x.double(), approximate="tanh"))
         limit = 0.01 if plan.kernel.endswith("float matmul") else 0.05

@@ -77,7 +77,7 @@ def test_activations(dtype, group, k):
 
 def test_fp8_scales_on_both_sides_of_each_power_of_two():
     edges = (448 * 2.0 ** torch.arange(-130, 119)).view(torch.int32)
-    x = torch.stack([edges - 1, edges, edges + 1]).view(F32).view(-1, 1) * torch.linspace(-1, 1, 8)
+    x = torch.stack([edges - 1, edges, edges + 1]).view(F32).view(-1, 1) * torch.linspace(-1, 1, 64)
     actual = quantize_rows(readers.dense(F32, *x.shape), {"weight": x}, E4M3)
     for part, expected in zip(actual, twins.quantize_rows(x, E4M3), strict=True):
         assert_same_bits(part, expected)

@@ -10,6 +10,7 @@ from paged_quant.benchmarks.makers import by_ggml, by_kitchen, quantizers
 from paged_quant.benchmarks.packed_weights import FORMATS, TWIN_FORMATS, random_weight
 from paged_quant.benchmarks.stock_routes import GENERATIONS, stock_input_type, stock_linear
 from paged_quant.quant import PackedWeight, plan_linear
+from paged_quant.quant.fusion import Form
 from paged_quant.quant.ops.ratings import FORMAT_ERRORS
 from paged_quant.tests.kernels.support import BF16, F32, GPU, Layer, error, normal
 
@@ -121,7 +122,7 @@ def test_a_decoded_layer_says_how_to_get_the_faster_route():
 def test_siblings_of_different_formats_take_one_prepared_input(card):
     formats = ("gguf_q4_k", "gguf_q5_k", "float8_e4m3fn", "int8_convrot", "asym_w4a8_int8", UNSCALED[0])
     forms = {plan_linear(file_of(f)[0], BF16, "cpu", capability=GENERATIONS[card]).form for f in formats}
-    assert forms == {(torch.int8, 256)}
+    assert forms == {Form(torch.int8, 256)}
 
 
 def test_fast_rounds_only_the_large_float_layers_inside_blocks():

@@ -280,13 +280,29 @@ def test_attention_names_each_kernel_its_error_and_why_a_layer_is_exact(bench):
     expect(page.locator(".pq-attention:visible :is(p, li)")).to_have_text(
         [
             "Attention: int8 in 3 layers",
-            "int8 mma: b.0-1.self, b.3.self (error up to 1.6%, worst head 3.2%)",
+            "int8 mma: b.0-1.self, b.3.self (error up to 1.6%, worst head 3.2%, worst row 4.8%)",
             "ComfyUI's pytorch: b.0-3.cross (it is short)",
-            "cuDNN: b.2.self (it failed: error 7.0%, worst head 14.0%)",
+            "cuDNN: b.2.self (it failed: error 7.0%, worst head 14.0%, worst row 21.0%)",
             "Attention: ComfyUI's choice (matmul is exact)",
         ]
     )
     expect(page.get_by_text("b.0-1.self", exact=True)).to_have_attribute("title", "first: 1.2%\nsecond: 1.6%")
+
+
+def test_layers_that_erred_too_much_in_int8_are_named(bench):
+    failed = [{"name": name, "kernel": "native decode", "ratio": 3.456} for name in ("b.0.up", "b.1.up")]
+    reports = {"kept": 38, "ratio": 1.123, "failed": failed}, {"kept": 1, "ratio": 1.0, "failed": []}, None
+    page = bench.open(*(model(id=number, rewrites=each) for number, each in enumerate(reports)))
+    expect(page.locator(".pq-rewrites:visible :is(p, li)")).to_have_text(
+        [
+            "Matmuls: int8 in 38 of 40 checked layers (up to 1.12x stock's error)",
+            "On a slower route: b.0.up, b.1.up (erred too much in int8)",
+            "Matmuls: int8 in 1 of 1 checked layer (up to 1.00x stock's error)",
+        ]
+    )
+    expect(page.get_by_text("b.1.up", exact=True)).to_have_attribute(
+        "title", "3.46x stock's error in int8. It runs on native decode."
+    )
 
 
 def test_the_empty_panel_offers_the_switch_which_shows_the_servers_state(bench):

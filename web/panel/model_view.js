@@ -6,6 +6,7 @@ import { ago, deviceName, size } from "./format.js";
 import { History } from "./history.js";
 import { PageGrid } from "./page_grid.js";
 import { residentText, titleOf } from "./pages.js";
+import { Rewrites } from "./rewrites.js";
 
 const GRID_AREA = 52_000;
 const STALE_SECONDS = 5;
@@ -42,6 +43,7 @@ export class ModelView {
   #marks = h("ul", { class: "pq-marks" });
   #fillMarks = filler(this.#marks, (marks) => marks.map(markEntry));
   #blocks = new Blocks();
+  #rewrites = new Rewrites();
   #attention = new Attention();
   #remark = h("p", { class: "pq-muted" });
   #history = new History();
@@ -62,6 +64,7 @@ export class ModelView {
       this.#grid.element,
       this.#marks,
       this.#blocks.element,
+      this.#rewrites.element,
       this.#attention.element,
       this.#remark,
       this.#history.element,
@@ -77,6 +80,7 @@ export class ModelView {
     this.#grid.update(model);
     this.#fillMarks(marks(model));
     this.#blocks.update(model);
+    this.#rewrites.update(model);
     this.#attention.update(model);
     setText(this.#remark, remark(model, snapshot));
     this.#history.update(model, snapshot.time);

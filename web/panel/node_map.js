@@ -5,6 +5,7 @@ import { Callout } from "./callout.js";
 import { h, setText, ViewList } from "./dom.js";
 import { PageGrid } from "./page_grid.js";
 import { busiestFirst, modelKey, pageLegend, residentText, titleOf } from "./pages.js";
+import { Rewrites } from "./rewrites.js";
 
 const GRID_AREA = 20_000;
 
@@ -33,6 +34,7 @@ class CompactModel {
   #resident = h("span", { class: "pq-muted pq-number" });
   #grid;
   #blocks = new Blocks();
+  #rewrites = new Rewrites();
   #attention = new Attention();
 
   constructor(client) {
@@ -44,6 +46,7 @@ class CompactModel {
       heading,
       this.#grid.element,
       this.#blocks.element,
+      this.#rewrites.element,
       this.#attention.element,
     );
   }
@@ -53,6 +56,7 @@ class CompactModel {
     setText(this.#resident, residentText(model));
     this.#grid.update(model);
     this.#blocks.update(model);
+    this.#rewrites.update(model);
     this.#attention.update(model);
   }
 }

@@ -18,8 +18,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ....quant.fusion import Prepared, Residual
+from ....quant.fusion import Residual
 from ....quant.ops.products import finish
+from ....runtime.shared_input import Input
 from ..layers import Paged
 from .family import Family, Samples
 
@@ -56,13 +57,14 @@ class StandIn(nn.Module):
         first, second = x.index_select(-1, self._sources).chunk(2, dim=-1)
         return first * self._factors[0] + second * self._factors[1] + self._offsets
 
-    def form(self, dtype: torch.dtype) -> None:
+    def takes_floats(self, dtype: torch.dtype) -> bool:
+        return True
+
+    def form(self, x: Input) -> None:
         return None
 
-    def multiply(
-        self, x: Prepared, dtype: torch.dtype, out: Tensor | None, residual: Residual | None
-    ) -> Tensor:
-        return finish(self(x.values), out, residual)
+    def multiply(self, x: Input, out: Tensor | None, residual: Residual | None) -> Tensor:
+        return finish(self(x.prepared(None).values), out, residual)
 
 
 class _Watched(dict[str, Any]):

@@ -2,8 +2,9 @@
 //
 //   values = [lead, activation(norm(x) * (1 + scale) + shift) * times]
 //
-// Macros leave out any part. The values are written as floats, which a residual may be added to, or rotated
-// and quantized to CODES with a scale for each row, or both. The twin is in ops/pass_twins.py.
+// Macros leave out any part. The values are written as floats, which a residual may be added to. Or they are
+// multiplied by their columns' factors, rotated and quantized to CODES with a scale for each row. Or both.
+// The twin is in ops/pass_twins.py.
 #include "rows.cuh"
 #include "scaling.cuh"
 
@@ -15,6 +16,7 @@ struct Params {
     Residual residual;
     u8 *floats, *codes;  // [items * tokens, COLUMNS]
     float* scales;       // [items * tokens]
+    const float* column_factors;  // [COLUMNS]
     u32 tokens;
     float eps;
 };
@@ -154,12 +156,17 @@ INLINE void write_codes(Runs& runs, const Params& p) {
     constexpr int DIGITS = (ROTATION > 1) + (ROTATION > 4) + (ROTATION > 16) + (ROTATION > 64);
     constexpr float UNIT = 1.0f / (1 << DIGITS);
     constexpr u32 REVERSE = ROTATION - 1;
+    UNROLL for (int i = 0; i < RUNS && HAS_FACTORS; ++i) {
+        const u32 first = WHOLE_STRIPS ? 0 : i, start = is_before<COLUMNS>(first) ? column(first) : 0;
+        runs[i] = scaled<false>(runs[i], load_run<F32>(p.column_factors + start, from_first(i - first)));
+    }
     rotate_in_reverse(runs);
-    float peak = 0.0f;
+    float peak = 0.0f, squares = 0.0f;
     UNROLL for (int i = 0; i < RUNS; ++i) {
         peak = larger_magnitude(peak, is_before<COLUMNS>(i) ? largest_magnitude(runs[i]) : 0.0f);
+        squares += is_before<COLUMNS>(i) ? sum_of_squares(runs[i]) : 0.0f;
     }
-    const float scale = Scaling<Codes>::choose(largest_in_block<WARPS>(peak) * UNIT);
+    const float scale = Scaling<Codes, WARPS>::choose(peak, squares, UNIT);
     if (threadIdx.x == 0) p.scales[blockIdx.x] = scale;
 
     const float factor = __fdividef(UNIT, scale);

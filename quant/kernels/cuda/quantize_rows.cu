@@ -38,22 +38,23 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) quantize_rows(const Pa
     Run runs[RUNS_PER_THREAD];
     UNROLL for (int i = 0; i < RUNS_PER_THREAD; ++i) runs[i] = read(m, row, i);
     if constexpr (ROTATES) rotate_parts(runs);
-    float peak = 0.0f;
+    float peak = 0.0f, squares = 0.0f;
     UNROLL for (int i = 0; i < RUNS_PER_THREAD; ++i) {
         // A rotation of repeated runs could exceed the true peak. They are masked, since a condition would
         // let the compiler delay each load until its branch.
         const u32 mask = static_cast<int>(column(ADJACENT_RUNS ? 0 : i) - m.columns) >> 31;
         peak = larger_magnitude(peak, __uint_as_float(__float_as_uint(largest_magnitude(runs[i])) & mask));
+        squares += __uint_as_float(__float_as_uint(sum_of_squares(runs[i])) & mask);
     }
 
-    const float scale = Scaling<OUT>::choose(largest_in_block<MAX_THREADS / WARP>(peak));
+    const float scale = Scaling<OUT, MAX_THREADS / WARP>::choose(peak, squares, 1.0f);
     if (threadIdx.x == 0) p.scales[row] = scale;
     u8* const codes = p.codes + static_cast<i64>(row) * m.columns;
     UNROLL for (int i = 0; i < RUNS_PER_THREAD; i += ADJACENT_RUNS ? 2 : 1) {
-        const Run first = Scaling<OUT>::apply(runs[i], scale);
+        const Run first = divide(runs[i], scale);
         if (column(i) >= m.columns) return;
         if constexpr (ADJACENT_RUNS) {
-            const Words<2> low = OUT::pack(first), high = OUT::pack(Scaling<OUT>::apply(runs[i + 1], scale));
+            const Words<2> low = OUT::pack(first), high = OUT::pack(divide(runs[i + 1], scale));
             *reinterpret_cast<uint4*>(codes + column(i)) = make_uint4(low[0], low[1], high[0], high[1]);
         } else {
             store_run<OUT, RAGGED_ROWS>(codes, column(i), first, m.columns - column(i));

@@ -159,6 +159,40 @@ struct Corrected {
     }
 };
 
+// Over the column scales, for the down projection of an input that was multiplied by them.
+template <class Inner>
+struct ColumnDivided {
+    static INLINE Run read(const Matrix& m, u32 row, u32 column) {
+        Run run = Inner::read(m, row, column);
+        const Run scales = load_run<F32>(m.column_scales, column);
+        UNROLL for (int i = 0; i < RUN; ++i) run[i] /= scales[i];
+        return run;
+    }
+};
+
+// Times column scales that are woven for threads which each take a part of 32 neighbours:
+//
+//   [warp][eight fours of a part][lane][4]
+//
+// In their own order, each of a warp's loads would touch 32 lines of the cache instead of four.
+template <class Inner>
+struct Balanced {
+    static INLINE Run times(Run run, const Matrix& m, u32 part, u32 at) {
+        const float4* fours = reinterpret_cast<const float4*>(m.column_scales) + part / WARP * WARP * 7 + part;
+        UNROLL for (int i = 0; i < RUN; i += 4) {
+            const float4 scales = __ldg(fours + (at + i) / 4 * WARP);
+            run[i] *= scales.x, run[i + 1] *= scales.y, run[i + 2] *= scales.z, run[i + 3] *= scales.w;
+        }
+        return run;
+    }
+    static INLINE Run read(const Matrix& m, u32 row, u32 column) {
+        return times(Inner::read(m, row, column), m, column / PART, column % PART);
+    }
+    static INLINE Run read_in_part(const Matrix& m, u32 row, u32 part, u32 at) {
+        return times(Inner::read(m, row, part * PART + at), m, part, at);
+    }
+};
+
 template <class Inner, bool RAGGED>
 struct ColumnScaled {
     static INLINE Run read(const Matrix& m, u32 row, u32 column) {

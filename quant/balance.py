@@ -1,0 +1,105 @@
+"""Evens out a weight's columns before it is rotated and rounded to int8.
+
+A rotation spreads each value's rounding over all columns. A massive input channel would then multiply noise
+that fp8 keeps as small as the channel's own weights. So each column is divided by its size, and its input
+multiplied by the same. The error that int8 adds is then a fixed share of fp8's, whatever the input.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .packed import PackedWeight, Tensors
+from .swizzle import round_up
+
+#: The key of a layer's `Balance.vectors` among the tensors that a plan is bound to.
+BALANCE = "balance"
+#: The rows of those vectors. The last two are in the order that `Balanced` reads, in cuda/readers.cuh.
+INPUTS, NOISE, WOVEN_INPUTS, WOVEN_WEIGHTS = range(4)
+
+_WOVEN_COLUMNS = 1024
+# For a column of zeros. Its input then counts for nothing.
+_SMALLEST = 2.0**-20
+_MOST_LOW_RANK_GAIN = 2
+# A normal distribution's mean square, over the square of its mean magnitude.
+_NORMAL_SPREAD = math.pi / 2
+
+
+def survey(values: Tensor) -> Tensor:
+    """The twin of survey_columns.cu: each column's sum of magnitudes and its sum of squares."""
+    return torch.stack([torch.linalg.vector_norm(values, order, dim=0) ** order for order in (1, 2)])
+
+
+@dataclass(frozen=True, eq=False)
+class Balance:
+    """What a `survey` comes to, on the CPU, in units of the median column."""
+
+    #: By mean magnitude. A root mean square would follow the one huge weight that trained columns have.
+    sizes: Tensor
+    mean_squares: Tensor
+
+    @classmethod
+    def of(cls, sums: Tensor, rows: int) -> Balance:
+        magnitudes, squares = (sums.cpu() / rows).nan_to_num(0.0, 0.0)
+        unit = magnitudes[magnitudes > 0].median().nan_to_num(1.0)
+        return cls((magnitudes / unit).clamp(min=_SMALLEST), squares / unit / unit / _NORMAL_SPREAD)
+
+    @classmethod
+    def flat(cls, columns: int) -> Balance:
+        return cls(*torch.ones(2, columns, dtype=torch.float32, device="cpu"))
+
+    def energy(self, other: Balance) -> float:
+        """The mean square of the weight over the `other`'s sizes. Near one for normal values and its own."""
+        return float((self.mean_squares / other.sizes.square()).mean())
+
+    def worst_gain(self, other: Balance) -> float:
+        """The most that any input can make of int8's usual error, if the weight takes the `other`'s sizes."""
+        return math.sqrt(self.energy(other)) * float((other.sizes / self.sizes).max())
+
+    def vectors(self, weight: PackedWeight, taken: Balance) -> Tensor:
+        """What the kernels and the check read, for a weight with this balance that takes on `taken`."""
+        smoothing = weight.tensors.get("pre_quant_scale", torch.ones(())).to("cpu", torch.float32)
+        # Where a block's largest value sets its step, a large column errs no more than the others, or less.
+        has_float_codes = "float8" in weight.label or weight.format == "mxfp8"
+        noise = self.sizes if has_float_codes else self.sizes.clamp(max=1)
+        inputs, columns = taken.sizes * smoothing, len(self.sizes)
+        vectors = inputs.new_zeros(shape_of_vectors(columns))
+        vectors[:, :columns] = torch.stack((inputs, (noise * smoothing).square(), inputs, 1 / taken.sizes))
+        vectors[WOVEN_INPUTS:] = _weave(vectors[WOVEN_INPUTS:], 32, 8)
+        return vectors
+
+
+def shape_of_vectors(columns: int) -> tuple[int, int]:
+    return WOVEN_WEIGHTS + 1, round_up(columns, _WOVEN_COLUMNS)
+
+
+def with_balance(weight: PackedWeight, tensors: Tensors) -> Tensors:
+    """A caller who has made no survey gets the columns as they are."""
+    if BALANCE in tensors:
+        return tensors
+    flat = Balance.flat(weight.shape[1])
+    return {**tensors, BALANCE: flat.vectors(weight, flat).to(tensors["weight"].device)}
+
+
+def input_factors(tensors: Tensors, columns: int) -> Tensor | None:
+    """What a layer multiplies its input's columns by before it rounds them."""
+    return tensors[BALANCE][INPUTS, :columns] if BALANCE in tensors else tensors.get("pre_quant_scale")
+
+
+def suits_low_rank(factors: Tensor) -> bool:
+    """Whether a LoRA may read the codes. Undoing a small factor magnifies their noise."""
+    sizes = factors.abs()
+    return bool((sizes.median() / sizes).square().mean() <= _MOST_LOW_RANK_GAIN**2)
+
+
+def weight_factors(tensors: Tensors, columns: int) -> Tensor:
+    return _weave(tensors[BALANCE][WOVEN_WEIGHTS:], 8, 32)[0, :columns]
+
+
+def _weave(vectors: Tensor, outer: int, inner: int) -> Tensor:
+    """Transposes each square of 32 lanes by eight fours of values. Swapping the counts undoes it."""
+    return vectors.unflatten(1, (-1, outer, inner, 4)).transpose(2, 3).flatten(1)

@@ -1,0 +1,121 @@
+"""Binds a layer's matmul, with its patch, to the route that it takes in this run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .. import quant
+from ..quant.balance import BALANCE, Balance, suits_low_rank
+from ..quant.fusion import Form
+from ..quant.ops import Unsupported, products
+from ..quant.ops.compose import add_low_rank
+from ..quant.packed import Tensors
+from .branches import with_kroneckers, with_scales
+from .layer_state import Bound, LayerState
+from .shared_input import Input
+
+Made = TypeVar("Made")
+#: A plan, the tensors to bind it to, and the balance among them if it rewrites the weight.
+Route = tuple[quant.LinearPlan, Tensors, Balance | None]
+
+# Below this many rows a matmul's time is that of reading the weight.
+_MEMORY_BOUND_ROWS = 64
+
+
+def bind_linear(layer: LayerState, tensors: Tensors, dtype: torch.dtype, x: Tensor) -> Bound:
+    _note_work(layer, math.prod(x.shape[:-1]))
+    plan = layer.plan(dtype, matmul=True)
+    if plan.rewrite is None:
+        return _linear(layer, plan, tensors, dtype)
+    few, most = _linear(layer, plan, _with_balance(layer, tensors), dtype), plan.most_exact_values
+    routed = _routed(layer, tensors, dtype, lambda route: _linear(layer, *route[:2], dtype))
+    return lambda x: (few if x.numel() <= most else routed(x))(x)
+
+
+def bind_product(layer: LayerState, tensors: Tensors, dtype: torch.dtype, arguments: Any) -> Bound:
+    """Its result takes an `Input`, the tensor for the result and the residual."""
+    if layer.merges_patch:
+        raise Unsupported(f"a patch is merged into {layer.name} on each call")
+    _note_work(layer, arguments[0].rows)
+
+    def bind(route: Route) -> Bound:
+        (plan, placed, _), form = route, _form(layer, route)
+        if form is None and (plan.form or layer.has_branches_beside_loras):
+            product = products.around(_linear(layer, plan, placed, dtype))
+        else:
+            product = products.bind_product(plan, placed, *layer.bias_and_low_rank(dtype))
+        return lambda arguments: product(arguments[0].prepared(form), arguments[1], arguments[2])
+
+    plan = layer.plan(dtype, matmul=True)
+    if plan.rewrite is None:
+        return bind((plan, tensors, None))
+    routed = _routed(layer, tensors, dtype, bind)
+    return lambda arguments: routed(arguments[0])(arguments)
+
+
+def bind_form(layer: LayerState, tensors: Tensors, dtype: torch.dtype, _: Input) -> Callable[[Input], Any]:
+    """Its result says how the product takes an input. It reads the weight only where `layer.is_unchecked`."""
+    plan = layer.plan(dtype, matmul=True)
+    if plan.rewrite is None:
+        return lambda _: _form(layer, (plan, tensors, None))
+    return _routed(layer, tensors, dtype, lambda route: _form(layer, route))
+
+
+def _routed(
+    layer: LayerState, tensors: Tensors, dtype: torch.dtype, make: Callable[[Route], Made]
+) -> Callable[[Tensor | Input], Made]:
+    """From an input to what `make` gives for this run's route. The first input of a run decides that."""
+    plan, guard, rewrites = layer.plan(dtype, matmul=True), layer.guard, layer.model.rewrites
+    assert guard is not None
+    verdicts, balanced, made = rewrites.verdicts, _with_balance(layer, tensors), dict[Balance | None, Made]()
+
+    def route_of(balance: Balance | None) -> Route:
+        return (layer.next_plan(dtype), tensors, None) if balance is None else (plan, balanced, balance)
+
+    def routed(x: Tensor | Input) -> Made:
+        if (verdict := verdicts.get(guard)) is None:
+            verdict = guard.judge(layer.weight_in_use, plan, balanced, x)
+            rewrites.record(guard, verdict, layer.name, route_of(verdict.balance)[0].kernel)
+        if (balance := verdict.balance) not in made:
+            with layer.model.surroundings.lasting_allocations():
+                made[balance] = make(route_of(balance))
+        return made[balance]
+
+    return routed
+
+
+def _with_balance(layer: LayerState, tensors: Tensors) -> Tensors:
+    assert layer.guard is not None
+    return {**tensors, BALANCE: layer.guard.stage(layer.model.device)}
+
+
+def _linear(layer: LayerState, plan: quant.LinearPlan, tensors: Tensors, dtype: torch.dtype) -> Bound:
+    staged, (bias, low_rank) = layer.staged, layer.bias_and_low_rank(dtype)
+    if staged and layer.patch and layer.patch.has_scales:
+        scaled = with_scales(plan.bind(tensors, None, None), staged.row_scales, staged.column_scales, bias)
+        run = add_low_rank(scaled, low_rank)
+    else:
+        run = plan.bind(tensors, bias, low_rank)
+    return with_kroneckers(run, staged.kroneckers) if staged and staged.kroneckers else run
+
+
+def _form(layer: LayerState, route: Route) -> Form | None:
+    plan, tensors, balance = route
+    smoothing, columns = layer.weight_in_use.tensors.get("pre_quant_scale"), layer.weight.shape[1]
+    form = products.form_of(plan, tensors, columns, balance if smoothing is None else None)
+    if form is None or layer.has_branches_beside_loras:
+        return None
+    if form.factors and layer.patch and layer.patch.loras:
+        sizes = (balance or Balance.flat(columns)).sizes
+        return form if suits_low_rank(sizes if smoothing is None else sizes * smoothing.cpu()) else None
+    return form
+
+
+def _note_work(layer: LayerState, rows: int) -> None:
+    work = math.prod(layer.weight.shape) * max(rows, _MEMORY_BOUND_ROWS) // _MEMORY_BOUND_ROWS
+    layer.model.pager.blocks[layer.index].work = work
