@@ -24,7 +24,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from paged_quant.quant.attention import plan_attention
-from paged_quant.runtime.attention_check import Error, Operands, error_of, measure
+from paged_quant.runtime.attention_check import Error, Operands, compare, errors_of, norms_of
+from paged_quant.runtime.attention_sample import FIRST_CHECK, WATCH, Density, Strata, edges_of
 
 #: q, k and v, each [items, tokens, heads, head].
 Qkv = tuple[Tensor, ...]
@@ -62,6 +63,9 @@ def made_up_inputs() -> Iterator[tuple[str, Qkv]]:
     leaning, sink, silent = q + 1, k.clone(), v.clone()
     sink[:, 0], silent[:, 0] = 1, 0.01 * v[:, 0]
     yield "A sink", (leaning, sink, silent)
+    some = q.clone()
+    some[:, 2000:2008] += 1.5
+    yield "A sink for eight rows alone", (some, sink, silent)
     silent = silent.clone()
     silent[:, 1] *= 100
     yield "A sink, and one value 100 times the rest", (leaning, sink, silent)
@@ -92,8 +96,12 @@ def kernels_for(head: int, device: torch.device) -> dict[str, Kernel]:
 
 
 def true_error(result: Tensor, expected: Tensor, heads: int) -> Error:
-    both = torch.stack((result - expected, expected)).unflatten(3, (heads, -1))
-    return error_of(*torch.linalg.vector_norm(both, dim=(1, 2, 4)).tolist())
+    return errors_of(norms_of(result[0].float(), expected[0].float().unflatten(1, (heads, -1)))[None])[0]
+
+
+def sampled_error(qkv: Qkv, result: Tensor, density: Density = FIRST_CHECK) -> Error:
+    strata = Strata(edges_of(result.shape[1], (), density), result.device)
+    return errors_of(compare(Operands(*qkv), result[0], strata)[None])[0]
 
 
 def percent(values: list[float]) -> str:
@@ -103,23 +111,28 @@ def percent(values: list[float]) -> str:
 
 def table_row(label: str, calls: list[Qkv], device: torch.device, each_call: bool) -> str:
     errors: dict[str, list[Error]] = {}
-    sampled = []
+    sampled, watched = [], []
     for number, call in enumerate(calls):
         q, k, v = (each.to(device, torch.bfloat16) for each in call)
         expected = exact(q, k, v)
         for place, (name, kernel) in enumerate(kernels_for(q.shape[3], device).items()):
             result = kernel(q, k, v)
             errors.setdefault(name, []).append(true_error(result, expected, q.shape[2]))
-            sampled += [] if place else measure(Operands(q, k, v), result)
+            if not place:
+                sampled.append(sampled_error((q, k, v), result))
+                watched.append(sampled_error((q, k, v), result, WATCH))
         if each_call:
-            found = {name: own[-1] for name, own in errors.items()} | {"sampled": sampled[-1]}
-            cells = (f"{name} {percent([e.layer])}, head {percent([e.head])}" for name, e in found.items())
+            found = {name: own[-1] for name, own in errors.items()} | {
+                "checked": sampled[-1],
+                "watched": watched[-1],
+            }
+            cells = (f"{name} {', '.join(percent([each]) for each in e)}" for name, e in found.items())
             print(f"  {label}, {number}: {'; '.join(cells)}")
-    passed = sum(error.is_small for error in sampled)
+    passed = sum(error.is_small() for error in sampled)
     verdict = f"int8 in {passed} of {len(calls)}" if len(calls) > 1 else "int8" if passed else "exact"
-    worst_head = max(error.head for error in next(iter(errors.values())))
+    _, *worst = map(max, zip(*next(iter(errors.values())), strict=True))
     cells = (percent([error.layer for error in own]) for own in errors.values())
-    return f"| {' | '.join((label, *cells, percent([worst_head]), verdict))} |"
+    return f"| {' | '.join((label, *cells, *(percent([each]) for each in worst), verdict))} |"
 
 
 class Encoder:
@@ -216,7 +229,7 @@ def end_to_end(encoder: Encoder) -> str:
 
     def auto(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         result = twin(q, k, v)
-        verdicts.append(measure(Operands(q, k, v), result)[0].is_small)
+        verdicts.append(sampled_error((q, k, v), result).is_small())
         return result if verdicts[-1] else exact(q, k, v).bfloat16()
 
     errors = [encoder.error(kernel) for kernel in (lambda *qkv: exact(*qkv).bfloat16(), twin, auto)]
@@ -237,7 +250,9 @@ def main() -> None:
     parser.add_argument("--speech", type=Path, help="a WAV file, instead of what espeak-ng says")
     parser.add_argument("--save", type=Path, metavar="FILE", help="keep 25 MB of the real q, k and v")
     parser.add_argument("--load", type=Path, metavar="FILE", help="take those, and run no model")
-    parser.add_argument("--each", action="store_true", help="also print each call, with the check's estimate")
+    parser.add_argument(
+        "--each", action="store_true", help="also print each call, with the check's estimates"
+    )
     args = parser.parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -246,7 +261,7 @@ def main() -> None:
     if args.save:
         save(real, args.save)
     print("Percent error against exact attention on the same bf16 inputs; of several calls, median / worst.")
-    print(heading("Input", *kernels_for(128, device), "Our worst head", "`auto`"))
+    print(heading("Input", *kernels_for(128, device), "Our worst head", "Our worst row", "`auto`"))
     for name, calls in real.items():
         label = f"{name}, {len(calls)} {'heads' if args.load else 'layers'}"
         print(table_row(label, calls, device, args.each), flush=True)

@@ -9,16 +9,19 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .attention_sample import Strata, sizes_of
+
 #: With fewer queries or keys than this, quantizing them costs what the 8-bit kernel gains.
 FEWEST_TOKENS = 1024
-#: The most error that passes, in a layer and in its worst head. docs/attention.md has the measurements.
-LAYER_LIMIT, HEAD_LIMIT = 0.03, 0.06
+#: The most error that passes a first check. docs/attention.md has the measurements.
+LAYER_LIMIT, HEAD_LIMIT, ROW_LIMIT = 0.03, 0.06, 0.1
+#: The watch allows this much more, so that a layer near a limit does not cost a step whenever it wavers.
+WATCH_SLACK = 1.5
 
-_ROWS = 128
-_KEYS_AT_ONCE = 1024
-_LARGE_PRIME = 2654435761
 # A head that rests on a sink gives next to nothing. Its error counts against this share of the usual head.
 _QUIET_HEAD = 0.25
+# A row that should be zero and is not has this error, and so is not taken for one that is not finite.
+_LARGEST_ERROR = 100
 # cuDNN would first build a kernel for the sample's shape.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -44,82 +47,82 @@ class Operands(NamedTuple):
 
 
 class Error(NamedTuple):
-    """Relative, in the L2 norm. Infinite where a value is not finite."""
+    """In the L2 norm, with each row against its own size. Infinite where a value is not finite."""
 
     layer: float
+    #: Of the worst head, and of the worst row.
     head: float
+    row: float
 
     @property
     def is_finite(self) -> bool:
-        return math.isfinite(self.layer + self.head)
+        return math.isfinite(sum(self))
 
-    @property
-    def is_small(self) -> bool:
-        return self.layer <= LAYER_LIMIT and self.head <= HEAD_LIMIT
-
-
-def sampled_rows(queries: int, device: torch.device) -> Tensor:
-    """One from each of equal runs of rows. Even steps could fall in with a picture's width."""
-    rows = torch.arange(min(queries, _ROWS), device=device)
-    if queries > _ROWS:
-        rows = (rows * queries + rows * rows * _LARGE_PRIME % queries) // _ROWS
-    return queries - 1 - rows  # so the last tile, which may be a partial one, is always in
+    def is_small(self, slack: float = 1) -> bool:
+        limits = LAYER_LIMIT, HEAD_LIMIT, ROW_LIMIT
+        return all(error <= slack * limit for error, limit in zip(self, limits, strict=True))
 
 
-def measure(operands: Operands, result: Tensor) -> list[Error]:
-    """For each item of `result`, [items, queries, heads * head]. It waits for the GPU, once.
+def compare(operands: Operands, result: Tensor, strata: Strata, out: Tensor | None = None) -> Tensor:
+    """The `norms_of` one item's `result`, [queries, heads * head], on a sample. Nothing waits for the GPU.
 
     Items go one by one, since a library may choose its kernel by the size of the batch.
     """
-    rows = sampled_rows(result.shape[1], result.device)
-    sums = []
-    for item, own in enumerate(result):
-        sums.append(_norms(own, rows, _exact_rows(operands.of_items(slice(item, item + 1)), rows)))
-    return [error_of(*pair) for pair in torch.stack(sums).tolist()]
+    rows = strata.choose(sizes_of(result))
+    return norms_of(result[rows], _exact_rows(operands, rows), out)
 
 
-class CheckInPieces:
-    """`measure` for one item without a mask, whose k and v come in runs of tokens and are never whole."""
+def norms_of(result: Tensor, exact: Tensor, out: Tensor | None = None) -> Tensor:
+    """f32 [2, rows, heads]: of the difference, and of `exact`, which is [rows, heads, head]."""
+    out = exact.new_empty((2, *exact.shape[:2]), dtype=torch.float32) if out is None else out
+    for values, place in zip((result.view_as(exact) - exact, exact), out, strict=True):
+        torch.linalg.vector_norm(values, dim=2, dtype=torch.float32, out=place)
+    return out
 
-    def __init__(self, rows: Tensor, queries: Tensor) -> None:
-        """`queries` is [rows, heads, head], at the `sampled_rows`."""
-        self._rows = rows
-        self._queries = queries.transpose(0, 1).float() * queries.shape[2] ** -0.5
-        # The exact result over the keys so far, and the logarithm of their weight.
-        self._exact = torch.zeros_like(self._queries)
-        self._weight = self._queries.new_full((*self._queries.shape[:2], 1), -math.inf)
+
+def errors_of(norms: Tensor) -> list[Error]:
+    """From a stack of `norms_of`. It waits for the GPU, once.
+
+    The sums are in f64, so that neither the device nor the height of the stack can sway a verdict.
+    """
+    squares = norms.double().square()
+    differences, sizes = squares.sum(3, keepdim=True).unbind(1)
+    sizes = torch.maximum(sizes, differences / _LARGEST_ERROR**2).clamp(min=torch.finfo(torch.float64).tiny)
+    # Each head's part in the error of a row of size one, and in the row itself.
+    head_errors, shares = (squares / sizes[:, None]).mean(2).unbind(1)
+    heads = head_errors / shares.clamp(min=_QUIET_HEAD**2 / norms.shape[3])
+    found = torch.stack((head_errors.sum(1), heads.amax(1), (differences / sizes).amax((1, 2))), dim=1)
+    errors = (Error(*map(math.sqrt, each)) for each in found.tolist())
+    return [error if error.is_finite else Error(math.inf, math.inf, math.inf) for error in errors]
+
+
+class ExactInPieces:
+    """Exact attention for some queries of one item, without a mask, whose k and v are never whole."""
+
+    def __init__(self, queries: Tensor) -> None:
+        """`queries` is [rows, heads, head]."""
+        self._queries = queries.transpose(0, 1)[None]
+        # The result over the keys so far, and the logarithm of their weight.
+        self._exact = torch.zeros_like(self._queries, dtype=torch.float32)
+        self._weight = self._exact.new_full((*self._exact.shape[:3], 1), -math.inf)
 
     def add(self, keys: Tensor, values: Tensor) -> None:
         """Each is [tokens, heads, head]."""
-        for k, v in zip(keys.split(_KEYS_AT_ONCE), values.split(_KEYS_AT_ONCE), strict=True):
-            logits = self._queries @ k.permute(1, 2, 0).float()
-            weight = torch.logaddexp(self._weight, logits.logsumexp(2, keepdim=True))
-            self._exact *= (self._weight - weight).exp()
-            self._exact += logits.sub_(weight).exp_() @ v.transpose(0, 1).float()
-            self._weight = weight
+        q, k, v = self._queries, keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
+        # Torch's public function keeps the weight to itself. Of its CUDA kernels, Windows has only this one.
+        if q.is_cuda:
+            part, weight, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, None, True)
+        else:
+            part, weight = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
+        weight = weight[:, :, : q.shape[2], None]  # it may be padded
+        total = torch.logaddexp(self._weight, weight)
+        self._exact = self._exact * (self._weight - total).exp() + part * (weight - total).exp()
+        self._weight = total
 
-    def measure(self, result: Tensor) -> Error:
-        """`result` is [queries, heads * head]. It waits for the GPU."""
-        return error_of(*_norms(result, self._rows, self._exact.transpose(0, 1)).tolist())
-
-
-def _norms(result: Tensor, rows: Tensor, exact: Tensor) -> Tensor:
-    """Of each head's difference, and of its exact result."""
-    exact = exact.float()
-    # The sum is there for a value that is not finite in any other row.
-    difference = result[rows].view_as(exact) - exact + 0 * result.sum(dtype=torch.float32)
-    return torch.linalg.vector_norm(torch.stack((difference, exact)), dim=(1, 3))
-
-
-def error_of(differences: list[float], sizes: list[float]) -> Error:
-    """From the norms of each head's difference and of its exact result."""
-    difference, size = math.hypot(*differences), math.hypot(*sizes)
-    if not math.isfinite(difference + size) or (difference and not size):
-        return Error(math.inf, math.inf)
-    if not difference:
-        return Error(0.0, 0.0)
-    floor = _QUIET_HEAD * size / math.sqrt(len(sizes))
-    return Error(difference / size, max(a / max(b, floor) for a, b in zip(differences, sizes, strict=True)))
+    @property
+    def rows(self) -> Tensor:
+        """[rows, heads, head]"""
+        return self._exact[0].transpose(0, 1)
 
 
 def _exact_rows(operands: Operands, rows: Tensor) -> Tensor:

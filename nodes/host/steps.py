@@ -21,8 +21,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ...runtime import PagedModel
 from ...runtime.modules import input_shape, wrap_method
 from . import logits, safe_point
+from .attention.tokens import kinds_of
 from .blocks.fusion import Fusion
 from .memory import adopt_entry
+from .repeats import Repeats, spare_copy
 
 _LARGEST_PINNED_INPUT = 64 << 20
 
@@ -31,7 +33,7 @@ def wrap(patcher: Any) -> None:
     _settle_attention(patcher.load_device)
     if not patcher.is_clip:
         fusion = Fusion(patcher.model, patcher.paged)
-        wrap_method(patcher.model, "apply_model", functools.partial(_diffusion_step, fusion))
+        wrap_method(patcher.model, "apply_model", functools.partial(_diffusion_step, fusion, Repeats()))
         patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, "paged_quant", _begin_run)
         return
     for method in ("encode_token_weights", "generate"):
@@ -88,6 +90,7 @@ def _upload(value: Any, device: torch.device) -> Any:
 @safe_point.working()
 def _diffusion_step(
     fusion: Fusion,
+    repeats: Repeats,
     model: Any,
     apply_model: Callable[..., Tensor],
     /,
@@ -108,7 +111,9 @@ def _diffusion_step(
     options = transformer_options or {}
     # A prompt's identifiers are new every time, and a replayed step runs no code that could read them.
     stable = {key: value for key, value in options.items() if key != "uuids"}
-    attention = model.paged_attention.step(x.shape, options)
+    attention = model.paged_attention.step(
+        x.shape, options, kinds_of(c_crossattn, conditioning), lambda: repeats.obstacle(model, options)
+    )
 
     def forward(
         inputs: list[Any], own_options: dict[str, Any], keywords: dict[str, Any], _key: str
@@ -117,14 +122,22 @@ def _diffusion_step(
         with fusion.step(options, model.get_dtype_inference()), attention.attempt(given) as with_attention:
             return apply_model(*inputs, with_attention, **keywords)
 
-    def attempt() -> Tensor:
+    def attempt(
+        x: Tensor, t: Tensor, c_concat: Any, c_crossattn: Any, conditioning: dict[str, Any]
+    ) -> Tensor:
         # A UNet uses up the lists of its ControlNet, and a step that ran out of memory comes here again.
         own_control = control and {key: copy.copy(value) for key, value in control.items()}
         inputs = [x, t, _upload(c_concat, x.device), _upload(c_crossattn, x.device), own_control]
         keywords = {key: _upload(value, x.device) for key, value in conditioning.items()}
-        return paged.call_or_replay(forward, inputs, stable, keywords, attention.replay_key())
+        return paged.call_or_replay(forward, inputs, stable, keywords, attention.prepare())
 
     shape = input_shape(x, c_concat, c_crossattn, control, conditioning)
-    result = paged.run(attempt, shape, int(model.memory_required(x.shape)))
-    attention.finish()
-    return result
+    estimate = int(model.memory_required(x.shape))
+    arguments = x, t, c_concat, c_crossattn, conditioning
+    spare = spare_copy(arguments, x.device) if attention.may_be_repeated else arguments
+    while True:  # twice at most, since the second try waits for each verdict
+        with repeats.observing(model):
+            result = paged.run(functools.partial(attempt, *arguments), shape, estimate)
+        if attention.finish():
+            return result
+        arguments = spare

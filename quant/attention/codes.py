@@ -22,7 +22,10 @@ class Problem(NamedTuple):
 
 
 class Codes(Protocol):
-    """q, k and v in eight bits. Queries and keys may come in runs of any length, and values come last."""
+    """q, k and v in eight bits. Queries and keys may come in runs of any length, and values come last.
+
+    A run that comes with a norm is left with that and its rope applied, since the check reads it afterwards.
+    """
 
     def add_queries(self, part: Heads, first_token: int) -> None: ...
 

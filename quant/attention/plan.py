@@ -27,7 +27,10 @@ Parts = Tensor | Sequence[Heads]
 
 @dataclass(frozen=True)
 class Int8Attention:
-    """Its methods raise `Unsupported` for what the kernel does not take, and never change their inputs."""
+    """Its methods raise `Unsupported` for what the kernel does not take.
+
+    They change no input, except that `Heads` with a norm get it and their rope in place.
+    """
 
     kernel: str
     head: int
@@ -38,12 +41,6 @@ class Int8Attention:
         self, q: Parts, k: Parts, v: Tensor, scale: float | None = None, bias: Tensor | None = None
     ) -> Tensor:
         """[items, tokens, heads * head]. k and v may have fewer heads. `bias` is f32 [items or 1, keys]."""
-        return self.quantize(q, k, v, scale, bias).attend()
-
-    def quantize(
-        self, q: Parts, k: Parts, v: Tensor, scale: float | None = None, bias: Tensor | None = None
-    ) -> Codes:
-        """The first half, after which the floats can be freed. The second is the result's `attend`."""
         queries, keys = ([Heads(each)] if isinstance(each, Tensor) else each for each in (q, k))
         tokens = sum(map(_length, queries))
         if sum(map(_length, keys)) != v.shape[1]:
@@ -55,7 +52,7 @@ class Int8Attention:
                 add(part, first)
                 first += _length(part)
         codes.add_values(v)
-        return codes
+        return codes.attend()
 
     def start(
         self,

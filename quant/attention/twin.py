@@ -87,14 +87,9 @@ class TwinCodes:
 
 def _turned(part: Heads) -> Tensor:
     values, norm, rope = part
-    if norm is None:
-        return values.float()
-    return (
-        norm_and_rope(values.flatten(2), norm, values.shape[3], rope)
-        .to(values.dtype)
-        .float()
-        .view(values.shape)
-    )
+    if norm is not None:
+        values.copy_(norm_and_rope(values.flatten(2), norm, values.shape[3], rope).view(values.shape))
+    return values.float()
 
 
 def _spread(sample: Tensor) -> tuple[Tensor, Tensor]:

@@ -179,6 +179,8 @@ class KernelCodes:
         )
         launch, threads = kernel_of(RowsKind, (turn, are_keys, heads // self._key_heads), self._kernels.card)
         launch(frame.items * frame.tokens, threads, 0, current_stream(self._index), params)
+        if norm and values is not part.values:  # the kernel has turned an aligned copy
+            part.values.copy_(values)
 
     def _locate(self, x: Tensor, heads: int) -> tuple[Tensor, tuple[int, ...]]:
         """The tensor, or a copy of it that is aligned, and its `HeadRows`."""

@@ -41,7 +41,8 @@ def counter(host, function):
 
 @pytest.fixture
 def checks(host):
-    return counter(host, f"{PACKAGE}.override:measure")
+    """Counts the checks that wait: one for each item."""
+    return counter(host, f"{PACKAGE}.checks:Checks._record")
 
 
 def rows(name, result):
@@ -85,11 +86,13 @@ def with_sharp_block(host, block):
 def test_every_family_takes_int8_fused_or_not(host, architecture):
     name = file_of(host, architecture, "fp8")
     size = replace(SAMPLING[architecture], width=192, height=160)
+    seen = len(host.server.log())
     exact, fused = (host.result(name, size=size, attention=mode) for mode in ("host", "auto"))
     assert reasons(name, exact) == {"all layers": "attention is host"}
     in_int8 = {row["names"]: row for row in rows(name, fused) if not row["reason"]}
     assert in_int8
     assert all(0 < row["error"] <= row["head_error"] < 0.03 for row in in_int8.values())
+    assert all(row["error"] <= row["row_error"] < 0.05 for row in in_int8.values())
     assert all(len(row["layer_errors"]) == row["count"] for row in in_int8.values())
     assert all("fewer than" in row["reason"] for row in rows(name, fused) if row["reason"])
     assert 0 < error(fused.tensor, exact.tensor) < 0.05
@@ -105,6 +108,7 @@ def test_every_family_takes_int8_fused_or_not(host, architecture):
     assert not any(group["fused"] for group in host.entry(name, unfused)["blocks"])
     assert reasons(name, unfused) == reasons(name, fused)
     assert error(unfused.tensor, exact.tensor) < 0.05
+    assert not any(words in host.server.log()[seen:] for words in ("check in each layer", "a step again"))
 
 
 def test_a_unet_takes_int8_where_it_is_asked_for(host):
@@ -178,13 +182,13 @@ def test_where_every_layer_fails_the_bits_are_the_hosts(host):
 @pytest.mark.parametrize(
     ("new", "why"),
     [
-        ("return self.plan.quantize(operands.q, operands.k / 0, operands.v / 0).attend #", "was not finite"),
+        ("return self.plan(operands.q, operands.k / 0, operands.v / 0) #", "was not finite"),
         ("raise RuntimeError('no launch') #", "could not run it (no launch)"),
     ],
 )
 def test_a_broken_kernel_is_dropped_even_where_int8_is_asked_for(host, new, why):
     name = host.flux_file()
-    probe(host, "ProbeEditHost", function=f"{PACKAGE}.kernels:Int8.quantize", old="return ", new=new)
+    probe(host, "ProbeEditHost", function=f"{PACKAGE}.kernels:Int8.attend", old="return ", new=new)
     result = host.result(name, attention="int8")
     assert all(why in reason for reason in reasons(name, result).values())
     assert_same_bits(result.tensor, host.latent(name, attention="host"))
@@ -199,30 +203,19 @@ def test_a_compiled_model_names_its_layers_and_is_checked_too(host):
     assert reasons(name, result) == exact_in(2)
 
 
-@pytest.mark.parametrize(("steps", "times"), [(1, 1), (5, 1), (6, 2), (9, 2)])
-def test_each_run_checks_at_its_start_and_a_long_one_at_its_middle(host, checks, steps, times):
+@pytest.mark.parametrize("steps", [1, 7])
+def test_each_run_waits_for_its_first_check_alone(host, checks, steps):
     name, size = host.flux_file("fp8"), replace(PICTURE, steps=steps)
     first, second = (host.result(name, size=size) for _ in range(2))
     assert host.entry(name, first)["id"] == host.entry(name, second)["id"]
     assert_same_bits(second.tensor, first.tensor)
-    assert checks() == 2 * times * LAYERS
+    assert checks() == 2 * LAYERS
 
 
-@pytest.mark.parametrize("sampler", ["euler", "heun"])
-def test_the_second_check_is_at_the_middle_of_the_schedule(host, sampler):
-    name = host.flux_file("fp8")
-    troubles = [
-        {"what": "sharp", "block": 1, "steps": [3]},
-        {"what": "sharp", "block": 2, "steps": [1, 2, 4]},
-    ]
-    graph = Graph()
-    model = graph.add(
-        "ProbeAttentionTrouble", model=graph.model(name), troubles=json.dumps(troubles), nonce=""
-    )
-    latent = graph.sample(model, replace(WIDE, steps=6))
-    graph.nodes[latent.node]["inputs"]["sampler_name"] = sampler
-    graph.stats(latent)
-    assert reasons(name, host.server.run(graph)) == exact_in(1)
+@pytest.mark.parametrize("step", [1, 2, 3])
+def test_trouble_in_any_one_step_is_caught(host, step):
+    name, troubles = host.flux_file("fp8"), [{"what": "sharp", "block": 1, "steps": [step]}]
+    assert reasons(name, troubled(host, name, troubles, replace(WIDE, steps=4))) == exact_in(1)
 
 
 def test_a_verdict_outlives_neither_its_prompt_nor_a_failed_try(host):
@@ -262,9 +255,10 @@ def test_items_are_judged_and_served_apart_however_they_are_batched(host, checks
         probe(host, "ProbeWrapHost", function=f"{PACKAGE}.calls:Call.{method}")
     for needs_mib, batches in ((100, 1), (1000, 2)):
         probe(host, "ProbeFreeMemory", free_mib=4000, needs_mib=needs_mib)
-        in_int8 = counter(host, ".quant.attention.plan:Int8Attention.quantize")
+        in_int8 = counter(host, ".quant.attention.plan:Int8Attention.__call__")
         results.append(troubled(host, name, troubles, size))
-        assert checks() == batches * LAYERS
+        # The patch makes both steps wait, for each of four items but the two that have failed.
+        assert checks() == 2 * 4 * LAYERS - 2
         # In the second step, the failed layer still serves the other prompt in int8.
         assert in_int8() == 2 * batches * LAYERS - (batches - 1)
     assert reasons(name, results[0]) == reasons(name, results[1]) == exact_in(1)
@@ -274,10 +268,10 @@ def test_items_are_judged_and_served_apart_however_they_are_batched(host, checks
 
 def test_a_skipped_block_lends_its_verdict_to_no_other(host, checks):
     name, sharp = host.flux_file("fp8"), {"what": "sharp", "block": 2}
-    for block, step in ((1, 0), (1, 1), (2, 0)):
+    for block, step, passed_over in ((1, 0, 2), (1, 1, 2), (2, 0, 1)):
         result = troubled(host, name, [sharp, {"what": "skip", "block": block, "steps": [step]}])
         assert reasons(name, result) == exact_in(2)
-        assert checks() == LAYERS
+        assert checks() == 2 * LAYERS - passed_over  # when it is skipped, and once it has failed
 
 
 def test_replay_follows_the_verdicts(host):

@@ -33,8 +33,8 @@ def assert_same_bits_through_floats(host, name, size):
     before = calls(host, served)
     direct = host.latent(name, size=size)
     between = calls(host, served)
-    function = ".nodes.host.attention.override:Override.settled"
-    probe(host, "ProbeEditHost", function=function, old="kernel.plan is None", new="True")
+    function = ".nodes.host.attention.override:Override.attend_directly"
+    probe(host, "ProbeEditHost", function=function, old="plan is None", new="True")
     assert_same_bits(host.latent(name, size=size), direct)
     assert between - before < calls(host, served) - between
     return between - before
@@ -50,20 +50,28 @@ def test_the_direct_way_gives_the_bits_that_were_checked(host, architecture):
 
 def test_so_does_a_long_clip_in_pieces(host):
     probe(host, "ProbeSetNumber", name=".runtime.fused:PIECE_BYTES", value=1)
-    in_pieces = ".nodes.host.blocks.h3:_Pieces.codes"
-    judged = f"{PACKAGE}.override:Override._record"
-    before, checks = calls(host, in_pieces), calls(host, judged)
-    name, size = file_of(host, "h3_tiny", "fp8"), LONG_CLIP
-    # The check is made in pieces too, so that not even its first step makes the whole result from floats.
-    assert assert_same_bits_through_floats(host, name, size) == 0
-    made, checked = calls(host, in_pieces) - before, calls(host, judged) - checks
-    blocks = 2
-    assert made == blocks * (size.steps + 1), "every step of the first run, and the second run's check"
-    assert checked == 2 * blocks, "each block is checked once in each of the two runs"
+    name, size, blocks = file_of(host, "h3_tiny", "fp8"), LONG_CLIP, 2
+    made, made_again, checked, whole = map(
+        partial(counter, host),
+        (
+            ".nodes.host.blocks.h3:_Pieces.in_int8",
+            ".nodes.host.blocks.h3:_Pieces.exact",
+            f"{PACKAGE}.checks:Checks._record",
+            f"{PACKAGE}.override:Override._by_verdicts",
+        ),
+    )
+    in_pieces = host.latent(name, size=size)
+    # The check is made in pieces too, in the same pass, so that no step makes the whole result from floats.
+    assert (made(), checked(), made_again(), whole()) == (blocks * size.steps, blocks * size.steps, 0, 0)
+    function = f"{PACKAGE}.override:Override.attend_in_pieces"
+    probe(host, "ProbeEditHost", function=function, old="kernel.plan is None", new="True")
+    assert_same_bits(host.latent(name, size=size), in_pieces)
+    assert made() == 0
 
 
 def test_a_long_clip_goes_by_heads_in_int8_and_by_queries_where_it_is_exact(host):
-    name, size = file_of(host, "h3_tiny", "fp8"), LONG_CLIP
+    # In fp8 the least change redraws the inputs' rounding, which is coarser than what is measured here.
+    name, size = file_of(host, "h3_tiny", "int8_convrot"), LONG_CLIP
     whole = host.result(name, size=size)
     probe(host, "ProbeSetNumber", name=f"{PACKAGE}.kernels:WHOLE_BYTES", value=1)
     by_heads = host.result(name, size=size)

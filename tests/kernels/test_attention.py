@@ -1,5 +1,6 @@
 """Int8 attention: the twin against exact attention, and both kernels against the twin."""
 
+import itertools
 import math
 
 import pytest
@@ -183,14 +184,18 @@ def test_the_norm_and_the_rope_are_part_of_the_pass(route, head, span, pairs, sp
         floats = [pass_twins.norm_and_rope(x.flatten(2), norm, head, rope) for x, norm, rope in runs]
         return torch.cat(floats, 1).unflatten(2, (3, head))
 
-    queries, keys, before = list(parts(q, 10)), list(parts(k, 20)), q.clone()
-    actual = route.plan(head, BF16)(queries, keys, v)
-    assert error(actual, exact(turned(queries), turned(keys), v)) < 0.016
-    assert error(actual, route.twin(head, BF16)(queries, keys, v)) < 0.004
-    assert_same_bits(q, before)
-    for x, norm, rope in (*queries, *keys):
+    def runs(q, k):
+        return list(parts(q, 10)), list(parts(k, 20))
+
+    in_the_pass = q.clone(), k.clone()
+    actual = route.plan(head, BF16)(*runs(*in_the_pass), v)
+    assert error(actual, exact(*map(turned, runs(q, k)), v)) < 0.016
+    assert error(actual, route.twin(head, BF16)(*runs(q.clone(), k.clone()), v)) < 0.004
+    for x, norm, rope in itertools.chain(*runs(q, k)):
         passes.norm_and_rope([x.flatten(2)], [norm], head, rope)
     assert_same_bits(actual, route.plan(head, BF16)(q, k, v))
+    # The pass leaves q and k as the check needs them.
+    assert_same_bits(torch.stack(in_the_pass), torch.stack((q, k)))
 
 
 def test_pieces_give_the_bits_of_the_whole(route):

@@ -57,7 +57,8 @@ BLOCKS = [
 
 def attention_row(names, count, kernel, reason=None, **errors):
     worst = max(errors.values(), default=None)
-    measured = {"error": worst, "head_error": worst and 2 * worst, "layer_errors": errors}
+    measured = {"error": worst, "head_error": worst and 2 * worst, "row_error": worst and 3 * worst}
+    measured["layer_errors"] = errors
     return {"names": names, "count": count, "kernel": kernel, "reason": reason, **measured}
 
 

@@ -48,7 +48,9 @@ function row(groups) {
   const measured = groups.filter(({ error }) => error !== null);
   const worst = (field) => percent(Math.max(...measured.map((group) => group[field])));
   const upTo = measured.length > 1 || measured[0]?.count > 1 ? "up to " : "";
-  const errors = measured.length && `error ${upTo}${worst("error")}, worst head ${worst("head_error")}`;
+  const errors =
+    measured.length &&
+    `error ${upTo}${worst("error")}, worst head ${worst("head_error")}, worst row ${worst("row_error")}`;
   const names = groups.flatMap((group, index) => {
     const lines = Object.entries(group.layer_errors).map(([name, error]) => `${name}: ${percent(error)}`);
     return [index ? ", " : "", h("span", { title: lines.join("\n") }, group.names)];

@@ -113,6 +113,17 @@ class ProbeClearCache(Probe):
         return ()
 
 
+class ProbeUnloadModels(Probe):
+    """What packs' nodes do to clear the card after a sampler."""
+
+    INPUTS = {"latent": ("LATENT",)}
+    RETURN_TYPES = ("LATENT",)
+
+    def run(self, latent: Any) -> tuple[Any]:
+        getattr(*_resolve("comfy.model_management:unload_all_models"))()
+        return (latent,)
+
+
 class ProbeDoubleForward(Probe):
     """Gives one module a forward of this pack's: its class's, with the result doubled."""
 

@@ -99,6 +99,7 @@ class Call:
         if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
             raise Unsupported("it needs gradients")
         self.items, self.device = len(q), q.device
+        self.options: dict[str, Any] = named.get("transformer_options") or {}
         self.form = form_of(q.shape, k.shape, q.dtype, mask, named)
 
     def operands(self) -> Operands:
@@ -116,12 +117,11 @@ class Call:
             q, k, v = (each.unflatten(2, (-1, head)) for each in (q, k, v))
         return Operands(q, k, v, full_mask(named.get("mask")), named.get("scale"))
 
-    def take_operands(self) -> Operands:
-        operands = self.operands()
+    def release(self) -> None:
+        """Empties the host's containers, which the model may hold for a while yet."""
         for each in map(self._named.get, "qkv"):
             if not isinstance(each, Tensor):
                 each.take()  # type: ignore[union-attr]
-        return operands
 
     def unrepeated(self, operands: Operands) -> Operands:
         """With one of each head of k and v, as a fused block gives them to the int8 kernel by itself."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -52,23 +52,16 @@ class Int8:
         self.plan: Int8Attention | None = plan
         self.name = plan.kernel
 
-    def quantize(self, operands: Operands) -> Callable[[], Tensor]:
-        """Gives the rest of the work, which needs q, k and v no more."""
+    def attend(self, operands: Operands) -> Tensor:
         assert self.plan is not None
-        return self.plan.quantize(*operands[:3], operands.scale, key_bias(operands.mask)).attend
+        return self.plan(*operands[:3], operands.scale, key_bias(operands.mask))
 
-    def run(self, take: Callable[[], Operands]) -> Tensor:
-        """[items, queries, heads * head]. The floats are freed early if `take` gives up the last hold."""
-        operands = take()
+    def run(self, operands: Operands) -> Tensor:
+        """[items, queries, heads * head]"""
         if any(each.stride(3) != 1 for each in operands[:3]):
             q, k, v = (each.contiguous() for each in operands[:3])
             operands = operands._replace(q=q, k=k, v=v)
-            del q, k, v
-        if _item_bytes(operands) > WHOLE_BYTES:
-            return self._by_heads(operands)
-        attend = self.quantize(operands)
-        del operands
-        return attend()
+        return self._by_heads(operands) if goes_by_heads(operands) else self.attend(operands)
 
     def _by_heads(self, operands: Operands) -> Tensor:
         q, shared = operands.q, operands.k.shape[2]
@@ -77,8 +70,12 @@ class Int8:
         width = result.shape[2] // shared
         for start in range(0, shared, step):
             part = operands.of_heads(start, start + step)
-            result[..., start * width : (start + step) * width] = self.quantize(part)()
+            result[..., start * width : (start + step) * width] = self.attend(part)
         return result
+
+
+def goes_by_heads(operands: Operands) -> bool:
+    return _item_bytes(operands) > WHOLE_BYTES
 
 
 def _item_bytes(operands: Operands) -> int:
@@ -89,12 +86,13 @@ class KitchenInt8(Int8):
     def __init__(self, package: Any) -> None:
         self.plan, self.name, self._package = None, "int8 comfy-kitchen", package
 
-    def quantize(self, operands: Operands) -> Callable[[], Tensor]:
+    def attend(self, operands: Operands) -> Tensor:
         by_heads = (each.transpose(1, 2) for each in operands[:3])
         codes = self._package.prequantize_int8_attention(
             *by_heads, scale=operands.scale, attn_mask=operands.mask
         )
-        return lambda: self._package.int8_attention_from_prequantized(codes).transpose(1, 2).flatten(2)
+        result: Tensor = self._package.int8_attention_from_prequantized(codes)
+        return result.transpose(1, 2).flatten(2)
 
 
 def choose_int8(form: CallForm, device: torch.device, kernels: str) -> Int8:

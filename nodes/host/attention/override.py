@@ -13,15 +13,17 @@ import comfy.ldm.modules.attention as host
 import torch
 from torch import Tensor, nn
 
-from ....quant.attention import Int8Attention
+from ....quant.attention import Heads
 from ....quant.ops import Unsupported
-from ....runtime.attention_check import Error, Operands, measure
+from ....runtime.attention_check import Operands
 from ....runtime.modules import outside_graphs
 from ....runtime.out_of_memory import is_out_of_memory
 from . import kernels, report
 from .calls import Call, CallForm, form_of, full_mask, is_exact, is_the_hosts_default, name_of
+from .checks import Checks, Pieces
 from .report import Note
-from .verdicts import Attempt, Slot, Verdict
+from .tokens import Kinds
+from .verdicts import Site, Slot, Verdict
 
 HOOK = "optimized_attention_override"
 #: A fused block calls none of its parts, so it names the layer in this keyword.
@@ -53,13 +55,18 @@ def attention_of(options: Mapping[str, Any]) -> Override | None:
 
 
 class Override:
-    def __init__(self, rules: Rules, names: Mapping[nn.Module, str], attempt: Attempt) -> None:
-        self._rules, self._names, self.attempt = rules, names, attempt
+    def __init__(self, rules: Rules, names: Mapping[nn.Module, str], kinds: Kinds, checks: Checks) -> None:
+        self._rules, self._names, self._kinds = rules, names, kinds
+        self._checks, self.attempt = checks, checks.attempt
         #: A pack may keep the options, and call attention with them after the step.
         self.is_open = True
         self.notes: report.Notes = {}
         # The layers whose queries come in pieces, with the kind of the whole call and why it is exact.
         self._in_pieces: dict[str, tuple[Hashable, Verdict]] = {}
+
+    def close(self) -> None:
+        self.is_open = False
+        self._checks.close()
 
     def __deepcopy__(self, _memo: Any) -> Override:
         return self
@@ -86,76 +93,88 @@ class Override:
         """The host does not say here which of its functions was called."""
         return self(host.optimized_attention, *args, **keywords)
 
-    def settled(
+    def attend_directly(
+        self,
+        owner: nn.Module,
+        operands: Operands,
+        queries: Sequence[Heads],
+        keys: Sequence[Heads],
+        options: Mapping[str, Any],
+        mask: Any = None,
+        **keywords: Any,
+    ) -> Tensor | None:
+        """A fused block's self-attention in our int8, if all its items have passed and are watched.
+
+        `queries` and `keys` are the operands' q and k in runs, with the norm and the rope that they still
+        need. The keywords are those for the host. None changes nothing: the call then goes through the host.
+        """
+        shape = operands.q.shape
+        try:
+            operands = operands._replace(mask=full_mask(mask))
+            form = form_of(shape, shape, operands.q.dtype, operands.mask, keywords)
+            site = self._site(self._layer(owner), form, options)
+            plan = self._int8(site.layer, form).plan
+        except Unsupported:
+            return None
+        slots = self.attempt.slots(site, shape[0])
+        if plan is None or kernels.goes_by_heads(operands) or not self._checks.are_watched(slots):
+            return None
+        result = plan(queries, keys, operands.v, bias=kernels.key_bias(operands.mask))
+        self.attempt.advance(site, shape[0])
+        self._checks.judge(slots, operands, result)
+        return result
+
+    def attend_in_pieces(
+        self,
+        owner: nn.Module,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        options: Mapping[str, Any],
+        pieces: Pieces,
+    ) -> Tensor | None:
+        """The result of `pieces` in our int8, if it passes. `shape` is [1, tokens, heads, head]."""
+        try:
+            site = self._site(self._layer(owner), form_of(shape, shape, dtype, None, {}), options)
+            kernel = self._int8(site.layer, site.form)
+        except Unsupported:
+            return None
+        (slot,) = self.attempt.slots(site, 1)
+        if kernel.plan is None or _has_failed(self.attempt.verdict(slot)):
+            return None
+        verdict, result = self._checks.judge_pieces(slot, kernel.plan, pieces)
+        if verdict.problem:
+            return None
+        report.add(self.notes, (site.layer, site.form), Note(kernel.name, None, verdict.error))
+        self.attempt.advance(site, 1)
+        return result
+
+    def takes_pieces(
         self,
         owner: nn.Module,
         q: Sequence[int],
         k: Sequence[int],
         dtype: torch.dtype,
-        mask: Any = None,
-        **keywords: Any,
-    ) -> Int8Attention | None:
-        """Our plan, if this call is settled on it for all its items. The caller must then make the call.
-
-        `q` and `k` are shapes, [items, tokens, heads, head], and the keywords are those for the host.
-        None changes nothing: the call then goes through the host's function.
-        """
-        name = self._layer(owner)
-        try:
-            form = form_of(q, k, dtype, full_mask(mask), keywords)
-            kernel = self._int8(name, form)
-        except Unsupported:
-            return None
-        verdicts = map(self.attempt.verdict, self.attempt.slots((name, form), q[0]))
-        if kernel.plan is None or not all(verdict and not verdict.problem for verdict in verdicts):
-            return None
-        self.attempt.advance((name, form), q[0])
-        return kernel.plan
-
-    def checked_by_caller(
-        self,
-        owner: nn.Module,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        run: Callable[[Int8Attention], tuple[Tensor, Error]],
-    ) -> Tensor | None:
-        """The result of one item's self-attention in our int8, if its check is due and it passes.
-
-        For a call too long for whole q, k and v. `run` makes the result in pieces, and measures it.
-        """
-        name = self._layer(owner)
-        try:
-            form = form_of(shape, shape, dtype, None, {})
-            kernel = self._int8(name, form)
-        except Unsupported:
-            return None
-        (slot,) = self.attempt.slots((name, form), 1)
-        if kernel.plan is None or self.attempt.verdict(slot):
-            return None
-        result, error = run(kernel.plan)
-        if self._record(slot, error).problem:
-            return None
-        report.add(self.notes, (name, form), Note(kernel.name, None, error))
-        self.attempt.advance((name, form), 1)
-        return result
-
-    def takes_pieces(self, owner: nn.Module, q: Sequence[int], k: Sequence[int], dtype: torch.dtype) -> bool:
+        options: Mapping[str, Any],
+    ) -> bool:
         """Whether this call is settled on an exact kernel. The caller must then make it, in any pieces."""
         name = self._layer(owner)
         self._in_pieces.pop(name, None)
         try:
-            form = form_of(q, k, dtype, None, {})
-            self._int8(name, form)
+            site = self._site(name, form_of(q, k, dtype, None, {}), options)
+            self._int8(name, site.form)
         except Unsupported as refusal:
-            self._in_pieces[name] = str(refusal), Verdict(str(refusal), None)
+            self._in_pieces[name] = str(refusal), Verdict(str(refusal))
             return True
-        verdicts = map(self.attempt.verdict, self.attempt.slots((name, form), q[0]))
+        verdicts = map(self.attempt.verdict, self.attempt.slots(site, q[0]))
         failed = [verdict for verdict in verdicts if verdict and verdict.problem]
         if len(failed) < q[0]:
             return False
-        self.attempt.advance((name, form), q[0])
-        self._in_pieces[name] = form, failed[0]
+        self.attempt.advance(site, q[0])
+        self._in_pieces[name] = site.form, failed[0]
         return True
+
+    def _site(self, name: str, form: CallForm, options: Mapping[str, Any]) -> Site:
+        return Site(name, form, self._kinds.borders(form.queries, options))
 
     def _layer(self, owner: nn.Module | None) -> str:
         """The innermost of the model's modules that is being called. Hooks would unfuse the blocks."""
@@ -183,7 +202,7 @@ class Override:
                     raise Unsupported("it runs on another device than the model")
                 kernel = self._int8(name, call.form)
             except Unsupported as refusal:
-                kind, verdict = str(refusal), Verdict(str(refusal), None)
+                kind, verdict = str(refusal), Verdict(str(refusal))
             else:
                 return self._by_verdicts(name, call, kernel)
         result, used = _exact(call)
@@ -191,13 +210,10 @@ class Override:
         return result
 
     def _by_verdicts(self, name: str, call: Call, kernel: kernels.Int8) -> Tensor:
-        site = name, call.form
+        site = self._site(name, call.form, call.options)
         slots = self.attempt.slots(site, call.items)
         self.attempt.advance(site, call.items)
         known = [self.attempt.verdict(slot) for slot in slots]
-        if all(verdict and not verdict.problem for verdict in known):
-            return call.shaped(kernel.run(lambda: call.unrepeated(call.take_operands())))
-
         verdicts, parts = self._in_int8(call, kernel, slots, known)
         failing = [items for fails, items in _runs(verdicts) if fails]
         if not parts:
@@ -206,12 +222,12 @@ class Override:
             used = kernel.name
             for items in failing:
                 parts[items.start], used = _exact(call, items)
-            call.take_operands()  # the model may hold the containers for a while yet
+            call.release()
             result = call.shaped(
                 torch.cat([parts[start] for start in sorted(parts)]) if failing else parts[0]
             )
         for problem, error, _ in verdicts:
-            report.add(self.notes, site, Note(used if problem else kernel.name, problem, error))
+            report.add(self.notes, (name, call.form), Note(used if problem else kernel.name, problem, error))
         return result
 
     def _in_int8(
@@ -233,29 +249,23 @@ class Override:
     def _judge(
         self, kernel: kernels.Int8, operands: Operands, slots: list[Slot], known: list[Verdict | None]
     ) -> tuple[list[Verdict], Tensor | None]:
-        """Runs the kernel, and checks the items that have no verdict."""
-        if all(known):
-            return [verdict for verdict in known if verdict], kernel.run(lambda: operands)
         try:
-            result = kernel.run(lambda: operands)
+            result = kernel.run(operands)
         except (Unsupported, RuntimeError, TypeError, ValueError) as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or all(known):
                 raise
             problem = f"{kernel.name} could not run it ({str(error).partition(chr(10))[0]})"
-            return [self.attempt.record(slot, problem, None) for slot in slots], None
-        items = zip(slots, known, measure(operands, result), strict=True)
-        return [verdict or self._record(slot, error) for slot, verdict, error in items], result
+            return [self.attempt.record(slot, Verdict(problem)) for slot in slots], None
+        return self._checks.judge(slots, operands, result), result
 
-    def _record(self, slot: Slot, error: Error) -> Verdict:
-        why = None if error.is_finite else "its result in int8 was not finite"
-        if not why and not self._rules.forced and not error.is_small:
-            why = "its error in int8 was too large"
-        return self.attempt.record(slot, why, error)
+
+def _has_failed(verdict: Verdict | None) -> bool:
+    return bool(verdict and verdict.problem)
 
 
 def _runs(verdicts: Sequence[Verdict | None]) -> list[tuple[bool, slice]]:
     """Of items that have failed, and of the others."""
-    flags = [bool(verdict and verdict.problem) for verdict in verdicts]
+    flags = list(map(_has_failed, verdicts))
     groups = [(flag, list(run)) for flag, run in itertools.groupby(range(len(flags)), flags.__getitem__)]
     return [(flag, slice(run[0], run[-1] + 1)) for flag, run in groups]
 
@@ -266,7 +276,7 @@ def _exact(call: Call, items: slice | None = None) -> tuple[Tensor, str]:
         result = kernels.cudnn(call.operands().of_items(items or slice(None)))
         if result is not None:
             if not items:
-                call.take_operands()
+                call.release()
             return result if items else call.shaped(result), "cuDNN"
     return call.items_on_host(items) if items else call.on_host(), _hosts(call.function)
 

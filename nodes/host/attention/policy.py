@@ -6,7 +6,7 @@ import contextlib
 import logging
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import comfy.cli_args
@@ -14,14 +14,17 @@ import comfy.ldm.modules.attention as host
 import comfy.model_management
 import torch
 from comfy_execution.utils import get_executing_context
-from torch import nn
+from torch import Tensor, nn
 
 from .... import quant
 from ....runtime import PagedModel
 from . import kernels, report, verdicts
 from .calls import is_the_hosts_default
+from .checks import Checks, problem_with
 from .file_choice import FileChoice
 from .override import HOOK, Override, Rules
+from .tokens import Kinds
+from .watch import Watch
 
 log = logging.getLogger("paged_quant")
 
@@ -37,16 +40,25 @@ class Attention:
         self.file_choice = FileChoice(modules, files)
         self._node: Any = None
         self._logged: str | None = None
-        #: Grows whenever a step has checked or failed. A graph is then captured from no such step.
+        self._logged_obstacle: str | None = None
+        #: What the watch writes to. It is kept between steps only for the graphs that know its address.
+        self._memory: Tensor | None = None
+        #: Grows whenever a step has waited or failed. A graph is then captured from no such step.
         self._unrepeatable_steps = 0
         self.begin_run()
 
     def begin_run(self) -> None:
+        self._paged.begin_run()
         self._run, self._notes = verdicts.Run(), report.Notes()
         self._quantizes = _quantizes_inputs(self._paged)
 
-    def step(self, shape: Sequence[int], options: dict[str, Any]) -> Step:
-        """Once for each call of the model, however often it has to be tried."""
+    def step(
+        self, shape: Sequence[int], options: dict[str, Any], kinds: Kinds, obstacle: Callable[[], str | None]
+    ) -> Step:
+        """Once for each call of the model, however often it has to be tried.
+
+        `obstacle` says why the step could not be done again. It must then wait in each layer.
+        """
         # A pack may call the model without a sampler, which would have begun a run.
         if self._node != (node := get_executing_context()):
             self._node = node
@@ -54,8 +66,18 @@ class Attention:
         rules = self._rules(options)
         if isinstance(rules, str):
             self._publish(report.whole_model(rules))
-            return Step(self, None, [], 0)
-        return Step(self, rules, self._run.begin_step(shape, options), shape[0])
+            return Step(self, None, kinds, [], 0, None)
+        batch = self._run.batch(shape, options)
+        watch = Watch(batch)
+        if watch.floats and (reason := obstacle()):
+            if reason != self._logged_obstacle:
+                self._logged_obstacle = reason
+                log.info(
+                    "PagedQuant: %s waits for its attention's check in each layer, and replays no step: %s.",
+                    *(self._paged.name, reason),
+                )
+            return Step(self, rules, kinds, batch, shape[0], None)
+        return Step(self, rules, kinds, batch, shape[0], watch)
 
     def _rules(self, options: dict[str, Any]) -> Rules | str:
         """Or why attention is left to the host."""
@@ -86,9 +108,15 @@ class Attention:
             bar = "the model's matmuls do not quantize their inputs"
         return bar if bar and not kernels.has_cudnn(device) else Rules(device, choice, lambda _: bar)
 
-    def _finish(self, override: Override) -> None:
-        override.attempt.commit()
-        if sum(report.add(self._notes, key, note) for key, note in override.notes.items()):
+    def _room_for(self, floats: int) -> Tensor:
+        memory, device = self._memory, self._paged.device
+        if memory is None or len(memory) < floats or memory.device != device:
+            memory = torch.empty(floats, dtype=torch.float32, device=device)
+        self._memory = memory if self._paged.replays else None
+        return memory
+
+    def _note(self, notes: Iterable[tuple[tuple[str, Hashable], report.Note]]) -> None:
+        if sum(report.add(self._notes, key, note) for key, note in notes):
             self._publish(report.rows(self._notes))
 
     def _publish(self, rows: list[dict[str, Any]]) -> None:
@@ -100,17 +128,37 @@ class Attention:
 
 class Step:
     def __init__(
-        self, attention: Attention, rules: Rules | None, batch: list[verdicts.Conditioning], items: int
+        self,
+        attention: Attention,
+        rules: Rules | None,
+        kinds: Kinds,
+        batch: list[verdicts.Conditioning],
+        items: int,
+        watch: Watch | None,
     ) -> None:
-        self._attention, self._rules, self._batch, self._items = attention, rules, batch, items
+        """Without a `watch`, the step waits in each layer."""
+        self._attention, self._rules, self._kinds = attention, rules, kinds
+        self._batch, self._items, self._watch = batch, items, watch
         self._finished: Override | None = None
 
-    def replay_key(self) -> str:
-        """Differs wherever the kernels could, and never comes twice for a step that checks."""
-        if self._rules is None or not self._attention._paged.replays:
+    @property
+    def may_be_repeated(self) -> bool:
+        return bool(self._watch and self._watch.floats)
+
+    def prepare(self) -> str:
+        """Before each try, outside any graph. Gives what a graph of this step depends on.
+
+        That differs wherever the kernels could, and never comes twice for a step that waits.
+        """
+        attention, address = self._attention, 0
+        if self._watch and self._watch.floats:
+            memory = attention._room_for(self._watch.floats)
+            self._watch.lay_out(memory)
+            address = memory.data_ptr()
+        if self._rules is None or not attention._paged.replays:
             return ""
         text, settled = verdicts.summary(self._batch)
-        return text if settled else f"{text} {self._attention._unrepeatable_steps}"
+        return f"{text} {address} {'' if settled and self._watch else attention._unrepeatable_steps}"
 
     @contextlib.contextmanager
     def attempt(self, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -121,18 +169,40 @@ class Step:
             yield {key: value for key, value in options.items() if key != HOOK} if is_anothers else options
             return
         attention = self._attention
-        override = Override(self._rules, attention._names, verdicts.Attempt(self._batch, self._items))
+        checks = Checks(
+            verdicts.Attempt(self._batch, self._items),
+            self._watch or Watch(),
+            self._rules.forced,
+            attention._paged.surroundings.lasting_allocations,
+        )
+        override = Override(self._rules, attention._names, self._kinds, checks)
         is_repeatable = False
         try:
             yield options | {HOOK: override}
-            self._finished, is_repeatable = override, not override.attempt.has_checked
+            self._finished, is_repeatable = override, not override.attempt.has_waited
         finally:
-            override.is_open = False
+            override.close()
             attention._unrepeatable_steps += not is_repeatable
 
-    def finish(self) -> None:
-        if self._finished:  # a replayed step has run no Python
-            self._attention._finish(self._finished)
+    def finish(self) -> bool:
+        """Whether the result stands. If not, nothing of this try counts, and the next waits in each layer."""
+        attention, finished, self._finished = self._attention, self._finished, None
+        notes = []
+        for site, error in self._watch.read() if self._watch else ():
+            assert self._rules is not None
+            if problem := problem_with(error, self._rules.forced, has_passed=True):
+                log.info(
+                    "PagedQuant: %s does a step again, for the attention of %s: %s.",
+                    *(attention._paged.name, site.layer or "the model", problem),
+                )
+                self._watch = None
+                return False
+            key = site.layer, site.form
+            notes.append((key, report.Note(attention._notes[key].kernel, None, error)))
+        if finished:  # a replayed step has run no Python
+            finished.attempt.commit()
+        attention._note([*notes, *(finished.notes.items() if finished else ())])
+        return True
 
 
 def _quantizes_inputs(paged: PagedModel) -> bool:

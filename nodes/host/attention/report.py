@@ -19,22 +19,20 @@ class Note(NamedTuple):
     reason: str | None
     error: Error | None = None
 
-    @property
-    def gravity(self) -> tuple[bool, Error]:
-        """Of a layer's items and checks, the gravest is reported."""
-        return bool(self.reason), self.error or Error(0, 0)
-
 
 #: By the layer's name, and the kind of call, since a layer may make several.
 Notes = dict[tuple[str, Hashable], Note]
 
 
 def add(notes: Notes, key: tuple[str, Hashable], note: Note) -> bool:
-    """Whether it changed anything."""
-    is_news = key not in notes or note.gravity > notes[key].gravity
-    if is_news:
-        notes[key] = note
-    return is_news
+    """Whether it changed anything. Of a layer's items and steps, a failure and the largest errors stay."""
+    known = notes.get(key)
+    if known and bool(known.reason) > bool(note.reason):
+        return False
+    if known and known.reason == note.reason and known.error and note.error:
+        note = note._replace(error=Error(*map(max, known.error, note.error)))
+    notes[key] = note
+    return note != known
 
 
 def whole_model(reason: str) -> list[dict[str, Any]]:
@@ -44,7 +42,7 @@ def whole_model(reason: str) -> list[dict[str, Any]]:
 def rows(notes: Notes) -> list[dict[str, Any]]:
     """Layers whose numbers follow each other, with the same kernel for the same reason, share a row."""
     stacks: dict[tuple[str, str], dict[tuple[str, str | None], dict[int, Error | None]]] = {}
-    for (name, _), note in sorted(notes.items(), key=lambda item: item[1].gravity):
+    for (name, _), note in sorted(notes.items(), key=lambda item: item[1].error or ()):
         found = _NUMBERED.fullmatch(name)
         stack, number = ((found[1], found[3]), int(found[2])) if found else ((name, ""), -1)
         stacks.setdefault(stack, {}).setdefault((note.kernel, note.reason), {})[number] = note.error
@@ -69,6 +67,7 @@ def _row(names: str, layers: Mapping[str, Error | None], kernel: str, reason: st
         "reason": reason,
         "error": max((error.layer for error in measured.values()), default=None),
         "head_error": max((error.head for error in measured.values()), default=None),
+        "row_error": max((error.row for error in measured.values()), default=None),
         "layer_errors": {name: round(error.layer, 5) for name, error in measured.items()},
     }
 

@@ -1,4 +1,4 @@
-"""A fused block's attention: straight into our int8 kernel where that is settled, or through the host."""
+"""A fused block's attention: straight into our int8 kernel where that has passed, or through the host."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from ....quant.attention import Heads
 from ....quant.fusion import Rope
+from ....runtime.attention_check import Operands
 from ..attention.calls import is_exact
 from ..attention.file_choice import CHOICE
-from ..attention.kernels import key_bias
 from ..attention.override import HOOK, OWNER, REPEATS, attention_of
 from .vocabulary import norm_of, turn
 
@@ -42,19 +42,18 @@ def self_attention(
 
     The streams are in the order of their tokens. `heads_first` is how the host's own block hands them over.
     """
-    shape = (*qkv[0].shape[:2], qkv[0].shape[2] // head, head)
-    ours, heads, repeats = attention_of(options), shape[2], qkv[0].shape[2] // qkv[1].shape[2]
-    if plan := ours and ours.settled(owner, shape, shape, qkv[0].dtype, **more):
+    ours, heads, repeats = attention_of(options), qkv[0].shape[2] // head, qkv[0].shape[2] // qkv[1].shape[2]
+    if ours:
+        operands = Operands(*(x.unflatten(2, (-1, head)) for x in qkv))
         q, k = (
-            [
-                Heads(x[:, own].unflatten(2, (-1, head)), norm_of(norms[side], x), rope)
-                for norms, rope, own in streams
-            ]
-            for side, x in enumerate(qkv[:2])
+            [Heads(x[:, own], norm_of(norms[side], x), rope) for norms, rope, own in streams]
+            for side, x in enumerate(operands[:2])
         )
-        codes = plan.quantize(q, k, qkv[2].unflatten(2, (-1, head)), bias=key_bias(more.get("mask")))
-        del q, k, qkv[:]
-        return codes.attend()
+        result = ours.attend_directly(owner, operands, q, k, options, **more)
+        del operands, q, k
+        if result is not None:
+            qkv.clear()
+            return result
 
     for norms, rope, own in streams:
         turn([x[:, own] for x in qkv[:2]], norms, head, rope)
@@ -88,7 +87,7 @@ def attends_row_by_row(
     """Whether queries may go in pieces. A sparse kernel needs their places; an 8-bit one redoes k and v."""
     if ours := attention_of(options):
         q, k = (each.transpose(1, 2).shape for each in qkv[:2])
-        return ours.takes_pieces(owner, q, k, qkv[0].dtype)
+        return ours.takes_pieces(owner, q, k, qkv[0].dtype, options)
     chosen = getattr(owner._modules.get(CHOICE), "function", bool(preference_of(owner)))
     return is_exact(host.optimized_attention) and not chosen and HOOK not in options
 

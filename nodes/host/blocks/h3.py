@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ....quant.attention import Codes, Heads, Int8Attention, sampled_tokens
 from ....quant.fusion import Norm, Prologue, Residual, Rope
-from ....runtime.attention_check import CheckInPieces, Error, sampled_rows
+from ....runtime.attention_check import ExactInPieces
 from ....runtime.fused import feed_forward, linear, linear_of_pieces, runs_of_tokens
 from ..attention.override import attention_of
 from .attending import Stream, attend, attends_row_by_row, by_heads, self_attention
@@ -63,10 +63,7 @@ def _attend(
 
     if is_long and ours:
         pieces = _Pieces(attention, source, rope, norm_of(norms[0], x), norm_of(norms[1], x))
-        if plan := ours.settled(attention, shape, shape, x.dtype):
-            yield slice(None), pieces.codes(plan).attend()
-            return
-        result = ours.checked_by_caller(attention, shape, x.dtype, pieces.checked)
+        result = ours.attend_in_pieces(attention, shape, x.dtype, options, pieces)
         if result is not None:
             yield slice(None), result
             return
@@ -94,26 +91,38 @@ class _Pieces(NamedTuple):
     q_norm: Norm
     k_norm: Norm
 
-    def codes(self, plan: Int8Attention, check: CheckInPieces | None = None) -> Codes:
-        x, layer = self.source.x, self.attention.qkv_proj.layer
+    def in_int8(self, plan: Int8Attention, rows: Tensor) -> tuple[Tensor, Tensor]:
+        exact = self._begin_exact(rows)
+        return self._codes(plan, exact).attend(), exact.rows
+
+    def exact(self, rows: Tensor) -> Tensor:
+        exact = self._begin_exact(rows)
+        for run in self._runs():
+            k, v = self._project(run)[1:]
+            exact.add(_turned(k), v[0])
+            del k, v  # or the next piece would be made beside them
+        return exact.rows
+
+    def _begin_exact(self, rows: Tensor) -> ExactInPieces:
+        return ExactInPieces(_turned(self._project(rows.to(self.source.x.device))[0]))
+
+    def _codes(self, plan: Int8Attention, exact: ExactInPieces) -> Codes:
+        x = self.source.x
         tokens = x.shape[1]
         codes = plan.start(*self._project(sampled_tokens(tokens))[:2], tokens, tokens)
         values = x.new_empty((1, tokens, self.attention.heads, self.attention.head_dim))
-        for rows in runs_of_tokens(tokens, layer.shape[0] * x.itemsize):
-            q, k, values[:, rows] = self._project(rows)
-            codes.add_queries(q, rows.start)
-            codes.add_keys(k, rows.start)
-            if check:
-                check.add(_turned(k), values[0, rows])
+        for run in self._runs():
+            q, k, values[:, run] = self._project(run)
+            codes.add_queries(q, run.start)
+            codes.add_keys(k, run.start)
+            exact.add(k.values[0], values[0, run])
             del q, k  # or the next piece would be made beside them
         codes.add_values(values)
         return codes
 
-    def checked(self, plan: Int8Attention) -> tuple[Tensor, Error]:
-        rows = sampled_rows(self.source.x.shape[1], self.source.x.device)
-        check = CheckInPieces(rows, _turned(self._project(rows)[0]))
-        result = self.codes(plan, check).attend()
-        return result, check.measure(result[0])
+    def _runs(self) -> list[slice]:
+        x = self.source.x
+        return runs_of_tokens(x.shape[1], self.attention.qkv_proj.layer.shape[0] * x.itemsize)
 
     def _project(self, rows: slice | Tensor) -> tuple[Heads, Heads, Tensor]:
         attention, source, rope, q_norm, k_norm = self

@@ -1,5 +1,5 @@
 // Makes the codes of queries, or with KEYS of keys, a block to a token. The norm and the rotary embedding are
-// part of the same pass, so their result never exists as floats.
+// part of the same pass, and their result is written back over x for the check to read.
 #include "attention_codes.cuh"
 #include "turn.cuh"
 
@@ -48,6 +48,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attention_rows(con
         Run& run = runs[i];
         // A block may take either this way or that through floats, and must get the same bits.
         if (NORM_SPAN) run = IN::unpack(IN::pack(run));
+        u8* const source = p.x.rows.at(token.item, token.row) + head * p.x.head_bytes;
+        if (NORM_SPAN && is_inside(i)) store_run<IN>(source, in_head(), run);
         const Run centre = surveyed(KEYS ? KEY_CENTRE : QUERY_CENTRE);
         UNROLL for (int j = 0; j < RUN; ++j) run[j] -= centre[j];
 
