@@ -193,6 +193,9 @@ class Window(Guarded):
     def untyped_storage(self) -> Any:
         return self._touchable().untyped_storage()
 
+    def storage_offset(self) -> Any:
+        return self._touchable().storage_offset()
+
     def _touchable(self) -> Tensor:
         """Whoever has an address reads from it at any later time, when the file may have changed."""
         if isinstance(self.values_now(), FileView):

@@ -132,13 +132,16 @@ class MappedFile:
 
     def read_bytes(self, start: int, stop: int) -> bytes:
         """As in a slice, those past the end are left out."""
-        return self._values(start, max(0, min(stop, self.size) - start)).numpy().tobytes()
+        return self._array(start, max(0, min(stop, self.size) - start)).tobytes()
 
     def _values(self, offset: int, size: int) -> Tensor:
+        return torch.from_numpy(self._array(offset, size))
+
+    def _array(self, offset: int, size: int) -> np.ndarray:
         values = np.empty(size, dtype=np.uint8)
         self._fill(values.data, offset)
         self.check_unchanged()
-        return torch.from_numpy(values)
+        return values
 
     def _fill(self, target: memoryview, offset: int) -> None:
         if sys.platform == "win32":

@@ -87,7 +87,7 @@ class _Data:
         self.start, self.stop = placed[0][0], placed[-1][1]
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        return self._file.read(self._file.view(start, torch.uint8, (stop - start,))).numpy()
+        return np.frombuffer(self._file.read_bytes(start, stop), np.uint8)
 
     def zeros_start(self, offset: int) -> int:
         for stop in range(offset, self.start, -_CHUNK):

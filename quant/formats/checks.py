@@ -31,7 +31,7 @@ def as_bytes(tensors: Tensors, suffix: str, dtype: torch.dtype) -> Tensor:
     tensor = tensors[suffix]
     if tensor.dtype != dtype and tensor.dtype not in BYTE_DTYPES:
         raise wrong_tensor(suffix, tensor, str(dtype).removeprefix("torch."))
-    return tensor.view(dtype)
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
 def packed_matrix(tensors: Tensors, dtype: torch.dtype) -> Tensor:
@@ -74,10 +74,10 @@ def require_codes_below(scales: Tensor, first_invalid: int, suffix: str) -> None
 
 def reshaped(values: Tensor, suffix: str, *shapes: Shape) -> Tensor:
     """`values` in the first of `shapes` that it equals but for dimensions of size 1, or fills when flat."""
-    sizes = values.squeeze().shape
+    sizes = tuple(size for size in values.shape if size != 1)
     for shape in shapes:
         if sizes in (tuple(size for size in shape if size != 1), (math.prod(shape),)):
-            return values.reshape(shape)
+            return values if values.shape == shape else values.reshape(shape)
     raise wrong_tensor(suffix, values, "of shape " + " or ".join(map(str, map(list, dict.fromkeys(shapes)))))
 
 

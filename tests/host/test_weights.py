@@ -65,6 +65,17 @@ def test_a_lora_reaches_the_layer_that_took_a_paged_ones_place(lab, was_loaded):
     assert max(lab("lora_on_a_replaced_layer", was_loaded)) < ROUNDING
 
 
+def test_a_slice_of_a_weight_lies_in_its_storage_where_it_says(lab):
+    assert lab("slice_through_its_storage")
+
+
+@pytest.mark.parametrize("change", ["rewritten", pytest.param("shortened", marks=ON_LINUX)])
+@pytest.mark.parametrize("format", FORMATS[:2])
+@pytest.mark.parametrize("disk_is_full", [False, True])
+def test_a_save_that_has_begun_writes_the_loaded_weights(lab, change, format, disk_is_full):
+    assert lab("saved_under", change, format, disk_is_full) == []
+
+
 @ON_LINUX
 class TestAFileThatChanges:
     @pytest.mark.parametrize("format", FORMATS)
@@ -73,12 +84,6 @@ class TestAFileThatChanges:
 
     def test_encoding_touches_no_mapping(self, lab):
         assert lab("touched_by_an_encoder") == 0
-
-    @pytest.mark.parametrize("change", ["rewritten", "shortened"])
-    @pytest.mark.parametrize("format", FORMATS[:2])
-    @pytest.mark.parametrize("disk_is_full", [False, True])
-    def test_a_save_that_has_begun_writes_the_loaded_weights(self, lab, change, format, disk_is_full):
-        assert lab("saved_under", change, format, disk_is_full) == []
 
     @pytest.mark.parametrize("format", ["floats", "nvfp4", "gguf"])
     def test_cut_off_during_a_load_it_is_refused_by_name(self, lab, format):
@@ -89,7 +94,7 @@ class TestAFileThatChanges:
         assert lab("a_pack_keeps_no_copy_in_the_model") == []
 
 
-@ON_LINUX
+@pytest.mark.skipif(sys.platform not in ("linux", "win32"), reason="it cannot count scratch files here")
 class TestMergedWeights:
     """The lab checks that each model gives the same bits in every prompt."""
 

@@ -9,6 +9,7 @@ import gc
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -225,7 +226,8 @@ def saved_under(change, format, disk_is_full):
     right = save(model)
 
     def disturbed(*args, **kwargs):
-        path.write_bytes(b"\1" * (path.stat().st_size if change == "rewritten" else 16))
+        with path.open("r+b" if change == "rewritten" else "wb") as stream:  # Windows allows only the first
+            stream.write(b"\1" * (path.stat().st_size if change == "rewritten" else 16))
         write(*args, **kwargs)
 
     with mock.patch.object(comfy.utils, "save_torch_file", disturbed), full_disk(disk_is_full):
@@ -259,6 +261,12 @@ def a_pack_keeps_no_copy_in_the_model():
     return [key for key, entry in model.state_dict().items() if entry.ndim == 2 and not is_in_file(entry)]
 
 
+def slice_through_its_storage():
+    part = our_model(stored_as("floats")[0]).get_model_object(LAYER).state_dict()["weight"][4:8]
+    right, where = part.clone(), (part.storage_offset(), part.shape, part.stride())
+    return torch.equal(right.new_empty(0).set_(part.untyped_storage(), *where), right)
+
+
 def is_in_file(entry):
     return isinstance(entry.values_now(), FileView)
 
@@ -288,14 +296,10 @@ def no_free_ram():
 
 
 def scratch_files():
-    return len(
-        set(
-            re.findall(
-                rf"(\d+) +{re.escape(str(FOLDER))}/(?:#|paged_quant_).*deleted",
-                Path("/proc/self/maps").read_text(),
-            )
-        )
-    )
+    if sys.platform == "win32":  # There they have names until they are closed.
+        return len(list(FOLDER.glob("paged_quant_*")))
+    inode = rf"(\d+) +{re.escape(str(FOLDER))}/(?:#|paged_quant_).*deleted"
+    return len(set(re.findall(inode, Path("/proc/self/maps").read_text())))
 
 
 def merges_in(prompts, shortage):
