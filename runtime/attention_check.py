@@ -81,7 +81,17 @@ def norms_of(result: Tensor, exact: Tensor, out: Tensor | None = None) -> Tensor
 
 
 def errors_of(norms: Tensor) -> list[Error]:
-    """From a stack of `norms_of`. It waits for the GPU, once.
+    """From a stack of `norms_of`. It waits for the GPU, once."""
+    return errors_in(table_of(norms))
+
+
+def errors_in(table: Tensor) -> list[Error]:
+    errors = (Error(*map(math.sqrt, each)) for each in table.tolist())
+    return [error if error.is_finite else Error(math.inf, math.inf, math.inf) for error in errors]
+
+
+def table_of(norms: Tensor) -> Tensor:
+    """The square of each `Error`, from a stack of `norms_of`.
 
     The sums are in f64, so that neither the device nor the height of the stack can sway a verdict.
     """
@@ -91,9 +101,7 @@ def errors_of(norms: Tensor) -> list[Error]:
     # Each head's part in the error of a row of size one, and in the row itself.
     head_errors, shares = (squares / sizes[:, None]).mean(2).unbind(1)
     heads = head_errors / shares.clamp(min=_QUIET_HEAD**2 / norms.shape[3])
-    found = torch.stack((head_errors.sum(1), heads.amax(1), (differences / sizes).amax((1, 2))), dim=1)
-    errors = (Error(*map(math.sqrt, each)) for each in found.tolist())
-    return [error if error.is_finite else Error(math.inf, math.inf, math.inf) for error in errors]
+    return torch.stack((head_errors.sum(1), heads.amax(1), (differences / sizes).amax((1, 2))), dim=1)
 
 
 class ExactInPieces:

@@ -32,12 +32,12 @@ class Repeats:
     """Of one model. It is given the model at each call, since the model holds this."""
 
     def __init__(self) -> None:
-        self._keeps_state = False
+        self._keeps_state = self._code_is_known = False
 
     @contextlib.contextmanager
     def observing(self, model: nn.Module) -> Iterator[None]:
         """Around a step. Some of the host's own models keep keys and values for the next."""
-        state = vars(model.diffusion_model)
+        state, self._code_is_known = vars(model.diffusion_model), False
         before = list(map(id, state.values()))
         yield
         self._keeps_state |= before != list(map(id, state.values()))
@@ -45,7 +45,11 @@ class Repeats:
     def obstacle(self, model: nn.Module, options: Mapping[str, Any]) -> str | None:
         if self._keeps_state:
             return "the model keeps state between steps"
-        return _in_options(options) or _in_code(model)
+        return _in_options(options) or (None if self._code_is_known else _in_code(model))
+
+    def look_ahead(self, model: nn.Module) -> None:
+        """For the next step. Going through the modules takes milliseconds, and now the GPU is still busy."""
+        self._code_is_known = not _in_code(model)
 
 
 def spare_copy(inputs: Inputs, device: torch.device) -> Inputs:
@@ -70,7 +74,7 @@ def _in_options(options: Mapping[str, Any]) -> str | None:
 
 
 def _in_code(model: Any) -> str | None:
-    """It runs before each step, while the GPU has nothing to do, so it builds no names."""
+    """It runs in each step, so it builds no names."""
     # An `apply_model` on the instance is ours, or lies outside ours.
     entries = type(model).apply_model, type(model)._apply_model
     if is_replaced(model, "_apply_model") or not all(map(_is_known, entries)):

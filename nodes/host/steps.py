@@ -138,6 +138,8 @@ def _diffusion_step(
     while True:  # twice at most, since the second try waits for each verdict
         with repeats.observing(model):
             result = paged.run(functools.partial(attempt, *arguments), shape, estimate)
+        if attention.may_be_repeated:
+            repeats.look_ahead(model)
         if attention.finish():
             return result
         arguments = spare

@@ -53,6 +53,7 @@ class Checks:
         """What is allocated under `lasting` may outlive a block."""
         self.attempt, self._watch, self._forced, self._lasting = attempt, watch, forced, lasting
         self._strata: dict[tuple[int, ...], Strata] = {}
+        self._unwritten = len(watch.places)
 
     def close(self) -> None:
         self._watch = Watch()
@@ -68,6 +69,9 @@ class Checks:
             verdict, place = self.attempt.verdict(slot), self._watch.places.get(slot)
             strata = self._on_device(slot[1].site.edges(WATCH if verdict else FIRST_CHECK), result.device)
             norms = compare(operands.of_items(slice(item, item + 1)), result[item], strata, place)
+            self._unwritten -= place is not None
+            if place is not None and not self._unwritten:
+                self._watch.send()
             verdicts.append(verdict if verdict and place is not None else self._record(slot, norms))
         return verdicts
 

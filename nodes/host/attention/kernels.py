@@ -22,7 +22,7 @@ from .calls import CallForm, full_mask
 log = logging.getLogger("paged_quant")
 
 #: A longer q or k goes a few heads at a time, so that a long clip's codes take little beside its floats.
-WHOLE_BYTES = 192 << 20
+WHOLE_BYTES = 256 << 20
 #: cuDNN builds a kernel for each new shape, and a prompt of another length is one. An item with fewer
 #: operations than this would not earn that back in a short run.
 CUDNN_OPERATIONS = 10**11

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
-from ....runtime.attention_check import Error, errors_of
+from ....runtime.attention_check import Error, errors_in, table_of
 from ....runtime.attention_sample import WATCH, count_of_rows
 from .verdicts import Conditioning, Site, Slot
 
@@ -30,6 +31,8 @@ class Watch:
         self.floats = sum(self._sizes)
         self._stacks: list[Tensor] = []
         self.places: dict[Slot, Tensor] = {}
+        self._tables: list[Tensor] | None = None
+        self._arrival: torch.cuda.Event | None = None
 
     def lay_out(self, memory: Tensor) -> None:
         """A layer that the step skips leaves its zeros, which read as no error."""
@@ -37,8 +40,22 @@ class Watch:
         self._stacks = [part.view(-1, *shape) for part, shape in zip(parts, self._slots, strict=True)]
         for slots, stack in zip(self._slots.values(), self._stacks, strict=True):
             self.places.update(zip(slots, stack, strict=True))
+        self._tables = None
+
+    def send(self) -> None:
+        """Once every place is written, the errors can leave.
+
+        The wait for them then ends a feed-forward before the step does, which lets Python begin the next.
+        """
+        if self._stacks[0].is_cuda and not torch.cuda.is_current_stream_capturing():
+            self._tables = [table_of(stack).to("cpu", non_blocking=True) for stack in self._stacks]
+            self._arrival = torch.cuda.current_stream(self._stacks[0].device).record_event()
 
     def read(self) -> Iterator[tuple[Site, Error]]:
-        """It waits for the step to end."""
-        for slots, stack in zip(self._slots.values(), self._stacks, strict=True):
-            yield from zip((key.site for _, key in slots), errors_of(stack), strict=True)
+        """It waits for the step's last attention."""
+        if self._tables and self._arrival:
+            self._arrival.synchronize()
+        for slots, table in zip(
+            self._slots.values(), self._tables or map(table_of, self._stacks), strict=True
+        ):
+            yield from zip((key.site for _, key in slots), errors_in(table), strict=True)
