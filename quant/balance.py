@@ -8,6 +8,7 @@ multiplied by the same. The error that int8 adds is then a fixed share of fp8's,
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -51,6 +52,12 @@ class Balance:
     @classmethod
     def flat(cls, columns: int) -> Balance:
         return cls(*torch.ones(2, columns, dtype=torch.float32, device="cpu"))
+
+    @classmethod
+    def joint(cls, siblings: Sequence[Balance]) -> Balance:
+        """For several weights to take. No input is then multiplied by more than any of them would ask."""
+        sizes = torch.stack([each.sizes for each in siblings]).amin(0)
+        return cls(sizes, sizes.square())
 
     def energy(self, other: Balance) -> float:
         """The mean square of the weight over the `other`'s sizes. Near one for normal values and its own."""

@@ -40,7 +40,7 @@ def linears(
     layers: Sequence[OpenLayer], source: Prologue, outs: Sequence[Tensor] | None = None
 ) -> list[Tensor]:
     """Sibling layers of one input, which is prepared once for each form that they take it in."""
-    x = Input(source, any(layer.takes_floats(source.x.dtype) for layer in layers[1:]))
+    x = Input(source, any(layer.takes_floats(source.x.dtype) for layer in layers[1:]), layers)
     places = [None] * len(layers) if outs is None else outs
     return [layer.multiply(x, out, None) for layer, out in zip(layers, places, strict=True)]
 

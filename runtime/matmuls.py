@@ -17,6 +17,7 @@ from ..quant.ops.compose import add_low_rank
 from ..quant.packed import Tensors
 from .branches import with_kroneckers, with_scales
 from .layer_state import Bound, LayerState
+from .rewrites import joint_balance
 from .shared_input import Input
 
 Made = TypeVar("Made")
@@ -79,7 +80,7 @@ def _routed(
 
     def routed(x: Tensor | Input) -> Made:
         if (verdict := verdicts.get(guard)) is None:
-            verdict = guard.judge(layer.weight_in_use, plan, balanced, x)
+            verdict = guard.judge(layer.weight_in_use, plan, balanced, x, _offers(layer, x, dtype))
             rewrites.record(guard, verdict, layer.name, route_of(verdict.balance)[0].kernel)
         if (balance := verdict.balance) not in made:
             with layer.model.surroundings.lasting_allocations():
@@ -87,6 +88,23 @@ def _routed(
         return made[balance]
 
     return routed
+
+
+def _offers(layer: LayerState, x: Tensor | Input, dtype: torch.dtype) -> list[Balance]:
+    """The balances with which the layer would share a pass over its input with its siblings."""
+    if not isinstance(x, Input) or len(x.readers) < 2 or not _may_share(layer, dtype):
+        return []
+    siblings = [each for each in x.readers if isinstance(each, LayerState) and _may_share(each, dtype)]
+    joints, key = layer.model.rewrites.joints, tuple(each.guard for each in siblings)
+    if key not in joints:
+        joints[key] = joint_balance([each.weight_in_use for each in siblings], layer.model.device)
+    return [*joints[key], *x.balances()]
+
+
+def _may_share(layer: LayerState, dtype: torch.dtype) -> bool:
+    return (
+        bool(layer.plan(dtype, matmul=True).rewrite) and "pre_quant_scale" not in layer.weight_in_use.tensors
+    )
 
 
 def _with_balance(layer: LayerState, tensors: Tensors) -> Tensors:

@@ -6,22 +6,25 @@ Both happen at a layer's first call with many rows, while its bytes are on the d
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import quant
-from ..quant.balance import BALANCE, Balance, shape_of_vectors
+from ..quant.balance import BALANCE, Balance, shape_of_vectors, survey
 from ..quant.ops.ratings import REWRITE_ERROR, USUAL_ALLOWANCE
 from ..quant.ops.rewrite import checked_tokens
 from ..quant.packed import Tensors
+from .lazy import decode_from_ram
 from .shared_input import Input
 
 log = logging.getLogger("paged_quant")
 
 _MOST_NAMES_IN_THE_LOG = 8
+# A joint balance reads this many runs of rows, since each head of attention favours columns of its own.
+_RUNS, _RUN_ROWS = 16, 16
 
 
 class Verdict(NamedTuple):
@@ -39,6 +42,8 @@ class Guard:
         self.nbytes = 4 * self._shape[0] * self._shape[1]
         self._own: Balance | None = None
         self._taken: Balance | None = None
+        # The GPU idles while a layer is judged, so nothing is worked out twice.
+        self._energy, self._gains = 1.0, dict[Balance, float]()
         self._in_ram: Tensor | None = None
         self._staged: Tensor | None = None
 
@@ -52,7 +57,12 @@ class Guard:
         self._staged = None
 
     def judge(
-        self, weight: quant.PackedWeight, plan: quant.LinearPlan, tensors: Tensors, x: Tensor | Input
+        self,
+        weight: quant.PackedWeight,
+        plan: quant.LinearPlan,
+        tensors: Tensors,
+        x: Tensor | Input,
+        offers: Sequence[Balance] = (),
     ) -> Verdict:
         """`tensors` hold the staged vectors, which are the verdict's balance afterwards."""
         assert plan.rewrite is not None and plan.arithmetic is not None
@@ -61,27 +71,31 @@ class Guard:
         own, allowance = self._own, plan.arithmetic.allowance
         # A sibling's balance saves a pass over the input, but only one that is safe for any input will do.
         most_gain = (allowance.added if allowance else USUAL_ALLOWANCE) / REWRITE_ERROR
-        offers = x.balances() if isinstance(x, Input) and "pre_quant_scale" not in tensors else ()
-        taken = next((offer for offer in offers if own.worst_gain(offer) <= most_gain), own)
+        for offer in offers:
+            if offer not in self._gains:
+                self._gains[offer] = own.worst_gain(offer)
+        taken = next((offer for offer in offers if self._gains[offer] <= most_gain), own)
         if taken is not self._taken:
             self._taken, self._in_ram = None, own.vectors(weight, taken)
             with torch.inference_mode():  # they may have been staged in that mode, which alone may then write
                 tensors[BALANCE].copy_(self._in_ram)
-            self._taken = taken
+            self._taken, self._energy = taken, own.energy(taken)
         if allowance is None:
             return Verdict(taken, None)
         rows = x.sample() if isinstance(x, Input) else _sample(x)
-        added = plan.rewrite.error(tensors, rows, own.energy(taken))
+        added = plan.rewrite.error(tensors, rows, self._energy)
         return Verdict(taken if added <= allowance.added else None, allowance.ratio(added))
 
 
 class Rewrites:
-    """The verdicts of one model's latest run. Nothing of them reaches the next."""
+    """The verdicts of one model's latest run, none of which reaches the next."""
 
     def __init__(self, model_name: str) -> None:
         self._model_name = model_name
         self.verdicts: dict[Guard, Verdict] = {}
         self._failed: list[dict[str, Any]] = []
+        #: The `joint_balance` of each group of siblings, which depends on their weights alone.
+        self.joints: dict[tuple[Guard | None, ...], list[Balance]] = {}
         #: For the statistics. Replaced whole, since any thread reads it.
         self.report: dict[str, Any] | None = None
         self._is_reported = True
@@ -115,6 +129,22 @@ class Rewrites:
                 *(self._model_name, len(names), len(names) + len(kept), _listed(names)),
             )
         self._logged = names
+
+
+def joint_balance(weights: Sequence[quant.PackedWeight], device: torch.device) -> list[Balance]:
+    """One for all of them, or none. It comes from a few rows in RAM, as only the first has arrived."""
+    if len(weights) < 2:
+        return []
+    balances = []
+    for weight in weights:
+        starts = torch.arange(_RUNS, device="cpu") * weight.shape[0] // _RUNS
+        rows = (
+            (starts[:, None] + torch.arange(_RUN_ROWS, device="cpu")).clamp(max=weight.shape[0] - 1).unique()
+        )
+        if (sample := weight.take_rows(rows)) is None:
+            return []
+        balances.append(Balance.of(survey(decode_from_ram(sample, device, torch.float32)), len(rows)))
+    return [Balance.joint(balances)]
 
 
 def _sample(x: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
@@ -13,12 +13,12 @@ from ..quant.ops.rewrite import checked_tokens
 
 
 class Input:
-    __slots__ = ("_prepared", "_source", "_with_floats", "dtype", "rows")
+    __slots__ = ("_prepared", "_source", "_with_floats", "dtype", "readers", "rows")
 
-    def __init__(self, source: Prologue, with_floats: bool = False) -> None:
+    def __init__(self, source: Prologue, with_floats: bool = False, readers: Sequence[object] = ()) -> None:
         """`with_floats` is for a later layer that takes floats: they come from the first codes' pass."""
         self._source: Prologue | None = source
-        self._with_floats = with_floats
+        self._with_floats, self.readers = with_floats, readers
         self._prepared: dict[Form | None, Prepared] = {}
         self.dtype, self.rows = source.x.dtype, source.x.shape[:2].numel()
 

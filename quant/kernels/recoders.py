@@ -92,6 +92,38 @@ class ColumnSurvey:
         return sums.sum(0, dtype=torch.float64).float()
 
 
+class RowComparer:
+    """Gives `rewrite.differences` of a reader's rows, which must need no rotation."""
+
+    _PARAMS = struct.Struct(f"{MATRIX.size}s{MATRIX.size}s4Q")
+    _TILE = 4
+    _THREADS = 96  # The usual 33 tokens are nine tiles, so a block's warps share their rows.
+
+    @classmethod
+    def source(cls, reader: Reader, dtype: torch.dtype) -> Source:
+        return Source.of(
+            "compare_rows",
+            cls._PARAMS,
+            READER=reader.type,
+            IN=element_type(dtype),
+            TILE=cls._TILE,
+            THREADS=cls._THREADS,
+        )
+
+    def __init__(self, reader: Reader, dtype: torch.dtype, card: Card) -> None:
+        self._launch = load(self.source(reader, dtype), card).launch
+        self._rows, self._device = reader.rows, card.device
+
+    def __call__(
+        self, weight: bytes, x: bytes, tokens: int, codes: int, scales: int, noise: int, stream: int
+    ) -> torch.Tensor:
+        out = torch.empty((self._rows, tokens), dtype=torch.float32, device=self._device)
+        warps = -(-self._rows // self._TILE) * -(-tokens // self._TILE)
+        params = self._PARAMS.pack(weight, x, codes, scales, noise, out.data_ptr())
+        self._launch(-(-warps * _WARP // self._THREADS), self._THREADS, 0, stream, params)
+        return out
+
+
 class RowQuantizer:
     """Writes int8 or e4m3 codes, and an f32 scale for each row."""
 
@@ -99,13 +131,14 @@ class RowQuantizer:
     _MAX_THREADS = 1024
 
     @classmethod
-    def source(cls, reader: Reader, dtype: torch.dtype) -> Source:
+    def source(cls, reader: Reader, dtype: torch.dtype, by_reciprocal: bool = False) -> Source:
         inner = reader.unrotated or reader
         return Source.of(
             "quantize_rows",
             _CODES_AND_SCALES,
             READER=inner.type,
             READS_PARTS=inner.reads_parts,
+            BY_RECIPROCAL=by_reciprocal,
             ROTATES=inner is not reader,
             OUT=element_type(dtype),
             RAGGED_ROWS=reader.ragged,
@@ -113,11 +146,11 @@ class RowQuantizer:
             MAX_THREADS=cls._MAX_THREADS,
         )
 
-    def __init__(self, reader: Reader, dtype: torch.dtype, card: Card) -> None:
+    def __init__(self, reader: Reader, dtype: torch.dtype, card: Card, by_reciprocal: bool = False) -> None:
         self._threads = round_up(-(-reader.columns // (RUN * self._RUNS_PER_THREAD)), _WARP)
         if self._threads > self._MAX_THREADS:
             raise Unsupported(f"rows of {reader.columns} values do not fit in a block's registers")
-        self._launch = load(self.source(reader, dtype), card).launch
+        self._launch = load(self.source(reader, dtype, by_reciprocal), card).launch
 
     def __call__(self, matrix: bytes, rows: int, codes: int, scales: int, stream: int) -> None:
         self._launch(rows, self._threads, 0, stream, _CODES_AND_SCALES.pack(matrix, codes, scales))

@@ -109,7 +109,11 @@ def plan_with(gemm: Gemm, request: Request) -> LinearPlan:
     bind_weight: Callable[[Tensors], Callable[[int], Codes]]
     if request.arithmetic.recoded:
         recoder = Recoder(request)
-        step, quantize, rewrite = "recode, ", recoder.quantize_inputs, Rewrite(recoder.survey, recoder.round)
+        step, quantize, rewrite = (
+            "recode, ",
+            recoder.quantize_inputs,
+            Rewrite(recoder.survey, recoder.compare),
+        )
         bind_inputs, bind_weight = recoder.inputs, recoder.bind
     else:
         inputs = readers.dense(dtype, 0, k).smoothed(weight.tensors).rotated(readers.rotation_of(weight))

@@ -8,15 +8,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..balance import BALANCE, WOVEN_INPUTS, WOVEN_WEIGHTS
+from ..balance import BALANCE, NOISE, WOVEN_INPUTS, WOVEN_WEIGHTS
 from ..kernels import readers
 from ..kernels.gemm import Codes
 from ..kernels.launcher import current_stream
 from ..kernels.readers import Inputs
-from ..kernels.recoders import ColumnSurvey, Converter, RowQuantizer
+from ..kernels.recoders import ColumnSurvey, RowComparer, RowQuantizer
 from ..packed import Tensors
 from .plans import Request
-from .rewrite import CHECKED_ROWS, Rounded
+from .rewrite import CHECKED_ROWS
 
 
 class Recoder:
@@ -26,12 +26,12 @@ class Recoder:
         group, self._values = request.arithmetic.rotation(weight), readers.stored_values(weight)
         self._first_rows = replace(readers.true_values(weight), rows=min(weight.shape[0], CHECKED_ROWS))
         inputs = readers.dense(request.dtype, 0, weight.shape[1])
-        self.quantize_inputs, self._quantize_weight = (
-            RowQuantizer(reader.balanced().rotated(group), torch.int8, card)
-            for reader in (inputs, self._values)
+        self.quantize_inputs = RowQuantizer(inputs.balanced().rotated(group), torch.int8, card)
+        self._quantize_weight = RowQuantizer(
+            self._values.balanced().rotated(group), torch.int8, card, by_reciprocal=True
         )
         self._survey = ColumnSurvey(self._values, card)
-        self._decode = Converter(self._first_rows, torch.float32, card)
+        self._compare = RowComparer(self._first_rows, request.dtype, card)
 
     def inputs(self, tensors: Tensors) -> Inputs:
         return Inputs(self._dtype, self._shape[1], _scaled_by(tensors, WOVEN_INPUTS))
@@ -52,17 +52,16 @@ class Recoder:
     def survey(self, tensors: Tensors) -> Tensor:
         return self._survey(self._values.matrix(tensors), current_stream(self._device_index))
 
-    def round(self, tensors: Tensors, x: Tensor) -> Rounded:
-        _alive, tokens, matrix = self.inputs(tensors).locate(x)
+    def compare(self, tensors: Tensors, x: Tensor) -> Tensor:
+        _alive, tokens, inputs = self.inputs(tensors).locate(x)
         rows, k, stream = self._first_rows.rows, self._shape[1], current_stream(self._device_index)
-        x_codes, codes = x.new_empty((tokens + rows, k), dtype=torch.int8).split((tokens, rows))
-        x_scales, scales = x.new_empty((tokens + rows, 1), dtype=torch.float32).split((tokens, rows))
-        decoded = scales.new_empty((rows, k))
-        self.quantize_inputs(matrix, tokens, x_codes.data_ptr(), x_scales.data_ptr(), stream)
-        weight = self._values.matrix(_scaled_by(tensors, WOVEN_WEIGHTS))
-        self._quantize_weight(weight, rows, codes.data_ptr(), scales.data_ptr(), stream)
-        self._decode(self._first_rows.matrix(tensors), rows, decoded.data_ptr(), stream)
-        return Rounded(x_codes, x_scales, codes, scales, decoded)
+        scratch = tensors["weight"].new_empty((rows + tokens) * (k + 4))
+        codes = scratch.data_ptr()
+        scales, weight = codes + (rows + tokens) * k, self._values.matrix(_scaled_by(tensors, WOVEN_WEIGHTS))
+        self._quantize_weight(weight, rows, codes, scales, stream)
+        self.quantize_inputs(inputs, tokens, codes + rows * k, scales + 4 * rows, stream)
+        noise = tensors[BALANCE][NOISE].data_ptr()
+        return self._compare(self._first_rows.matrix(tensors), inputs, tokens, codes, scales, noise, stream)
 
 
 def _scaled_by(tensors: Tensors, vector: int) -> Tensors:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..balance import BALANCE, NOISE
 from ..packed import Tensors
 
 _CHECKED_TOKENS = 32
@@ -22,14 +21,21 @@ def checked_tokens(rows: int) -> slice:
     return slice(None, None, rows // _CHECKED_TOKENS | 1)
 
 
-class Rounded(NamedTuple):
-    """Some rows of an input and the first rows of a weight, as the matmul takes them, and those decoded."""
+def differences(
+    x: Tensor,
+    decoded: Tensor,
+    rounded_x: tuple[Tensor, Tensor],
+    rounded: tuple[Tensor, Tensor],
+    noise: Tensor,
+) -> Tensor:
+    """The twin of compare_rows.cu: squared errors [rows, tokens], each against its row and token's size.
 
-    x_codes: Tensor
-    x_scales: Tensor  # [tokens, 1]
-    codes: Tensor
-    scales: Tensor  # [rows, 1]
-    decoded: Tensor
+    `rounded_x` and `rounded` are the codes and the scales that the matmul takes for `x` and `decoded`.
+    """
+    x, codes = x.float(), rounded[0].float()
+    with torch.autocast(x.device.type, enabled=False):
+        difference = codes @ (rounded_x[0] * rounded_x[1]).T - decoded @ x.T / rounded[1]
+        return difference.square() / codes.square().sum(1, keepdim=True).clamp(min=1) / (x.square() @ noise)
 
 
 @dataclass(frozen=True)
@@ -38,8 +44,8 @@ class Rewrite:
 
     #: Gives `balance.survey` of the stored values.
     survey: Callable[[Tensors], Tensor]
-    #: Takes floats [tokens, K] too.
-    round: Callable[[Tensors, Tensor], Rounded]
+    #: Takes floats [tokens, K] too, and gives the `differences` of the weight's first rows.
+    compare: Callable[[Tensors, Tensor], Tensor]
 
     def error(self, tensors: Tensors, x: Tensor, energy: float) -> float:
         """What int8 adds, as the error of weights that would add as much. It waits for the GPU.
@@ -47,13 +53,6 @@ class Rewrite:
         Each row of `x` counts by its own size. `energy` is the balanced weight's, and carries the measure
         from the rows that are looked at over to all.
         """
-        x_codes, x_scales, codes, scales, decoded = self.round(tensors, x)
-        x, codes, columns = x.float(), codes.float(), x.shape[1]
-        with torch.autocast(x.device.type, enabled=False):
-            exact = (decoded @ x.T).div_(scales)
-            difference = torch.addmm(exact, codes, (x_codes * x_scales).T, beta=-1)
-            difference /= torch.linalg.vector_norm(codes, dim=1, keepdim=True).clamp_(min=1)
-            noise = x.square() @ tensors[BALANCE][NOISE, :columns]
         # A row of zeros has no error, and one that is not finite is as bad on any route.
-        mean = difference.square_().div_(noise).nan_to_num_(0.0).mean()
-        return float((float(mean) * energy * columns) ** 0.5)
+        mean = self.compare(tensors, x).cpu().nan_to_num_(0.0).mean()
+        return math.sqrt(float(mean) * energy * x.shape[1])

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..balance import input_factors, survey, weight_factors
+from ..balance import BALANCE, NOISE, input_factors, survey, weight_factors
 from ..formats.int8 import IntegerLayout
 from ..formats.mxfp8 import decode_e8m0, encode_e8m0
 from ..fusion import Form, Prepared, Residual
@@ -24,7 +24,7 @@ from .compose import add_low_rank, on_matrices
 from .pass_twins import add_residual
 from .plans import DecodePlan, Linear, LinearPlan, LowRank, Product, QuantizePlan, QuantizeRequest, Request
 from .registry import register_layout_op
-from .rewrite import CHECKED_ROWS, Rewrite, Rounded
+from .rewrite import CHECKED_ROWS, Rewrite, differences
 from .trial import tried_first
 
 CODE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
@@ -35,12 +35,14 @@ _TEMPORARY_BYTES = 20
 _MASSIVE_SHARE = 0.125
 
 
-def quantize_rows(values: Tensor, dtype: torch.dtype, group: int | None = None) -> tuple[Tensor, Tensor]:
+def quantize_rows(
+    values: Tensor, dtype: torch.dtype, group: int | None = None, by_reciprocal: bool = False
+) -> tuple[Tensor, Tensor]:
     """The twin of quantize_rows.cu: int8 or e4m3 codes, and f32 scales [rows, 1]."""
     values = rotate(values, group) if group else values.float()
     if dtype == torch.int8:
         scales = choose_scale(values, 127, "recalculate", per_row=True)
-        return (values / scales).round_().to(dtype), scales
+        return (values * scales.reciprocal() if by_reciprocal else values / scales).round_().to(dtype), scales
     scales = choose_scale(values, torch.finfo(dtype).max, "recalculate", per_row=True)
     squares = values.square()
     is_massive = squares.amax(1, keepdim=True) > _MASSIVE_SHARE * squares.sum(1, keepdim=True)
@@ -118,7 +120,7 @@ def _row_scaled_linear(request: Request) -> LinearPlan:
         placed = stored(tensors)
         if arithmetic.recoded:
             values = placed.dequantize(torch.float32)[:rows] * weight_factors(tensors, k)
-            return quantize_rows(values, codes, group)
+            return quantize_rows(values, codes, group, by_reciprocal=True)
         if issubclass(placed.layout, IntegerLayout):
             return placed.layout.integers(placed)
         unit = tensors["weight"].new_ones((), dtype=torch.float32)
@@ -128,9 +130,10 @@ def _row_scaled_linear(request: Request) -> LinearPlan:
         matrix, factors = x.reshape(-1, k), input_factors(tensors, k)
         return quantize_rows((matrix if factors is None else matrix * factors).contiguous(), codes, group)
 
-    def rounded(tensors: Tensors, x: Tensor) -> Rounded:
+    def compare(tensors: Tensors, x: Tensor) -> Tensor:
         decoded = stored(tensors).dequantize(torch.float32)[:CHECKED_ROWS] * tensors.get("pre_quant_scale", 1)
-        return Rounded(*input_codes(tensors, x), *weight_codes(tensors, CHECKED_ROWS), decoded)
+        rounded = input_codes(tensors, x), weight_codes(tensors, CHECKED_ROWS)
+        return differences(x, decoded, *rounded, tensors[BALANCE][NOISE, :k])
 
     def bind(tensors: Tensors, bias: Tensor | None, low_rank: LowRank | None) -> Linear:
         def linear(x: Tensor) -> Tensor:
@@ -158,7 +161,7 @@ def _row_scaled_linear(request: Request) -> LinearPlan:
 
         return product
 
-    rewrite = Rewrite(lambda tensors: survey(stored(tensors).dequantize(torch.float32)), rounded)
+    rewrite = Rewrite(lambda tensors: survey(stored(tensors).dequantize(torch.float32)), compare)
     unpacked = arithmetic.recoded or weight.tensors["weight"].shape != weight.shape
     return LinearPlan(
         kernel=f"quantize rows, {arithmetic.operands} matmul",

@@ -91,10 +91,7 @@ def test_the_kernels_of_each_format_match_their_twins(format):
     placed = on_device(tensors, GPU)
     assert error(plan.rewrite.survey(placed), twin.rewrite.survey(tensors)) < 1e-5
     assert_same_bits(plan.bind(placed, None, None)(x.to(GPU)), twin.bind(tensors, None, None)(x))
-    for part, expected in zip(
-        plan.rewrite.round(placed, x.to(GPU)), twin.rewrite.round(tensors, x), strict=True
-    ):
-        assert_same_bits(part, expected)
+    assert error(plan.rewrite.compare(placed, x.to(GPU)), twin.rewrite.compare(tensors, x)) < 1e-3
 
 
 @pytest.mark.gpu
@@ -107,6 +104,7 @@ def test_odd_sizes_with_a_pre_quant_scale_give_the_twins_bits(n, k, capability):
     placed = on_device(tensors, GPU)
     assert error(plan.rewrite.survey(placed), twin.rewrite.survey(tensors)) < 1e-5
     assert_same_bits(plan.bind(placed, None, None)(x.to(GPU)), twin.bind(tensors, None, None)(x))
+    assert error(plan.rewrite.compare(placed, x.to(GPU)), twin.rewrite.compare(tensors, x)) < 1e-3
 
 
 @pytest.mark.gpu

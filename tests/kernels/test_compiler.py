@@ -66,9 +66,12 @@ def sources_for(target):
     yield recoders.Converter.source(inputs.wrapped("Divided"), torch.float8_e5m2)
     yield recoders.RowQuantizer.source(inputs.rotated(256), (torch.int8, E4M3)[index % 2])
     yield recoders.BlockQuantizer.source(inputs, (16, 32)[index % 2])
-    yield recoders.RowQuantizer.source(readers.stored_values(weight).balanced().rotated(256), torch.int8)
+    yield recoders.RowQuantizer.source(
+        readers.stored_values(weight).balanced().rotated(256), torch.int8, True
+    )
     yield recoders.Converter.source(inputs.wrapped("ColumnDivided").rotated(256), dtype)
     yield recoders.ColumnSurvey.source(readers.stored_values(weight))
+    yield recoders.RowComparer.source(readers.true_values(weight), dtype)
     yield recoders.ScaleFinder.source(inputs)
     yield gemv.Gemv.source(weight, dtype)
     yield gemm.CublasGemm.source(int8)

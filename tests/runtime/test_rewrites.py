@@ -151,6 +151,20 @@ def test_siblings_share_a_pass_only_where_their_columns_are_alike(build, device,
     assert len(forms) == 2
 
 
+def test_siblings_share_a_joint_balance_where_none_could_take_the_others(build, device, error, monkeypatch):
+    floats = [with_columns(1, seed) for seed in range(3)]
+    for column, each in enumerate(floats):
+        each[:, column] /= 4
+    model, layers = build(*floats)
+    x, forms, prepare_for = normal(1, 64, K).to(device), [], passes.prepare_for
+    x[..., :3] *= 100
+    step = functools.partial(model.run, lambda: fused.linears(layers, Prologue(x)))
+    step()
+    monkeypatch.setattr(passes, "prepare_for", lambda *given: forms.append(given[1]) or prepare_for(*given))
+    assert all(over_stock(*each, x, error) < 1.25 for each in zip(step(), layers, floats, strict=True))
+    assert len(forms) == 1 and model.stats()["rewrites"]["kept"] == 3
+
+
 @pytest.mark.parametrize("gain", [0, 1 / 1000, 1 / 2])
 def test_a_lora_on_columns_that_the_weight_hardly_uses(build, device, error, gain):
     _, (layer,) = build(with_columns(gain))

@@ -31,6 +31,11 @@ INLINE Run read(const Matrix& m, u32 row, u32 run) {
 #endif
 }
 
+// A weight that is rewritten is bound by arithmetic, and has no other program's codes to match.
+INLINE Run scaled(const Run& run, float scale) {
+    return BY_RECIPROCAL ? run * __frcp_rn(scale) : divide(run, scale);
+}
+
 extern "C" __global__ void __launch_bounds__(MAX_THREADS) quantize_rows(const Params p) {
     const Matrix& m = p.source;
     const u32 row = blockIdx.x;
@@ -51,10 +56,10 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) quantize_rows(const Pa
     if (threadIdx.x == 0) p.scales[row] = scale;
     u8* const codes = p.codes + static_cast<i64>(row) * m.columns;
     UNROLL for (int i = 0; i < RUNS_PER_THREAD; i += ADJACENT_RUNS ? 2 : 1) {
-        const Run first = divide(runs[i], scale);
+        const Run first = scaled(runs[i], scale);
         if (column(i) >= m.columns) return;
         if constexpr (ADJACENT_RUNS) {
-            const Words<2> low = OUT::pack(first), high = OUT::pack(divide(runs[i + 1], scale));
+            const Words<2> low = OUT::pack(first), high = OUT::pack(scaled(runs[i + 1], scale));
             *reinterpret_cast<uint4*>(codes + column(i)) = make_uint4(low[0], low[1], high[0], high[1]);
         } else {
             store_run<OUT, RAGGED_ROWS>(codes, column(i), first, m.columns - column(i));
