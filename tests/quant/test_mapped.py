@@ -65,6 +65,16 @@ def test_views_read_nothing(checkpoint, inference):
     assert checkpoint.file.offset_of(view) == checkpoint.file.offset_of(checkpoint.entries["matrix"]) + 3072
 
 
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_module_that_adopts_a_tensor_can_be_moved(checkpoint, device, inference):
+    with torch.inference_mode(inference):
+        module = torch.nn.Linear(64, 48, bias=False, device="meta")
+        module.load_state_dict({"weight": checkpoint.entries["matrix"]}, assign=True)
+        module.to(device, torch.float64)
+        os.truncate(checkpoint.path, 0)
+        assert torch.equal(module(torch.eye(64).to(device, torch.float64)).cpu(), VALUES.t().double())
+
+
 def test_a_write_and_a_row_past_the_end_are_errors(checkpoint):
     matrix = checkpoint.entries["matrix"]
     with pytest.raises(RuntimeError, match=r"floats\.safetensors"):

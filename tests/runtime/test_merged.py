@@ -1,5 +1,6 @@
 """Scales, weights merged once, convolutions, and side branches in fp16."""
 
+import gc
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,17 @@ from torch.nn import functional
 
 from paged_quant import quant, runtime
 from paged_quant.quant.fusion import Prologue
-from paged_quant.runtime import KroneckerBranch, LayerPatch, Limits, LowRankBranch, PagedLayer, fused, merged
+from paged_quant.runtime import (
+    KroneckerBranch,
+    LayerPatch,
+    Limits,
+    LowRankBranch,
+    PagedLayer,
+    fused,
+    merged,
+    merged_store,
+)
+from paged_quant.runtime.scratch import ScratchFile
 
 FORMATS = ["none", "int8_convrot", "float8_e4m3fn", "nvfp4"]
 
@@ -92,6 +103,28 @@ def test_a_merged_weight_is_paged_like_a_file(paged, tokens, format):
     assert torch.equal(module(tokens), patched)
     layer.set_patch(None)
     assert torch.equal(module(tokens), plain)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_merged_weight_gives_the_same_bits_from_a_scratch_file(paged, tokens, format, monkeypatch):
+    module, model = paged(blocks=2, quantize=format)
+    layer, merge = module.blocks[1][1].layer, Adding(noise(1024, 512) / 50)
+    budget = model.surroundings.lock_budget
+    gc.collect()
+    before = budget.merged
+    layer.set_patch(LayerPatch(weight=merged.merge_once(layer, merge)))
+    from_ram = module(tokens)
+    assert budget.merged - before == layer.weight_in_use.nbytes
+
+    monkeypatch.setattr(merged_store, "_SHARE_OF_RAM", 0)
+    layer.set_patch(LayerPatch(weight=merged.merge_once(layer, merge)))
+    assert isinstance(layer.weight_in_use.source, ScratchFile)
+    assert torch.equal(module(tokens), from_ram)
+    assert budget.merged == before
+    model.set_limits(Limits(0))
+    for _ in range(2):  # The second step copies from locked RAM.
+        assert torch.equal(module(tokens), from_ram)
+        model.pager.locker.wait()
 
 
 def test_a_weight_that_changes_in_mid_step_is_not_read_from_the_old_pages(paged, tokens):
