@@ -75,7 +75,8 @@ def routes_of(weight: PackedWeight, generation: int) -> tuple[list[Route], Route
     if operands in rates:
         as_stored = Arithmetic(operands, "the card multiplies this format as it is stored")
         routes.insert(0, Route(as_stored, rates[operands], math.hypot(own, INPUT_ERRORS[operands])))
-        if not weight.is_plain:  # Stock decodes an fp8 file that has no scales.
+        # Stock decodes an fp8 file that has no scales, and has no matmul for e5m2.
+        if not weight.is_plain and format != "float8_e5m2":
             stock = routes[0]
     if "int8" in rates and operands != "int8":
         recoded = Arithmetic("int8", f"the fastest route within {ALLOWED_RATIO}x of stock's error", True)
@@ -105,7 +106,8 @@ def choose_arithmetic(
     for route in routes:
         if route.arithmetic is None:
             break
-        if route.error <= ALLOWED_RATIO * stock.error:
+        # A rating is a mean over layers. Any route but stock's own must be one that each run checks.
+        if (route is stock or route.arithmetic.recoded) and route.error <= ALLOWED_RATIO * stock.error:
             is_held = matmul == "auto" and route.arithmetic.recoded
             allowance = Allowance(FORMAT_ERRORS.get(_rated_as(weight), 0.0), stock.error) if is_held else None
             ways.append(replace(route.arithmetic, allowance=allowance))

@@ -58,13 +58,12 @@ def named(expected):
 REWRITTEN, DECODED = "int8 int8 int8 int8 float int8", "float float float float float float"
 # Turing, Ampere, Ada, Hopper, B200 and RTX 50, with `auto` and then with `fast` if that differs.
 EXPECTED = {
-    **{format: ["int8 int8 int8 fp8 fp8 int8"] for format in ("float8_e4m3fn", "float8_e5m2")},
+    "float8_e4m3fn": ["int8 int8 int8 fp8 fp8 int8"],
     **{format: ["int8 int8 int8 int8 int8 int8"] for format in FORMATS if "a8" in format or "a4" in format},
     **{format: ["int8 int8 int8 int8 int8 int8"] for format in ("int8_convrot", "int8_tensorwise")},
     **{format: [f"int8 int8 int8 int8 {format} {format}"] for format in ("nvfp4", "mxfp8")},
     **{format: [DECODED, REWRITTEN] for format in ("gguf_q8_0", "gguf_q6_k", "int8_blockwise", "bfloat16")},
-    UNSCALED[0]: [REWRITTEN, "int8 int8 int8 fp8 fp8 int8"],
-    UNSCALED[1]: ["int8 int8 int8 fp8 fp8 int8"],
+    **{format: [REWRITTEN, "int8 int8 int8 fp8 fp8 int8"] for format in (*UNSCALED, "float8_e5m2")},
 }
 ALL_FORMATS = (*FORMATS, *UNSCALED, "float8_e5m2_blockwise", "bfloat16")
 
