@@ -23,8 +23,11 @@ from transformers import AutoTokenizer, T5EncoderModel
 from paged_quant import quant
 from paged_quant.benchmarks.makers import Quantizer, quantizers
 from paged_quant.benchmarks.stock_routes import GENERATIONS, stock_input_type, stock_linear
+from paged_quant.quant.balance import BALANCE
 from paged_quant.quant.ops.ratings import ALLOWED_RATIO
+from paged_quant.quant.packed import Tensors
 from paged_quant.quant.rounding import cast_to_fp8
+from paged_quant.runtime.rewrites import Guard
 
 PROMPTS = (
     "A red fox curled up in fresh snow at the edge of a birch forest, photographed at dawn with a long lens.",
@@ -49,6 +52,18 @@ class Errors(NamedTuple):
 
 def error(found: Tensor, exact: Tensor) -> float:
     return float((found - exact).double().norm() / exact.double().norm())
+
+
+def checked(
+    weight: quant.PackedWeight, plan: quant.LinearPlan, guard: Guard, x: Tensor
+) -> tuple[quant.LinearPlan, Tensors]:
+    """The route that a run takes if its first input is `x`, and the tensors to bind it to."""
+    if plan.rewrite is None:
+        return plan, weight.tensors
+    balanced = {**weight.tensors, BALANCE: guard.stage(x.device)}
+    if guard.judge(weight, plan, balanced, x).balance is None and plan.next_route:
+        return plan.next_route(), weight.tensors
+    return plan, balanced
 
 
 class Encoder:
@@ -84,21 +99,27 @@ class Quantized:
 
     def ours(self, matmul: str, capability: tuple[int, int]) -> Errors:
         how: dict[str, Any] = {"capability": capability, "round_floats": True}
-        plans = {
-            layer: quant.plan_linear(weight, torch.float32, "cpu", matmul, **how)
-            for layer, weight in self.weights.items()
-        }
-        linears = {layer: plan.bind(self.weights[layer].tensors, None, None) for layer, plan in plans.items()}
-        first = plans[self.encoder.layers[0]]
-        return self._measure(first.kernel if first.quantizes_input else None, linears)
+
+        def plan_of(weight: quant.PackedWeight) -> quant.LinearPlan:
+            return quant.plan_linear(weight, torch.float32, "cpu", matmul, **how)
+
+        def linear(layer: nn.Module, weight: quant.PackedWeight) -> Callable[[Tensor], Tensor]:
+            plan, tensors = checked(
+                weight, plan_of(weight), Guard(weight.shape[1]), self.encoder.seen[layer][0]
+            )
+            return plan.bind(tensors, None, None)
+
+        first = plan_of(self.weights[self.encoder.layers[0]])
+        allowance = first.arithmetic and first.arithmetic.allowance
+        return self._measure((first.kernel, allowance) if first.quantizes_input else None, linear)
 
     def stocks(self, capability: tuple[int, int]) -> Errors:
         rounding = stock_input_type(self.weights[self.encoder.layers[0]], capability)
-        linears = {layer: partial(stock_linear, weight, rounding) for layer, weight in self.weights.items()}
-        return self._measure(rounding, linears)
+        return self._measure(rounding, lambda _, weight: partial(stock_linear, weight, rounding))
 
-    def _measure(self, route: object, linears: Mapping[Any, Callable[[Tensor], Tensor]]) -> Errors:
+    def _measure(self, route: object, linear: Callable[..., Callable[[Tensor], Tensor]]) -> Errors:
         if route not in self._measured:
+            linears = {layer: linear(layer, weight) for layer, weight in self.weights.items()}
             self._measured[route] = self.encoder.errors(linears)
         return self._measured[route]
 

@@ -22,10 +22,9 @@ from PIL import Image
 from torch import Tensor
 
 from paged_quant import quant
-from paged_quant.benchmarks.accuracy import error, heading, row
+from paged_quant.benchmarks.accuracy import checked, error, heading, row
 from paged_quant.benchmarks.makers import REWRITTEN_FORMATS, Quantizer, quantizers
 from paged_quant.benchmarks.stock_routes import GENERATIONS, stock_input_type, stock_linear
-from paged_quant.quant.balance import BALANCE
 from paged_quant.quant.ops.ratings import ALLOWED_RATIO
 from paged_quant.runtime.rewrites import Guard
 
@@ -69,17 +68,13 @@ def layers_of(name: str) -> list[Layer]:
     return [Layer(*tensors) for tensors in found.values()]
 
 
-def judged(layer: Layer, weight: quant.PackedWeight) -> Iterator[tuple[float, bool | None]]:
-    """For each generation: the ratio, and whether the layer stays in int8, if it was rewritten."""
+def judged(layer: Layer, weight: quant.PackedWeight) -> Iterator[tuple[float, bool]]:
+    """For each generation: the ratio, and whether the layer keeps its first route."""
     exact, stocks, ours = layer.measured @ layer.weight.T, dict[Any, float](), dict[Any, float]()
     guard = Guard(weight.shape[1])
     for capability in GENERATIONS.values():
-        plan, kept = quant.plan_linear(weight, torch.bfloat16, "cpu", capability=capability), None
-        tensors = dict(weight.tensors)
-        if plan.rewrite and plan.next_route:
-            balanced = tensors | {BALANCE: guard.stage(torch.device("cpu"))}
-            kept = guard.judge(weight, plan, balanced, layer.checked).balance is not None
-            plan, tensors = (plan, balanced) if kept else (plan.next_route(), tensors)
+        first = quant.plan_linear(weight, torch.bfloat16, "cpu", capability=capability)
+        plan, tensors = checked(weight, first, guard, layer.checked)
         if plan.kernel not in ours:
             plan_in_f32 = (
                 plan if plan.quantizes_input else quant.plan_linear(weight, torch.float32, "cpu", "exact")
@@ -87,7 +82,7 @@ def judged(layer: Layer, weight: quant.PackedWeight) -> Iterator[tuple[float, bo
             ours[plan.kernel] = error(plan_in_f32.bind(tensors, None, None)(layer.measured), exact)
         if (rounding := stock_input_type(weight, capability)) not in stocks:
             stocks[rounding] = error(stock_linear(weight, rounding, layer.measured), exact)
-        yield ours[plan.kernel] / stocks[rounding], kept
+        yield ours[plan.kernel] / stocks[rounding], plan is first
 
 
 def cell(layers: list[Layer], make: Quantizer, format: str) -> tuple[str, bool]:
@@ -102,10 +97,9 @@ def cell(layers: list[Layer], make: Quantizer, format: str) -> tuple[str, bool]:
         return "", True
     results = [list(judged(layer, make(layer.weight))) for layer in fitting]
     worst = max(ratio for own in results for ratio, _ in own)
-    kept = sum(all(stays is not False for _, stays in own) for own in results)
-    return f"{worst:.2f}; {kept} of {len(fitting)}", worst <= ALLOWED_RATIO and kept >= LEAST_KEPT * len(
-        fitting
-    )
+    kept = sum(all(stays for _, stays in own) for own in results)
+    holds = worst <= ALLOWED_RATIO and kept >= LEAST_KEPT * len(fitting)
+    return f"{worst:.2f}; {kept} of {len(fitting)}", holds
 
 
 def main() -> int:
