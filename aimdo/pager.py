@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from .backends import DeviceLike, get_backend
 from .errors import AimdoError, CorruptPage, OutOfDeviceMemory
@@ -22,14 +22,19 @@ from .ram_arbiter import Holding, arbiter_of_ram
 from .sources import Block
 from .vbar import PAGE_SIZE, ModelVBAR, Signature
 from .verifier import Verifier
+from .workers import run_off_workers
+from .write_back import MOST_LOOSE_BYTES, WriteBack
 
 log = logging.getLogger("paged_quant")
 
 _HALF_EDITED = object()
+# A block may take a larger one's place if it fills this much of it.
+_LEAST_FILLED = 7 / 8
 
 
-def _give_back(prefetcher: Prefetcher, meter: Meter, locker: Locker) -> None:
+def _give_back(prefetcher: Prefetcher, meter: Meter, locker: Locker, write_back: WriteBack) -> None:
     try:
+        write_back.close()
         prefetcher.close()
         meter.close()
     finally:
@@ -71,13 +76,17 @@ class Pager:
         #: For an acquired block, the name of the `edit` that its bytes have had, or None.
         self.edits = self._prefetcher.edits
         self._verifier = Verifier(self.backend, self.blocks)
+        self._write_back = WriteBack(self.backend, lock_budget)
+        self.vbar.on_unmap(self._write_back.finish_pages)
+        #: The blocks in whose places others were adopted. They are likely to come back.
+        self._former: dict[int, Block] = {}
         self.offsets = placement.place(self._sizes, self._prefetcher.order.blocks, self._sizes)
         #: The blocks that steps have used, or until the first step, are guessed to use. They size the ring.
         self._called: set[int] = set()
-        self._called_changed = False
+        self._needs_changed = False
         self.full_ring_bytes = 0
         self._note_called(self._prefetcher.order.blocks)
-        #: Changes when blocks move to other offsets.
+        #: Changes when blocks move to other offsets, or others take their places.
         self.layout_version = 0
         self._address_changes = 0
         self._placed_by_work = not self.backend.asynchronous
@@ -88,13 +97,17 @@ class Pager:
         self._arbiter = arbiter_of_ram(lock_budget)
         self._tenant = self._arbiter.admit(self.locker, self._holdings)
         self._trace: list[int] = []
+        #: What the step had used when its first part became a graph. What follows would mislead.
+        self._lesson: list[int] | None = None
         self._taken = False
         self._seen_loops: list[Loop] = []
         self._expected_loops: list[Loop] = []
         self._current_loop = 0
         self._last_stream: int | None = None
         # RAM that stayed locked after its owner went would give stale bytes to whatever lay there next.
-        self._cleanup = weakref.finalize(self, _give_back, self._prefetcher, self.meter, self.locker)
+        self._cleanup = weakref.finalize(
+            self, _give_back, self._prefetcher, self.meter, self.locker, self._write_back
+        )
         self._cleanup.atexit = False
 
     @property
@@ -150,7 +163,7 @@ class Pager:
         self, resident_bytes: int, cause: str = "watermark", prefetch: bool = True, timed: bool = True
     ) -> None:
         """Starts a step with at most `resident_bytes` in pages. `end` follows even if this raises."""
-        self._trace, self._taken = [], False
+        self._trace, self._lesson, self._taken = [], None, False
         self._arbiter.begin_step(self._tenant)
         self._follow_last_step()
         if timed:
@@ -162,14 +175,15 @@ class Pager:
     def resize(self, resident_bytes: int, cause: str) -> None:
         """Changes the kept pages in mid-step, while no block is acquired."""
         try:
+            self._prefetcher.end_detour()
             self._unpin()
             signature = self._pin(resident_bytes, cause)
             self._improve_placement()
             moved, self._kept_bytes = signature != self._signature, self._pinned_bytes
             if moved:
                 self._rehome(signature)
-            self._arbiter.settle(self._tenant, moved or self._called_changed)
-            self._called_changed = False
+            self._arbiter.settle(self._tenant, moved or self._needs_changed)
+            self._needs_changed = False
         except BaseException:
             self._signature = None
             self._prefetcher.forget()
@@ -200,6 +214,7 @@ class Pager:
             if not self._prefetcher.wraps:  # a capture would record the edit, and not make it
                 raise RuntimeError(f"{self.blocks[block].name} is used in two forms in one step")
             self._address_changes += 1  # a captured graph expects the bytes as they were
+        self.blocks[block].wait()  # they may be on their way to RAM from here
         self._verifier.forget(block)
         was_edited, self.edits[block] = self.edits[block] is not None, _HALF_EDITED
         if was_edited:
@@ -209,8 +224,72 @@ class Pager:
 
     def fetch(self, block: int, address: int) -> None:
         """Copies a block from its source to any place on the device, for work on the current stream."""
-        # Between steps, another thread may unlock the RAM at any moment.
+        # Between steps, another thread may unlock the RAM at any moment. It is not kept waiting for a disk.
+        with self._arbiter.keeping_locks():
+            if self._prefetcher.is_locked(block):
+                self._prefetcher.fetch(block, address, from_locked=True)
+                return
         self._prefetcher.fetch(block, address, from_locked=self._tenant.stepping)
+
+    def is_called(self, block: int) -> bool:
+        """Whether steps are expected to use the block, so that acquiring it disturbs nothing."""
+        return block in self._called
+
+    def expect_once(self, blocks: Iterable[int]) -> None:
+        """In a step that only visits these blocks, in this order: copies them ahead, and no others."""
+        if not self._prefetcher.on_detour:
+            self._prefetcher.detour(list(filter(self.is_called, blocks)))
+            self._prefetcher.start_step()
+
+    def fits(self, index: int, block: Block) -> bool:
+        """Whether `block` can take another's place, with no block moving."""
+        return _LEAST_FILLED * self._sizes[index] <= block.size <= self._sizes[index]
+
+    def replace(self, blocks: Mapping[int, Block]) -> None:
+        """Between steps: pages these blocks in the places of others, which they must fit."""
+        prefetcher = self._prefetcher
+        self._write_back.finish()
+        self._follow_last_step()
+        prefetcher.drain()
+        # Queued kernels may still read what lies in their pages.
+        prefetcher.follow(self.backend.copy_stream, self.backend.current_stream())
+        gone = [self.blocks[index] for index in blocks]
+        with self._arbiter.keeping_locks():  # or they could be locked again before they have left
+            formers = {index: self._former.get(index, block) for index, block in blocks.items()}
+            gone += [each for index, each in formers.items() if not each.has_sources_of(blocks[index])]
+            self.locker.forget(extent for block in gone for _, extent in block.parts)
+            for index, block in blocks.items():
+                self._former.pop(index, None)
+                self._put(index, formers[index] if formers[index].has_sources_of(block) else block)
+
+    def adopt(self, index: int, block: Block, addresses: Sequence[int], owner: object) -> None:
+        """After `expect_once`: pages a block that fits, whose parts the current stream has made on the device.
+
+        If the place is resident they go straight to it, and from there to RAM while steps compute.
+        """
+        prefetcher, backend = self._prefetcher, self.backend
+        if not prefetcher.on_detour or prefetcher.is_queued(index):
+            prefetcher.end_detour()
+            prefetcher.drain()  # Nothing that was copied ahead for this place may be used.
+        if home := self._ready[index]:
+            self._ready[index] = 0
+            for (offset, extent), address in zip(block.parts, addresses, strict=True):
+                backend.copy_on_device(home + offset, address, extent.size, backend.current_stream())
+            self._start_writing(block, [home + offset for offset, _ in block.parts], self.vbar, in_pages=True)
+        else:
+            self.write_back(block, addresses, owner)
+        self._former.setdefault(index, self.blocks[index])
+        self._put(index, block)
+        self._ready[index] = home
+
+    def write_back(self, block: Block, addresses: Sequence[int], owner: object) -> None:
+        """Starts filling those of a block's extents that have no file. `owner` keeps the addresses valid."""
+        self._write_back.finish_loose(MOST_LOOSE_BYTES)
+        self._start_writing(block, addresses, owner, in_pages=False)
+
+    def finish_write_back(self) -> None:
+        """Returns when what `write_back` was given is in RAM, and its device memory is let go."""
+        self._write_back.finish_loose()
 
     def release(self) -> None:
         """Follows an `acquire`, once the work on the block is queued."""
@@ -220,6 +299,7 @@ class Pager:
 
     def end(self, learn: bool = True) -> None:
         try:
+            self._prefetcher.end_detour()
             self._prefetcher.held.clear()
             if learn:
                 self._learn()
@@ -243,16 +323,53 @@ class Pager:
 
     def repeat_step(self) -> None:
         """The step starts over, after an attempt that failed midway."""
-        self._trace, self._taken = [], False
+        self._trace, self._lesson, self._taken = [], None, False
+        self._prefetcher.end_detour()
         self._prefetcher.drain()
 
-    def can_capture(self) -> bool:
-        """Whether a step would now queue nothing but copies from locked RAM into the ring."""
+    @property
+    def trace(self) -> Sequence[int]:
+        """The blocks that this step has acquired, since its start or the last `replay_part`."""
+        return self._trace
+
+    def is_resident(self, block: int) -> bool:
+        return bool(self._ready[block])
+
+    def can_capture(self, part: Sequence[int] | None = None) -> bool:
+        """Whether a step, or this part of one, would queue only copies from locked RAM into the ring."""
         prefetcher = self._prefetcher
-        return prefetcher.order.learned and all(
-            self._ready[block] or (not prefetcher.homes[block] and prefetcher.is_locked(block))
-            for block in prefetcher.order.blocks
+        return (part is not None or prefetcher.order.learned) and all(
+            self._ready[block]
+            or (not prefetcher.homes[block] and block in self._called and prefetcher.is_locked(block))
+            for block in (prefetcher.order.blocks if part is None else part)
         )
+
+    @contextlib.contextmanager
+    def captured_part(
+        self, part: Sequence[int], capture: contextlib.AbstractContextManager[None]
+    ) -> Iterator[None]:
+        """Enters the `capture` of a part of a step, which uses these blocks, and adds their copies to it."""
+        if self._lesson is None:
+            self._lesson = list(self._trace)
+        if all(map(self.is_resident, part)):
+            with capture:
+                yield
+            return
+        self._prefetcher.detour(part)
+        with capture, self.captured():
+            yield
+
+    def replay_part(self, part: Sequence[int], replay: Callable[[], None], following: Sequence[int]) -> None:
+        """Lends the ring to the graph of a part that streams. Then copies ahead for those `following`."""
+        self._prefetcher.detour(following)
+        replay()
+        self._trace = []
+        self._count_streamed(part)
+        self._prefetcher.start_step()
+
+    def end_parts(self) -> None:
+        """The step goes on without graphs."""
+        self._prefetcher.end_detour()
 
     @contextlib.contextmanager
     def replayed(self) -> Iterator[None]:
@@ -263,9 +380,7 @@ class Pager:
             yield
         finally:
             self._trace = []  # a graph teaches nothing about the order
-        streamed = (self.blocks[block] for block in prefetcher.order.blocks if not prefetcher.homes[block])
-        size = sum(extent.size for block in streamed for _, extent in block.parts)
-        self.meter.count(size, into_page=False, locked=True)
+        self._count_streamed(prefetcher.order.blocks)
 
     @contextlib.contextmanager
     def captured(self) -> Iterator[None]:
@@ -301,14 +416,38 @@ class Pager:
         """Between steps: frees the ring and the other means of copying. The next step makes them again."""
         self._prefetcher.close()
         self.meter.close()
+        self._write_back.rest()
         self._address_changes += 1
 
     def close(self) -> None:
         """Frees everything now. If a call fails, the rest is freed when the pager is collected."""
+        run_off_workers(self._close)
+
+    def _close(self) -> None:
         self._address_changes += 1
-        _give_back(self._prefetcher, self.meter, self.locker)
+        _give_back(self._prefetcher, self.meter, self.locker, self._write_back)
+        self._former.clear()
         self.vbar.close()
         self._cleanup.detach()
+
+    def _put(self, index: int, block: Block) -> None:
+        block.size, block.work = self._sizes[index], self.blocks[index].work
+        self.blocks[index], self._ready[index], self.edits[index] = block, 0, None
+        self._verifier.forget(index)
+        self._address_changes += 1
+        self.layout_version += 1
+        self._needs_changed = True
+
+    def _start_writing(self, block: Block, addresses: Sequence[int], owner: object, in_pages: bool) -> None:
+        self._prefetcher.follow(self.backend.return_stream, self.backend.current_stream())
+        for (_, extent), address in zip(block.parts, addresses, strict=True):
+            if extent.file is None:
+                self._write_back.start(extent, address, owner, in_pages)
+
+    def _count_streamed(self, blocks: Iterable[int]) -> None:
+        streamed = (self.blocks[block] for block in blocks if not self._prefetcher.homes[block])
+        size = sum(extent.size for block in streamed for _, extent in block.parts)
+        self.meter.count(size, into_page=False, locked=True)
 
     def _follow_last_step(self) -> None:
         """Copies are ordered against the current stream alone, so a step on a new one waits for the old."""
@@ -331,14 +470,19 @@ class Pager:
                 need = Need.STREAMED
             else:
                 need = Need.RESIDENT if self._ready[index] and end <= loaded else Need.TO_FILL
+            extents = [extent for _, extent in block.parts if not extent.finish_writing]
+            # Locking and unlocking hold up the steps. So what no step will copy stays as it is, if it may.
+            if former := self._former.get(index):
+                holdings += (Holding(each, Need.UNUSED, 0) for _, each in former.parts if each.locked_address)
+                extents = [each for each in extents if each.locked_address or need < Need.RESIDENT]
             if block.streamable:
-                holdings += (Holding(extent, need, positions.get(index, 0)) for _, extent in block.parts)
+                holdings += (Holding(extent, need, positions.get(index, 0)) for extent in extents)
         return holdings
 
     def _note_called(self, blocks: Iterable[int]) -> None:
         called = {block for block in blocks if self.blocks[block].streamable}
         if called != self._called:
-            self._called, self._called_changed = called, True
+            self._called, self._needs_changed = called, True
             self.full_ring_bytes = placement.ring_size(self._sizes[block] for block in called)
 
     def _make_way_for(self, block: int) -> None:
@@ -350,7 +494,8 @@ class Pager:
             self.resize(max(0, self._pinned_bytes - lack), f"room to stream {self.blocks[block].name}")
 
     def _learn(self) -> None:
-        trace, used = self._trace, set(self._trace)
+        trace = self._trace if self._lesson is None else self._lesson
+        used = set(trace)
         if trace and not self._prefetcher.order.learned:
             self._note_called(used)
         elif not used <= self._called:
@@ -414,6 +559,8 @@ class Pager:
         """Moves the blocks, once, if what the steps have taught is worth filling the pages again."""
         order, resident_bytes = self._prefetcher.order, self._pinned_bytes
         if self._placed_by_work or not order.learned or not resident_bytes or not self.ring_bytes:
+            return
+        if self._write_back.is_busy:  # The pages hold bytes that are nowhere else yet.
             return
         self._placed_by_work = True
         work = [block.work for block in self.blocks]

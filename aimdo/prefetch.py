@@ -65,6 +65,8 @@ class Prefetcher:
         self._read_cursor = 0
         self._served_early: set[int] = set()
         self._handover = 0
+        #: The step's own order and loops, during a detour.
+        self._set_aside: tuple[ExecutionOrder, list[int]] | None = None
 
     def set_ring(self, size: int) -> None:
         """Call `restart` afterwards."""
@@ -90,6 +92,24 @@ class Prefetcher:
             for start, own in zip(starts, sizes, strict=True)
             for offset in itertools.accumulate(own[:-1], initial=start)
         ]
+
+    def detour(self, blocks: Sequence[int]) -> None:
+        """Expects these blocks once, and nothing after them, until `end_detour`."""
+        self._set_aside = self._set_aside or (self.order, self.loops)
+        self.order, self.loops = ExecutionOrder(blocks), [0] * len(self.loops)
+        self.restart()
+
+    @property
+    def on_detour(self) -> bool:
+        return self._set_aside is not None
+
+    def is_queued(self, block: int) -> bool:
+        return any(transfer.block == block for transfer in self._queue)
+
+    def end_detour(self) -> None:
+        if self._set_aside:
+            (self.order, self.loops), self._set_aside = self._set_aside, None
+            self.restart()
 
     def drain(self) -> None:
         """Gives up what was copied ahead into the ring. Compute follows whatever is still under way."""
@@ -140,7 +160,7 @@ class Prefetcher:
     def advance(self) -> None:
         """Queues copies for as long as the ring has room. No block that `take` gave may be in use."""
         order, backend, queue = self.order.blocks, self._backend, self._queue
-        stop = self._used + len(order) if self.wraps else len(order)
+        stop = self._used + len(order) if self.wraps and not self._set_aside else len(order)
         followed = False
         while self._cursor < stop:
             block = order[self._cursor % len(order)]

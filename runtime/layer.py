@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, cast
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn import functional
 
 from .. import aimdo, quant
 from ..quant.fusion import Form, Residual
+from ..quant.kernels.gemv import Pending
 from . import in_place, matmuls
 from .adapters import LayerPatch
 from .branches import Operation, convolve
@@ -21,6 +23,9 @@ from .shared_input import Input
 Binder = Callable[["PagedLayer", dict[str, Tensor], torch.dtype, Any], Bound]
 
 _MOST_BINDINGS = 16
+
+#: The model whose patches this thread is merging. A merge with another model reads all of that one's weights.
+merging: ContextVar[object] = ContextVar("merging", default=None)
 
 
 class PagedLayer(LayerState):
@@ -37,10 +42,16 @@ class PagedLayer(LayerState):
 
     def linear(self, x: Tensor) -> Tensor:
         if not self._needs_a_copy(x):
+            if (few_rows := self.model.few_rows) is not None and matmuls.are_few(self, x):
+                return few_rows.linear(self, x)
             return self._use(matmuls.bind_linear, x.dtype, x)
         if self.pieces and self.patch is None:
             return torch.cat([piece.linear(x) for piece in self.pieces], dim=-1)
         return self.apply(functional.linear, x)
+
+    def few_rows(self, x: Tensor, later: list[Pending] | None) -> Tensor:
+        """`linear` for a token. A resident layer may leave its launch in `later`."""
+        return self._use(matmuls.bind_few_rows, x.dtype, (x, later))
 
     def takes_floats(self, dtype: torch.dtype) -> bool:
         """Whether `multiply` is sure to, as far as is known before it runs."""
@@ -85,6 +96,18 @@ class PagedLayer(LayerState):
         """The patched weight as a new float tensor, decoded from the pages if they are on that device."""
         return self._decoded(self.patch, device, dtype)
 
+    def file_values(self) -> Tensor:
+        """The unpatched weight as a new f32 tensor on the model's device. Outside a step it moves no page."""
+        model, is_paged = self.model, self.is_own_weight_paged and self.weight_in_use is self.weight
+        if is_paged and merging.get() is model and model.pager.is_called(self.index):
+            return self._use(PagedLayer._bind_decode, torch.float32, None)
+        return self.values_of(self.file_weight_on_device())
+
+    def values_of(self, placed: quant.PackedWeight) -> Tensor:
+        """In f32, for any weight on the model's device."""
+        plan = quant.plan_decode(placed, torch.float32, self.model.device, self.model.kernels)
+        return plan.bind(placed.tensors)()
+
     def views(
         self, device: torch.device, dtype: torch.dtype, patch: LayerPatch | None
     ) -> dict[str, LazyWeight]:
@@ -108,6 +131,8 @@ class PagedLayer(LayerState):
 
     def _from_ram(self, weight: quant.PackedWeight, device: torch.device, dtype: torch.dtype) -> Tensor:
         """These bytes cross the link too, so the statistics count them."""
+        if weight is not self.weight:
+            self.wait_for_ram()
         if self.model.stepping and aimdo.resolve_device(device) == self.model.device:
             self.model.pager.meter.count(weight.nbytes, into_page=False, locked=False)
         return decode_from_ram(weight, device, dtype)
@@ -116,7 +141,10 @@ class PagedLayer(LayerState):
         stored = (patch and patch.weight) or self.weight
         work_dtype = dtype if patch is None else torch.float32
         is_paged = self.index >= 0 and stored is self.weight_in_use and not self.is_displaced
-        if is_paged and self.model.active and aimdo.resolve_device(device) == self.model.device:
+        is_here = device.type == self.model.device.type and aimdo.resolve_device(device) == self.model.device
+        if is_here and patch is None and merging.get() is not None:
+            return self.file_values().to(dtype)
+        if is_paged and self.model.active and is_here:
             weight = self._use(PagedLayer._bind_decode, work_dtype, None)
         else:
             weight = self._from_ram(stored, device, work_dtype)
@@ -159,7 +187,8 @@ class PagedLayer(LayerState):
                 run = self._bind_rewritten(tensors["weight"], binder, dtype, argument)
             else:
                 run = binder(self, tensors, dtype, argument)
-        self._bound[address, binder, dtype] = run
+        if not self.model.capturing:  # what a capture allocates lives only in its graph
+            self._bound[address, binder, dtype] = run
         return run
 
     def _small_on_device(self) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import aimdo, quant
+from ..quant.ops.few_rows import plan_few_rows
 from . import in_place
 from .adapters import LayerPatch, StagedPatch
 from .lazy import moved_to
@@ -46,6 +47,8 @@ class LayerState:
         self._patch_number = 0
         self._staged_bias: Tensor | None = None
         self._plans: dict[tuple[object, torch.dtype], Any] = {}
+        #: Those for the layer's own weight, which each change of a merged patch goes back to.
+        self._own_plans = self._plans
         #: For each weight that a plan has rewritten, so that a verdict outlasts an unloading in mid-run.
         self._guards: weakref.WeakKeyDictionary[quant.PackedWeight, Guard] = weakref.WeakKeyDictionary()
         #: Kernels by the address, the kind of use and the type that they were bound for.
@@ -64,6 +67,11 @@ class LayerState:
         """The RAM of a weight that was merged once."""
         weight = self.weight_in_use
         return 0 if weight.tensors["weight"] is self.weight.tensors["weight"] else weight.nbytes
+
+    @property
+    def is_own_weight_paged(self) -> bool:
+        is_held = self.index >= 0 and not self.is_displaced and bool(self.model.pager.blocks)
+        return is_held and self._is_in_pages(self.weight)
 
     @property
     def merges_patch(self) -> bool:
@@ -86,7 +94,7 @@ class LayerState:
         return bool(self.plan(dtype, matmul=True).rewrite) and self.guard not in self.model.rewrites.verdicts
 
     def paged_tensors(self) -> dict[str, Tensor]:
-        return _split(self.weight_in_use)[0]
+        return paged_tensors(self.weight_in_use)
 
     def small_tensors(self) -> dict[str, Tensor]:
         """Those of the layer's own weight. A patch's weight brings its own."""
@@ -95,15 +103,28 @@ class LayerState:
 
     def block(self) -> aimdo.Block:
         """What a new pager is to hold for this layer."""
-        extents, weight = [], self.weight_in_use
-        self._in_pages, self.is_displaced = list(self.paged_tensors().values()), False
-        for tensor in self._in_pages:
+        self.enter_pages(self.weight_in_use)
+        return self.block_of(self.weight_in_use)
+
+    def block_of(self, weight: quant.PackedWeight) -> aimdo.Block:
+        extents = []
+        for tensor in paged_tensors(weight).values():
             offset = weight.source.offset_of(tensor) if weight.source else None
             in_file = () if offset is None else (weight.source, offset)
             extents.append(aimdo.Extent(tensor.data_ptr(), tensor.nbytes, tensor, *in_file))
         # The few rows that a step reads of an absent table are fetched alone.
         by_rows = self.role == "table" and weight.layout.row_granule(weight) == 1
         return aimdo.Block(self.name, extents, streamable=not by_rows)
+
+    def enter_pages(self, weight: quant.PackedWeight) -> None:
+        """The pager holds the block of this weight."""
+        self._in_pages = list(paged_tensors(weight).values())
+        self.is_displaced = not self._is_in_pages(self.weight_in_use)
+
+    def wait_for_ram(self) -> None:
+        """Before a merged weight is read from RAM, where it may not have arrived yet."""
+        for block in self.model.pager.blocks[self.index : self.index + 1]:
+            block.wait()
 
     def leave_pages(self) -> None:
         """No pager holds the layer, until one takes its `block`."""
@@ -127,6 +148,16 @@ class LayerState:
                 self._guards[self.weight_in_use] = Guard(weight.shape[1])
         return self._plans[matmul, dtype]
 
+    def few_rows_plan(self, dtype: torch.dtype, tokens: int) -> Any:
+        """What `plan_few_rows` gives."""
+        if (("few", tokens), dtype) not in self._plans:
+            model, weight = self.model, self.weight_in_use
+            weight = in_place.as_cast(weight, dtype) if self._casts_in_place(dtype) else weight
+            self._plans[("few", tokens), dtype] = plan_few_rows(
+                weight, dtype, model.device, model.kernels, tokens
+            )
+        return self._plans[("few", tokens), dtype]
+
     def next_plan(self, dtype: torch.dtype) -> Any:
         """The matmul of a layer that has erred too much on its first."""
         if ("next", dtype) not in self._plans:
@@ -140,7 +171,8 @@ class LayerState:
         self.patch, self.staged, self._bound, self._staged_bias = patch, None, {}, None
         self._patch_number += 1
         if self.weight_in_use is not weight:
-            self._plans, self.is_displaced = {}, self.index >= 0 and not self._is_in_pages(self.weight_in_use)
+            self._plans = self._own_plans if self.weight_in_use is self.weight else {}
+            self.is_displaced = self.index >= 0 and not self._is_in_pages(self.weight_in_use)
         self.model.note_patch_change()
         try:
             if staged and patch and staged.rescale(patch):
@@ -180,14 +212,15 @@ class LayerState:
         for guard in list(self._guards.values()):
             guard.unstage()
         if forget_plans:
-            self._plans = {}
+            self._plans.clear()
+            self._own_plans.clear()
 
     def file_weight_on_device(self) -> quant.PackedWeight:
         """A copy of the layer's own weight. It takes no step, and moves no page."""
         weight, device, pager = self.weight, self.model.device, self.model.pager
         if weight.source is not None:
             weight.source.check_unchanged()
-        if self.index < 0 or self.is_displaced or not self._is_in_pages(weight):
+        if not self.is_own_weight_paged:
             return moved_to(weight, device, copy=True)
         # The pager reads on several threads into RAM that it uses again, which is several times as fast.
         space = torch.empty(pager.blocks[self.index].size, dtype=torch.uint8, device=device)
@@ -237,6 +270,10 @@ class LayerState:
         """A fold on each call gives the same bits, and is cheaper while the patch keeps changing."""
         is_steady = self.patch is not None and self.patch.is_low_rank and not self.model.patches_vary
         return is_steady and dtype is torch.float16 and self._is_rewritable()
+
+
+def paged_tensors(weight: quant.PackedWeight) -> dict[str, Tensor]:
+    return _split(weight)[0]
 
 
 def _split(weight: quant.PackedWeight) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

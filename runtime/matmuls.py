@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from torch import Tensor
 from .. import quant
 from ..quant.balance import BALANCE, Balance, suits_low_rank
 from ..quant.fusion import Form
+from ..quant.kernels import gemv
 from ..quant.ops import Unsupported, products
 from ..quant.ops.compose import add_low_rank
 from ..quant.packed import Tensors
@@ -26,6 +28,8 @@ Route = tuple[quant.LinearPlan, Tensors, Balance | None]
 
 # Below this many rows a matmul's time is that of reading the weight.
 _MEMORY_BOUND_ROWS = 64
+# Beyond these, the tensor cores win, even where a weight must first be written out for them.
+_FEW_ROWS, _FEW_ROWS_OF_FLOATS = 16, 4
 
 
 def bind_linear(layer: LayerState, tensors: Tensors, dtype: torch.dtype, x: Tensor) -> Bound:
@@ -36,6 +40,32 @@ def bind_linear(layer: LayerState, tensors: Tensors, dtype: torch.dtype, x: Tens
     few, most = _linear(layer, plan, _with_balance(layer, tensors), dtype), plan.most_exact_values
     routed = _routed(layer, tensors, dtype, lambda route: _linear(layer, *route[:2], dtype))
     return lambda x: (few if x.numel() <= most else routed(x))(x)
+
+
+def are_few(layer: LayerState, x: Tensor) -> bool:
+    most = _FEW_ROWS_OF_FLOATS if layer.weight_in_use.is_float else _FEW_ROWS
+    return 0 < x.numel() <= most * x.shape[-1] and not layer.has_branches_beside_loras
+
+
+def bind_few_rows(layer: LayerState, tensors: Tensors, dtype: torch.dtype, arguments: Any) -> Bound:
+    """Its result takes x, and a list to leave the launch in or None."""
+    _note_work(layer, 1)
+    if layer.few_rows_plan(dtype, gemv.tokens_for(math.prod(arguments[0].shape[:-1]))) is None:
+        usual = bind_linear(layer, tensors, dtype, arguments[0])
+        return lambda arguments: usual(arguments[0])
+    bias, low_rank = layer.bias_and_low_rank(dtype)
+    bound = functools.cache(lambda tokens: layer.few_rows_plan(dtype, tokens)(tensors, bias, low_rank))
+
+    def run(arguments: tuple[Tensor, list[gemv.Pending] | None]) -> Tensor:
+        x, later = arguments
+        product: gemv.Pending = bound(gemv.tokens_for(x.numel() // x.shape[-1]))(x)
+        if later is None:
+            gemv.launch((product,))
+        else:
+            later.append(product)
+        return product.result
+
+    return run
 
 
 def bind_product(layer: LayerState, tensors: Tensors, dtype: torch.dtype, arguments: Any) -> Bound:
@@ -97,6 +127,8 @@ def _offers(layer: LayerState, x: Tensor | Input, dtype: torch.dtype) -> list[Ba
     siblings = [each for each in x.readers if isinstance(each, LayerState) and _may_share(each, dtype)]
     joints, key = layer.model.rewrites.joints, tuple(each.guard for each in siblings)
     if key not in joints:
+        for each in siblings:
+            each.wait_for_ram()
         joints[key] = joint_balance([each.weight_in_use for each in siblings], layer.model.device)
     return [*joints[key], *x.balances()]
 

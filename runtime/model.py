@@ -13,11 +13,14 @@ from typing import Any, TypeVar
 import torch
 
 from .. import aimdo, quant
+from ..quant.kernels.launcher import Promises, promising
 from . import stats
 from .budget import Surroundings, empty_cache
 from .constants import Constants
 from .device_arbiter import Account, DeviceArbiter, cap_of
-from .layer import PagedLayer
+from .few_rows import FewRows
+from .layer import PagedLayer, merging
+from .layer_state import paged_tensors
 from .limits import TIERS, Limits
 from .replay import Replayer
 from .rewrites import Rewrites
@@ -77,6 +80,10 @@ class PagedModel:
         self.limits = Limits()
         self.replayer = Replayer(self)
         self.rewrites = Rewrites(name)
+        #: Serves the linear layers while text is being generated.
+        self.few_rows: FewRows | None = None
+        #: How the latest text was generated, as the statistics give it.
+        self.token_report: dict[str, Any] | None = None
         #: Whether the model is in use, so that reading a weight may bring pages in.
         self.active = False
         self.stepping = False
@@ -96,6 +103,7 @@ class PagedModel:
         self._patches_staged = True
         self._can_repeat = False
         self._sources_are_current = True
+        self._needs_new_pager = False
         for index, layer in enumerate(layers):
             layer.model, layer.index = self, index
         self._open(aimdo.resolve_device(device))
@@ -109,18 +117,37 @@ class PagedModel:
         self.account = Account(device)
         self.pager.lock_sources(self.arbiter.most_pages(self))
         try:
-            self.plans = self._plan_kernels()
+            self._plan_ahead()
         except BaseException:
             self.pager.close()
             raise
-        self._scratch_bytes = max((plan.scratch_bytes for plan in self.plans), default=0)
 
-    def _plan_kernels(self) -> list[Any]:
+    def _plan_ahead(self) -> None:
+        with promising() as promises:
+            self._with_room_for_kernels(self._plan_kernels)
+        self._plans_are_current = True
+        self._promises: Promises | None = promises if promises.kernels else None
+
+    def _plan_kernels(self) -> None:
+        self.plans: list[Any] = [layer.plan(self.dtype) for layer in self.paged_layers]
+        self._scratch_bytes: int = max((plan.scratch_bytes for plan in self.plans), default=0)
+
+    def _with_room_for_kernels(self, load: Callable[[], Result]) -> Result:
         """Loading a kernel takes device memory, of which other models may have left none."""
         with contextlib.suppress(torch.cuda.OutOfMemoryError):
-            return [layer.plan(self.dtype) for layer in self.paged_layers]
+            return load()
         self.arbiter.clear_a_little(self)
-        return [layer.plan(self.dtype) for layer in self.paged_layers]
+        return load()
+
+    def _wait_for_kernels(self) -> None:
+        """Before the plans are first used. Those that counted on a kernel that has failed are made again."""
+        if self._promises is None:
+            return
+        if not self._with_room_for_kernels(self._promises.keep):
+            for layer in self.paged_layers:
+                layer.unstage(forget_plans=True)
+            self._with_room_for_kernels(self._plan_kernels)
+        self._promises = None
 
     def move_to(self, device: torch.device) -> None:
         device = aimdo.resolve_device(device)
@@ -129,20 +156,81 @@ class PagedModel:
 
     def follow_sources(self) -> None:
         """Between steps: pages the weights that patches have put in place of the file's, or taken away."""
-        if any(layer.is_displaced for layer in self.paged_layers):
+        displaced = [layer for layer in self.paged_layers if layer.is_displaced]
+        blocks = {layer.index: layer.block_of(layer.weight_in_use) for layer in displaced}
+        if blocks and (self._needs_new_pager or not all(map(self.pager.fits, blocks, blocks.values()))):
             self._reopen(self.device)
+        elif blocks:
+            self.pager.replace(blocks)
+            for layer in displaced:
+                layer.enter_pages(layer.weight_in_use)
+            self._plans_are_current = False
+            self.pager.lock_sources()
+        if not self._plans_are_current:
+            self._wait_for_kernels()
+            self._plan_ahead()
+        if blocks:
             self.prioritize()
         self._sources_are_current = True
+
+    def retire_sources(self) -> None:
+        """`follow_sources` for a model that is not expected to work soon. Stale pages are freed."""
+        self._needs_new_pager |= any(layer.is_displaced for layer in self.paged_layers)
+        self.follow_sources()
+        self.pager.retire()  # a new pager would count as a model that was just loaded to be used
+
+    def sweep(self, layers: Sequence[PagedLayer], visit: Callable[[PagedLayer], None], estimate: int) -> None:
+        """Between steps: visits each layer as its weight arrives, and leaves `estimate` bytes for that work.
+
+        The pages are filled on the way, as by a first step. A visit that runs out of memory is repeated.
+        """
+        waiting = sorted(layers, key=lambda layer: layer.index)
+
+        def go_on() -> None:
+            while waiting:
+                self.pager.expect_once(layer.index for layer in waiting)
+                visit(waiting[0])
+                del waiting[0]
+
+        self.follow_sources()
+        self.prioritize()
+        token = merging.set(self)
+        try:
+            with self.step(None, estimate, whole=False):
+                self._retrying(go_on, self.pager.finish_write_back)
+        finally:
+            merging.reset(token)
+            self.prioritize()
+            self.pager.finish_write_back()
+
+    def take_in(self, layer: PagedLayer, placed: quant.PackedWeight, kept: quant.PackedWeight) -> None:
+        """For a weight that was made on the device, and that a patch is about to put in the layer's place.
+
+        `kept` is where it is to wait. Those of its paged tensors that lie in no file are filled from here.
+        """
+        pager, block, parts = self.pager, layer.block_of(kept), list(paged_tensors(placed).values())
+        addresses, is_swept = [part.data_ptr() for part in parts], merging.get() is self
+        if is_swept and layer.is_own_weight_paged and pager.fits(layer.index, block):
+            pager.adopt(layer.index, block, addresses, parts)
+            layer.enter_pages(kept)
+            self._plans_are_current = False
+            self.note_patch_change()
+        else:
+            pager.write_back(block, addresses, parts)
+            if not is_swept:
+                pager.finish_write_back()
 
     def _reopen(self, device: torch.device) -> None:
         """If it fails, the layers are read from their sources, and the next step tries again."""
         old, former = self.pager, self.arbiter
         self.unstage()
+        self._needs_new_pager = True
         try:
             old.close()
             for layer in self.paged_layers:
                 layer.unstage(forget_plans=True)
             self._open(device)
+            self._needs_new_pager = False
         except BaseException:
             self._sources_are_current = False
             for layer in self.paged_layers:
@@ -267,6 +355,7 @@ class PagedModel:
 
     def begin_run(self) -> None:
         """Has each layer that is rewritten as int8 checked again, on the next input that it gets."""
+        self._wait_for_kernels()
         self.rewrites.begin_run()
 
     def expect_loops(self) -> None:
@@ -325,7 +414,7 @@ class PagedModel:
 
     def may_retry_layer(self, error: RuntimeError) -> bool:
         """For a layer that has just failed: whether to free pages and call it again."""
-        if not self.surroundings.is_shortage(error, self.device):
+        if self.capturing or not self.surroundings.is_shortage(error, self.device):
             return False
         if self.surroundings.is_recording():
             # The recording must end here, before the error travels up and frees the callers' temporaries.
@@ -351,6 +440,7 @@ class PagedModel:
         self.check_files()
         if not self._sources_are_current:
             self.follow_sources()
+        self._wait_for_kernels()
         pager, account, completed = self.pager, self.account, False
         self.active = True
         account.begin_step()

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
-from .. import aimdo
+from .. import aimdo, quant
 from .budget import Surroundings
+from .few_rows import FewRows
 from .rewrites import Rewrites
 
 
@@ -22,6 +23,7 @@ class Owner(Protocol):
     pager: aimdo.Pager
     surroundings: Surroundings
     rewrites: Rewrites
+    few_rows: FewRows | None
     active: bool
     stepping: bool
     patches_vary: bool
@@ -38,6 +40,8 @@ class Owner(Protocol):
     def expect_loops(self) -> None: ...
 
     def note_patch_change(self) -> None: ...
+
+    def take_in(self, layer: Any, placed: quant.PackedWeight, kept: quant.PackedWeight) -> None: ...
 
     def may_retry_layer(self, error: RuntimeError) -> bool: ...
 

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import logging
-import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .. import aimdo
 from .budget import Surroundings
+from .capture import capture, drop, first_line
 from .rewrites import Rewrites
 
 log = logging.getLogger("paged_quant")
@@ -68,37 +66,12 @@ def _fingerprint(leaf: Any) -> Hashable:
     return id(leaf)
 
 
-@contextlib.contextmanager
-def _capture(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
-    collecting, sync_mode = gc.isenabled(), torch.cuda.get_sync_debug_mode()
-    torch.cuda.current_stream().synchronize()
-    torch.cuda.empty_cache()
-    gc.disable()  # a finalizer that frees device memory would ruin the capture
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            # Code that waits for the GPU then fails in Python, and leaves a capture that can still be ended.
-            torch.cuda.set_sync_debug_mode("error")
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
-            yield
-        except BaseException:
-            graph.capture_end()
-            # Under cudaMallocAsync, freeing a tensor of a graph that never ran aborts the process.
-            graph.replay()
-            raise
-        graph.capture_end()
-    finally:
-        torch.cuda.set_sync_debug_mode(sync_mode)
-        if collecting:
-            gc.enable()
-
-
 class Replayer:
     def __init__(self, model: _Stepper) -> None:
         self._model = model
         self.enabled = False
         self.capturing = False
+        self.resets = 0
         self.graphs: dict[Hashable, _Graph] = {}
         self._seen: set[Hashable] = set()
         self._address_version = -1
@@ -117,14 +90,10 @@ class Replayer:
     def reset(self) -> None:
         """Forgets every graph. Call it when anything that a step reads has moved or changed."""
         self._seen.clear()
+        self.resets += 1
         if self.graphs:
-            torch.cuda.current_stream(self._model.device).synchronize()
-            with warnings.catch_warnings():
-                # cudaMallocAsync remarks on every tensor that outlived the capture.
-                warnings.simplefilter("ignore")
-                for captured in self.graphs.values():
-                    captured.graph.reset()
-                self.graphs.clear()
+            drop((captured.graph for captured in self.graphs.values()), self._model.device)
+            self.graphs.clear()
             torch.cuda.empty_cache()
 
     def reserve(self, activations: int) -> int:
@@ -219,11 +188,11 @@ class Replayer:
         pool = next((other.graph.pool() for other in self.graphs.values()), None)
         self.capturing = True
         try:
-            with _capture(captured.graph, pool), self._model.pager.captured():
+            with capture(captured.graph, pool), self._model.pager.captured():
                 captured.output.copy_(call(captured.leaves))
         except RuntimeError as error:
             self._model.surroundings.before_retry()
-            return f"the step cannot be captured ({str(error).partition(chr(10))[0]})"
+            return f"the step cannot be captured ({first_line(error)})"
         finally:
             self.capturing = False
         return None

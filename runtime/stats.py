@@ -20,6 +20,7 @@ class _Described(Tenant, Protocol):
     paged_layers: list[PagedLayer]
     plans: list[Any]
     rewrites: Rewrites
+    token_report: dict[str, Any] | None
     block_report: list[dict[str, Any]]
     attention_report: list[dict[str, Any]]
 
@@ -67,7 +68,7 @@ def describe(model: _Described) -> dict[str, Any]:
         "blocks": model.block_report,
         "attention": model.attention_report,
         "rewrites": model.rewrites.report,
-        "replay": model.replayer.describe(),
+        "replay": model.replayer.describe() or model.token_report,
     }
 
 

@@ -36,7 +36,8 @@ import comfy.text_encoders.t5  # noqa: E402
 
 COMFY = Path(comfy.ops.__file__).parent
 BUILD = {"dtype": torch.bfloat16, "device": "meta", "operations": comfy.ops.disable_weight_init}
-BUFFER_ROLES = {"adaln_t_table": "curves", "inv_freq": "frequencies"}  # H3 reads these from its file
+# H3 and Gemma 4 read these from their files.
+BUFFER_ROLES = {"adaln_t_table": "curves", "inv_freq": "frequencies", "layer_scalar": "norm"}
 
 
 def flux(width: int, double: int, single: int, context: int, cls: Any = comfy.ldm.flux.model.Flux) -> Any:
@@ -184,6 +185,12 @@ def text_encoder(cls: Any, config: str | None) -> Any:
     return cls(json.loads((COMFY / config).read_text()) if config else {}, *BUILD.values())
 
 
+def gemma4_e2b() -> Any:
+    """Without its towers for pictures and sound."""
+    gemma4 = importlib.import_module("comfy.text_encoders.gemma4")
+    return torch.nn.ModuleDict({"model": text_encoder(gemma4.Gemma4_E2B, None).model})
+
+
 def vae(latent_channels: int) -> Any:
     config = {"ch": 128, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": []}
     config |= {"in_channels": 3, "out_ch": 3, "resolution": 256, "z_channels": latent_channels}
@@ -242,6 +249,7 @@ ARCHITECTURES: dict[str, Callable[[], torch.nn.Module]] = {
     "t5_xxl": partial(text_encoder, comfy.text_encoders.t5.T5, "text_encoders/t5_config_xxl.json"),
     "qwen3_06b": partial(text_encoder, comfy.text_encoders.llama.Qwen3_06B, None),
     "qwen3_4b": partial(text_encoder, comfy.text_encoders.llama.Qwen3_4B, None),
+    "gemma4_e2b": gemma4_e2b,
     "vae_flux": partial(vae, 16),
     "vae_sd": partial(vae, 4),
 }

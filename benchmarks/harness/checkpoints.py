@@ -46,6 +46,7 @@ _FOLDERS = {
     "clip": "text_encoders",
     "t5": "text_encoders",
     "qwen3": "text_encoders",
+    "gemma4": "text_encoders",
     "vae": "vae",
     "controlnet": "controlnet",
 }
@@ -144,6 +145,14 @@ def _named(key: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Ten
     return {key if suffix == "weight" else layer + suffix: tensor for suffix, tensor in tensors.items()}
 
 
+def _tokenizer_of_one_word() -> torch.Tensor:
+    import tokenizers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, unk_token="?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return torch.tensor(list(words.to_str().encode()), dtype=torch.uint8)
+
+
 def _write(path: Path, writer: Callable[..., None], *contents: object) -> None:
     unfinished = path.with_suffix(".part")
     try:
@@ -219,6 +228,8 @@ class ModelFolder:
                 stored = _stored(random_weight(first, 0, self.device), chosen, gguf=format == "q4_0")
                 distinct[first, chosen] = {suffix: tensor.cpu() for suffix, tensor in stored.items()}
             tensors |= _named(parameter.name, distinct[first, chosen])
+        if architecture.startswith("gemma4"):
+            tensors["tokenizer_json"] = _tokenizer_of_one_word()
         path = self.path(architecture, format)
         if format == "q4_0":
             return partial(_write, path, write_gguf, architecture.split("_")[0], tensors)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -77,9 +77,14 @@ def _in_code(model: Any) -> str | None:
     """It runs in each step, so it builds no names."""
     # An `apply_model` on the instance is ours, or lies outside ours.
     entries = type(model).apply_model, type(model)._apply_model
-    if is_replaced(model, "_apply_model") or not all(map(_is_known, entries)):
+    if is_replaced(model, "_apply_model") or not all(map(is_known, entries)):
         return "another pack has changed how the model is called"
-    modules, kinds = [model.diffusion_model], set()
+    return foreign_code([model.diffusion_model])
+
+
+def foreign_code(roots: Iterable[Any]) -> str | None:
+    """What in these modules and their parts is another pack's, if anything."""
+    modules, kinds = list(roots), set()
     for module in modules:
         if module is None:
             continue
@@ -91,12 +96,12 @@ def _in_code(model: Any) -> str | None:
         kinds.add(kind)
         modules += state["_modules"].values()
     for kind in {base for own in kinds for base in _bases(own)}:
-        if not all(_is_known(each) for each in vars(kind).values() if isinstance(each, FunctionType)):
+        if not all(is_known(each) for each in vars(kind).values() if isinstance(each, FunctionType)):
             return f"another pack has changed the class {kind.__name__}"
     return None
 
 
-def _is_known(function: Any) -> bool:
+def is_known(function: Any) -> bool:
     return home_of(function).startswith(_KNOWN_CODE)
 
 

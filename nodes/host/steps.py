@@ -25,6 +25,7 @@ from .attention.tokens import kinds_of
 from .blocks.fusion import Fusion
 from .memory import adopt_entry
 from .repeats import Repeats, spare_copy
+from .text.generation import generating, language_models
 
 _LARGEST_PINNED_INPUT = 64 << 20
 
@@ -36,9 +37,10 @@ def wrap(patcher: Any) -> None:
         wrap_method(patcher.model, "apply_model", functools.partial(_diffusion_step, fusion, Repeats()))
         patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, "paged_quant", _begin_run)
         return
+    step = functools.partial(_encoder_step, language_models(patcher.model))
     for method in ("encode_token_weights", "generate"):
         if hasattr(type(patcher.model), method):
-            wrap_method(patcher.model, method, _encoder_step)
+            wrap_method(patcher.model, method, step)
 
 
 def _begin_run(patcher: Any) -> None:
@@ -60,7 +62,9 @@ def _settle_attention(device: torch.device) -> None:
 
 
 @safe_point.working()
-def _encoder_step(model: Any, encode: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _encoder_step(
+    writers: list[Any], model: Any, encode: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     adopt_entry(model)
     paged: PagedModel = model.paging.paged
     tokens = args[0] if args else None
@@ -68,8 +72,13 @@ def _encoder_step(model: Any, encode: Callable[..., Any], *args: Any, **kwargs: 
     rows = [row for batch in batches if isinstance(batch, list) for row in batch if isinstance(row, list)]
     estimator = getattr(model, "memory_estimation_function", None)
     estimate = int(estimator(tokens, device=paged.device)) if estimator and tokens else 0
+
+    def attempt() -> Any:
+        with generating(model, writers, paged):
+            return encode(*args, **kwargs)
+
     with logits.from_the_pages(model.paging.modules.values()):
-        return paged.run(lambda: encode(*args, **kwargs), tuple(map(len, rows)), estimate)
+        return paged.run(attempt, tuple(map(len, rows)), estimate)
 
 
 def _upload(value: Any, device: torch.device) -> Any:

@@ -3,31 +3,56 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..packed import PackedWeight, Tensors
+from ..swizzle import round_up
 from . import readers
 from .card import Card
 from .compiler import Source
 from .errors import Unsupported
-from .launcher import current_stream, load
-from .nest import MATRIX, address_of
+from .launcher import Kernel, current_stream, load
+from .nest import MATRIX, RUN, address_of
 from .readers import Inputs
 
-_THREADS = 256
-_ROWS_PER_WARP = 4
-_PARAMS = struct.Struct(f"{MATRIX.size}s{MATRIX.size}s4Qq")
+MOST_LAYERS = 4
+_MOST_THREADS = 256
+#: By the rows of x that a block takes: its rows of the weight, and the blocks on a multiprocessor.
+_TILES = {1: (8, 3), 2: (8, 2), 4: (4, 2)}
+_LAYER = struct.Struct(f"{MATRIX.size}s{MATRIX.size}s4Q2I")
+_PARAMS = struct.Struct(f"{MOST_LAYERS * _LAYER.size}s")
 
-# A row of x is held as f32 in shared memory, of which every supported card has this much.
-_SHARED_BYTES = 64 * 1024
+
+class Pending(NamedTuple):
+    """One layer's product, whose result is not written until it is launched."""
+
+    result: Tensor
+    #: Those that agree in this can share a launch: the kernel, its threads, and the device.
+    kind: tuple[Kernel, int, int]
+    blocks: int
+    params: bytes
+    alive: object
+
+
+def launch(products: Sequence[Pending]) -> None:
+    """Up to `MOST_LAYERS` of one kind. Each gets the bits that it would get alone."""
+    kernel, threads, index = products[0].kind
+    params = _PARAMS.pack(b"".join([each.params for each in products]))
+    kernel.launch(sum([each.blocks for each in products]), threads, 0, current_stream(index), params)
+
+
+def tokens_for(rows: int) -> int:
+    """How many rows of x should share the decoding of a weight."""
+    return rows if rows in _TILES else max(_TILES)
 
 
 class Gemv:
     @staticmethod
-    def source(weight: PackedWeight, dtype: torch.dtype) -> Source:
+    def source(weight: PackedWeight, dtype: torch.dtype, tokens: int = 1) -> Source:
         inputs = (
             readers.dense(dtype, 0, weight.shape[1])
             .smoothed(weight.tensors)
@@ -43,31 +68,48 @@ class Gemv:
             SCALES_ROWS=scales_rows,
             INPUT=inputs.type,
             OUT=readers.element_type(dtype),
-            ROWS_PER_WARP=_ROWS_PER_WARP,
-            THREADS=_THREADS,
-            SHARED_BYTES=_SHARED_BYTES,
+            TOKENS=tokens,
+            BLOCK_ROWS=_TILES[tokens][0],
+            RESIDENT_BLOCKS=_TILES[tokens][1],
+            MOST_THREADS=_MOST_THREADS,
+            LAYERS=MOST_LAYERS,
         )
 
-    def __init__(self, weight: PackedWeight, dtype: torch.dtype, card: Card) -> None:
+    def __init__(self, weight: PackedWeight, dtype: torch.dtype, card: Card, tokens: int = 1) -> None:
         self._reader = reader = readers.stored_values(weight)
-        if reader.ragged or reader.columns != weight.shape[1] or 4 * reader.columns > _SHARED_BYTES:
-            raise Unsupported("the rows are ragged or too long")
-        self._kernel = load(self.source(weight, dtype), card)
-        self._dtype, self._device_index = dtype, card.device.index
+        if reader.ragged or reader.columns != weight.shape[1]:
+            raise Unsupported("the rows are ragged")
+        # With fewer than two rounds, a thread would spend much of its time on adding up.
+        runs = reader.columns // RUN
+        threads = round_up(-(-runs // max(-(-runs // _MOST_THREADS), 2)), 32)
+        self._kind = load(self.source(weight, dtype, tokens), card), threads, card.device.index
+        self._dtype, self._tokens = dtype, tokens
 
-    def bind(self, tensors: Tensors, bias: Tensor | None, up: Tensor | None) -> Callable[..., Tensor]:
+    def bind_pending(
+        self, tensors: Tensors, bias: Tensor | None, up: Tensor | None
+    ) -> Callable[..., Pending]:
         """The result takes x, and x through the low-rank term's down projection if there is an `up`."""
-        n, k = self._reader.rows, self._reader.columns
+        n, k, tokens, kind = self._reader.rows, self._reader.columns, self._tokens, self._kind
         weight, locate = self._reader.matrix(tensors), Inputs(self._dtype, k, tensors).locate
         bias_address, up_address, rank = address_of(bias), address_of(up), 0 if up is None else up.shape[1]
-        blocks = -(-n // (_ROWS_PER_WARP * _THREADS // 32))
-        launch, pack, index = self._kernel.launch, _PARAMS.pack, self._device_index
+        tiles, held = -(-n // _TILES[tokens][0]), (tensors, bias, up)
+
+        def pending(x: Tensor, hidden: Tensor | None = None) -> Pending:
+            located, rows, matrix = locate(x)
+            y, blocks = x.new_empty((*x.shape[:-1], n)), tiles * -(-rows // tokens)
+            addresses = bias_address, address_of(hidden), up_address, y.data_ptr()
+            params = _LAYER.pack(weight, matrix, *addresses, rank, blocks)
+            return Pending(y, kind, blocks, params, (located, hidden, held))
+
+        return pending
+
+    def bind(self, tensors: Tensors, bias: Tensor | None, up: Tensor | None) -> Callable[..., Tensor]:
+        """The same, launched at once."""
+        pending = self.bind_pending(tensors, bias, up)
 
         def gemv(x: Tensor, hidden: Tensor | None = None) -> Tensor:
-            _alive, rows, matrix = locate(x)
-            y = x.new_empty((*x.shape[:-1], n))
-            params = pack(weight, matrix, bias_address, address_of(hidden), up_address, y.data_ptr(), rank)
-            launch(blocks * rows, _THREADS, 4 * k, current_stream(index), params)
-            return y
+            product = pending(x, hidden)
+            launch((product,))
+            return product.result
 
         return gemv

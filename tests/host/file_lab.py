@@ -71,7 +71,6 @@ def described(name):
         parameters = [parameter for parameter in parameters if parameter.role != "frequencies"]
     if name == "gemma4":
         parameters = [parameter for parameter in parameters if parameter.name.startswith("model.")]
-        parameters += [Parameter(f"model.layers.{index}.layer_scalar", "norm", (1,)) for index in range(35)]
     cpu = torch.device("cpu")
     return {parameter.name: random_weight(parameter, 0, cpu) for parameter in parameters}, found["metadata"]
 

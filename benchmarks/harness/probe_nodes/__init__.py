@@ -11,7 +11,7 @@ import folder_paths
 import safetensors.torch
 import torch
 
-from . import for_attention, for_blocks, for_tests, generation, narrow_models  # noqa: F401  (they register their nodes)
+from . import for_attention, for_blocks, for_compiling, for_tests, generation, narrow_models, small_writers  # noqa: F401  (they register their nodes)
 from .probe import ANY, COUNT, NONCE, Probe
 from .timing import timed_euler
 

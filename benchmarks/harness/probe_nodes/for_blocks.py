@@ -19,11 +19,11 @@ import nodes
 from .probe import COUNT, MODEL, NONCE, Probe
 
 TEXT: tuple[str, dict[str, Any]] = ("STRING", {})
-_originals: dict[tuple[Any, str], Any] = {}
+_originals: list[tuple[Any, str, Any]] = []
 
 
 def _set_until_restored(owner: Any, name: str, value: Any) -> None:
-    _originals.setdefault((owner, name), inspect.getattr_static(owner, name))
+    _originals.append((owner, name, inspect.getattr_static(owner, name)))
     setattr(owner, name, value)
 
 
@@ -99,8 +99,7 @@ class ProbeRestore(Probe):
 
     def run(self, nonce: str) -> tuple[()]:
         while _originals:
-            (owner, name), value = _originals.popitem()
-            setattr(owner, name, value)
+            setattr(*_originals.pop())
         return ()
 
 

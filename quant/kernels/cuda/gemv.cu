@@ -1,71 +1,99 @@
 // y = x W^T + bias + hidden up^T for a few rows of x, in one pass over the packed weight. WEIGHT decodes
-// in registers and x is never quantized.
+// in registers and x is never quantized. One launch serves up to LAYERS layers.
 //
-// A block takes one row of x, and each of its warps ROWS_PER_WARP rows of W. Blocks that read the same
-// rows of W are neighbours, so all but the first find them in L2.
+// A block takes BLOCK_ROWS rows of W and TOKENS rows of x, and its threads share out the columns. So a narrow
+// layer still has thousands of loads under way. Blocks that read the same rows of W are neighbours, and all
+// but the first find them in L2. The order of a sum depends on the number of columns alone.
 #include "readers.cuh"
 
-struct Params {
+struct Layer {
     Matrix weight;       // [N, K], read by WEIGHT
     Matrix input;        // [M, K], read by INPUT, which rotates it if the weight is stored rotated
     const void* bias;    // [N] of OUT, or null
     const void* hidden;  // [M, rank] of OUT
     const void* up;      // [N, rank] of OUT
     void* out;           // [M, N] of OUT
-    i64 rank;
+    u32 rank, blocks;
+};
+struct Params {
+    Layer layers[LAYERS];
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
-// Five blocks on each multiprocessor start a large layer in one wave. A short second one would wait on
-// memory for as long as the first.
-constexpr int RESIDENT_BLOCKS = __CUDA_ARCH__ >= 800 ? 5 : 4;
+constexpr int SUMS = BLOCK_ROWS * TOKENS;
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) gemv(const Params p) {
-    // The row of x as f32. The two halves of each run lie in separate planes, to avoid bank conflicts.
-    extern __shared__ float4 planes[];
-    const u32 runs = p.weight.columns / RUN, lane = threadIdx.x % WARP;
-    const u32 input_row = blockIdx.x % p.input.rows;
-    const u32 warp = blockIdx.x / p.input.rows * (THREADS / WARP) + threadIdx.x / WARP;
-    const auto row = [&](u32 i) { return min(warp * ROWS_PER_WARP + i, p.weight.rows - 1u); };
+INLINE float add_dot(float sum, const Run& weights, const Run& x, float) {
+    UNROLL for (int i = 0; i < RUN; ++i) sum = fmaf(weights[i], x[i], sum);
+    return sum;
+}
+// Four bits come faster than they can be scaled one by one, so a run's scale waits for its sum.
+INLINE float add_dot(float sum, const Scaled& weights, const Run& x, float) {
+    return fmaf(add_dot(0.0f, weights.codes, x, 0.0f), weights.scale, sum);
+}
+INLINE float add_dot(float sum, const Shifted& weights, const Run& x, float sum_of_x) {
+    return add_dot(fmaf(weights.offset, sum_of_x, sum), weights.scaled, x, 0.0f);
+}
 
-    for (u32 first = 0; first < runs; first += THREADS) {
-        const u32 run = first + threadIdx.x;
-        const Run x = INPUT::read(p.input, input_row, run < runs ? run * RUN : 0);
-        if (run < runs) {
-            planes[run] = make_float4(x[0], x[1], x[2], x[3]);
-            planes[runs + run] = make_float4(x[4], x[5], x[6], x[7]);
+// Each round gives half of a lane's sums to its partner. Sum i ends in the lanes from i * WARP / SUMS on.
+INLINE float sum_over_lanes(float (&sums)[SUMS]) {
+    UNROLL for (int round = 0; round < 5; ++round) {
+        const int mask = WARP / 2 >> round, half = SUMS / 2 >> round;
+        const bool is_upper = threadIdx.x & mask;
+        if (half == 0) sums[0] += __shfl_xor_sync(ALL_LANES, sums[0], mask);
+        UNROLL for (int i = 0; i < half; ++i) {
+            const float low = sums[i], high = sums[i + half];
+            sums[i] = (is_upper ? high : low) + __shfl_xor_sync(ALL_LANES, is_upper ? low : high, mask);
         }
     }
+    return sums[0];
+}
+
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, RESIDENT_BLOCKS)
+    gemv(const __grid_constant__ Params params) {
+    u32 block = blockIdx.x, which = 0;
+    while (block >= params.layers[which].blocks) block -= params.layers[which++].blocks;
+    const Layer& p = params.layers[which];
+    const Matrix weight = p.weight, input = p.input;
+    const u32 groups = ceil_div(input.rows, TOKENS);
+    const u32 first_row = block / groups * BLOCK_ROWS, first_token = block % groups * TOKENS;
+
+    // Past an edge, a thread repeats valid work. A rotation needs every lane, and no load waits for a branch.
+    float sums[SUMS] = {};
+#pragma unroll 1
+    for (u32 first = 0; first < weight.columns; first += blockDim.x * RUN) {
+        const bool is_inside = first + threadIdx.x * RUN < weight.columns;
+        const u32 column = is_inside ? first + threadIdx.x * RUN : 0;
+        decltype(WEIGHT::read(weight, 0, 0)) weights[BLOCK_ROWS];
+        UNROLL for (int r = 0; r < BLOCK_ROWS; ++r) {
+            weights[r] = WEIGHT::read(weight, min(first_row + r, weight.rows - 1u), column);
+        }
+        Run x[TOKENS];
+        float sums_of_x[TOKENS] = {};
+        UNROLL for (int t = 0; t < TOKENS; ++t) {
+            x[t] = INPUT::read(input, min(first_token + t, input.rows - 1u), column);
+            UNROLL for (int i = 0; i < RUN; ++i) sums_of_x[t] += x[t][i];
+        }
+        UNROLL for (int i = 0; i < SUMS; ++i) {
+            const float sum = add_dot(sums[i], weights[i / TOKENS], x[i % TOKENS], sums_of_x[i % TOKENS]);
+            sums[i] = is_inside ? sum : sums[i];
+        }
+    }
+
+    __shared__ float of_warps[MOST_THREADS / WARP][SUMS];
+    const float own = sum_over_lanes(sums);
+    if (threadIdx.x % (WARP / SUMS) == 0) of_warps[threadIdx.x / WARP][threadIdx.x % WARP * SUMS / WARP] = own;
     __syncthreads();
+    const u32 row = first_row + threadIdx.x / TOKENS, token = first_token + threadIdx.x % TOKENS;
+    if (threadIdx.x >= SUMS || row >= weight.rows || token >= input.rows) return;
 
-    float sums[ROWS_PER_WARP] = {};
-#pragma unroll 1
-    for (u32 run = lane; run < runs; run += WARP) {
-        const float4 low = planes[run], high = planes[runs + run];
-        const Run x = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-        UNROLL for (int i = 0; i < ROWS_PER_WARP; ++i) {
-            const Run weights = WEIGHT::read(p.weight, row(i), run * RUN);
-            UNROLL for (int j = 0; j < RUN; ++j) sums[i] = fmaf(weights[j], x[j], sums[i]);
-        }
-    }
-    UNROLL for (int i = 0; i < ROWS_PER_WARP && SCALES_ROWS; ++i) sums[i] *= p.weight.row_scale(row(i));
-#pragma unroll 1
-    for (int j = lane; j < p.rank; j += WARP) {
-        const float hidden = load_one<OUT>(p.hidden, input_row * p.rank + j);
-        UNROLL for (int i = 0; i < ROWS_PER_WARP; ++i) {
-            sums[i] = fmaf(load_one<OUT>(p.up, row(i) * p.rank + j), hidden, sums[i]);
-        }
-    }
-
-    // Every lane ends with every sum, and lane i writes the i-th.
     Run result = {};
-    UNROLL for (int i = 0; i < ROWS_PER_WARP; ++i) {
-        UNROLL for (int mask = 1; mask < WARP; mask *= 2) {
-            sums[i] += __shfl_xor_sync(ALL_LANES, sums[i], mask);
-        }
-        if (lane == i) result[0] = sums[i];
+    for (u32 warp = 0; warp < blockDim.x / WARP; ++warp) result[0] += of_warps[warp][threadIdx.x];
+    if (SCALES_ROWS) result[0] *= weight.row_scale(row);
+#pragma unroll 2
+    for (u32 j = 0; j < p.rank; j += RUN) {
+        const Run up = load_run<OUT>(p.up, i64{row} * p.rank + j);
+        result[0] = add_dot(result[0], up, load_run<OUT>(p.hidden, token * p.rank + j), 0.0f);
     }
-    if (lane >= ROWS_PER_WARP || warp * ROWS_PER_WARP + lane >= p.weight.rows) return;
-    if (p.bias) result[0] += load_one<OUT>(p.bias, row(lane));
-    store_run<OUT, true>(p.out, static_cast<i64>(input_row) * p.weight.rows + row(lane), result, 1);
+    if (p.bias) result[0] += load_one<OUT>(p.bias, row);
+    store_run<OUT, true>(p.out, i64{token} * weight.rows + row, result, 1);
 }

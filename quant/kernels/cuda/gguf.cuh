@@ -10,11 +10,11 @@ constexpr u32 PART = 32;
 
 template <class Block>
 struct Gguf {
-    static INLINE Run read(const Matrix& m, u32 row, u32 column) {
-        return read_in_part(m, row, column / PART, column % PART);
-    }
-    static INLINE Run read_in_part(const Matrix& m, u32 row, u32 part, u32 at) {
+    static INLINE auto read_in_part(const Matrix& m, u32 row, u32 part, u32 at) {
         return Block::decode(m.row(row) + part / Block::PARTS * Block::BYTES, part % Block::PARTS, at);
+    }
+    static INLINE auto read(const Matrix& m, u32 row, u32 column) {
+        return read_in_part(m, row, column / PART, column % PART);
     }
 };
 
@@ -73,68 +73,67 @@ INLINE Run iq4_levels(Words<2> codes) {
 
 // scale 2, codes 32
 struct Q8_0 : GgufBlock<32, 34> {
-    static INLINE Run decode(const u8* block, u32 part, u32 at) {
-        return I8::unpack(load_bytes<2>(block + 2 + at)) * half_at(block, 0);
+    static INLINE Scaled decode(const u8* block, u32 part, u32 at) {
+        return {I8::unpack(load_bytes<2>(block + 2 + at)), half_at(block, 0)};
     }
 };
 
 // scale 2, nibbles 16
 struct Q4_0 : GgufBlock<32, 18> {
-    static INLINE Run decode(const u8* block, u32 part, u32 at) {
-        return bytes_to_run(split_nibbles<2>(block, part, at), 8) * half_at(block, 0);
+    static INLINE Scaled decode(const u8* block, u32 part, u32 at) {
+        return {bytes_to_run(split_nibbles<2>(block, part, at), 8), half_at(block, 0)};
     }
 };
 
 // scale 2, nibbles 16
 struct IQ4_NL : GgufBlock<32, 18> {
-    static INLINE Run decode(const u8* block, u32 part, u32 at) {
-        return iq4_levels(split_nibbles<2>(block, part, at)) * half_at(block, 0);
+    static INLINE Scaled decode(const u8* block, u32 part, u32 at) {
+        return {iq4_levels(split_nibbles<2>(block, part, at)), half_at(block, 0)};
     }
 };
 
 // scale 2, offset 2, nibbles 16
 struct Q4_1 : GgufBlock<32, 20> {
-    static INLINE Run decode(const u8* block, u32 part, u32 at) {
-        return bytes_to_run(split_nibbles<4>(block, part, at), 0) * half_at(block, 0) + half_at(block, 2);
+    static INLINE Shifted decode(const u8* block, u32 part, u32 at) {
+        return {{bytes_to_run(split_nibbles<4>(block, part, at), 0), half_at(block, 0)}, half_at(block, 2)};
     }
 };
 
 // scale 2, fifth bits 4, nibbles 16
 struct Q5_0 : GgufBlock<32, 22> {
-    static INLINE Run decode(const u8* block, u32 part, u32 at) {
+    static INLINE Scaled decode(const u8* block, u32 part, u32 at) {
         const Words<2> fifth = bits_to_bytes(__ldg(block + 2 + at / 8));
-        return bytes_to_run(with_high_bits(split_nibbles<6>(block, part, at), fifth, 4), 16) *
-               half_at(block, 0);
+        return {bytes_to_run(with_high_bits(split_nibbles<6>(block, part, at), fifth, 4), 16), half_at(block, 0)};
     }
 };
 
 // scale 2, offset 2, fifth bits 4, nibbles 16
 struct Q5_1 : GgufBlock<32, 24> {
-    static INLINE Run decode(const u8* block, u32 part, u32 at) {
+    static INLINE Shifted decode(const u8* block, u32 part, u32 at) {
         const Words<2> fifth = bits_to_bytes(__ldg(block + 4 + at / 8));
         const Run codes = bytes_to_run(with_high_bits(split_nibbles<8>(block, part, at), fifth, 4), 0);
-        return codes * half_at(block, 0) + half_at(block, 2);
+        return {{codes, half_at(block, 0)}, half_at(block, 2)};
     }
 };
 
 // a 4-bit scale and minimum for each 16 values 16, bit pairs 64, scale 2, scale of the minimums 2
 struct Q2_K : GgufBlock<256, 84> {
-    static INLINE Run decode(const u8* block, u32 part, u32 at) {
+    static INLINE Shifted decode(const u8* block, u32 part, u32 at) {
         const u32 both = __ldg(block + 2 * part + at / 16);
         const float scale = half_at(block, 80) * (both & 15), minimum = half_at(block, 82) * (both >> 4);
-        return bytes_to_run(split_pairs<16>(block, part, at), 0) * scale + -minimum;
+        return {{bytes_to_run(split_pairs<16>(block, part, at), 0), scale}, -minimum};
     }
 };
 
 // third bits 32, bit pairs 64, for each 16 values a scale's low nibble 8 and its top pair 4, scale 2
 struct Q3_K : GgufBlock<256, 110> {
-    static INLINE Run decode(const u8* block, u32 part, u32 at) {
+    static INLINE Scaled decode(const u8* block, u32 part, u32 at) {
         const u32 group = 2 * part + at / 16;
         const int low = __ldg(block + 96 + group % 8) >> (group / 8 * 4) & 15;
         const int high = __ldg(block + 104 + group % 4) >> (group / 4 * 2) & 3;
         const Words<2> codes =
             with_high_bits(split_pairs<32>(block, part, at), split_bits<0>(block, part, at), 2);
-        return bytes_to_run(codes, 4) * (half_at(block, 108) * ((low | high << 4) - 32));
+        return {bytes_to_run(codes, 4), half_at(block, 108) * ((low | high << 4) - 32)};
     }
 };
 
@@ -143,7 +142,7 @@ template <int BITS>
 struct KQuant : GgufBlock<256, BITS == 4 ? 144 : 176> {
     using Block = GgufBlock<256, BITS == 4 ? 144 : 176>;
 
-    static INLINE Run decode(const u8* block, u32 part, u32 at) {
+    static INLINE Shifted decode(const u8* block, u32 part, u32 at) {
         // Parts 0 to 3 have the low six bits of a byte of y and z. Parts 4 to 7 have the two bits that
         // this leaves, above a nibble of w.
         const uint4 head = __ldg(reinterpret_cast<const uint4*>(block));
@@ -155,8 +154,7 @@ struct KQuant : GgufBlock<256, BITS == 4 ? 144 : 176> {
         if constexpr (BITS == 5) {
             codes = with_high_bits(codes, Block::template split_bits<16>(block, part, at), 4);
         }
-        return bytes_to_run(codes, 0) * (half_to_float(head.x) * scale) +
-               -(half_to_float(head.x >> 16) * minimum);
+        return {{bytes_to_run(codes, 0), half_to_float(head.x) * scale}, -(half_to_float(head.x >> 16) * minimum)};
     }
 };
 using Q4_K = KQuant<4>;
@@ -164,18 +162,18 @@ using Q5_K = KQuant<5>;
 
 // nibbles 128, top pairs 64, an int8 scale for each 16 values 16, scale 2
 struct Q6_K : GgufBlock<256, 210> {
-    static INLINE Run decode(const u8* block, u32 part, u32 at) {
+    static INLINE Scaled decode(const u8* block, u32 part, u32 at) {
         const Words<2> low = fields<0, 4>(block, part / 4 * 64 + part % 2 * 32 + at, part / 2 % 2 * 4);
         const float scale = half_at(block, 208) * load_one<I8>(block + 192, 2 * part + at / 16);
-        return bytes_to_run(with_high_bits(low, split_pairs<128>(block, part, at), 4), 32) * scale;
+        return {bytes_to_run(with_high_bits(low, split_pairs<128>(block, part, at), 4), 32), scale};
     }
 };
 
 // scale 2, for each part a scale's top pair 2 and its low nibble 4, nibbles 128
 struct IQ4_XS : GgufBlock<256, 136> {
-    static INLINE Run decode(const u8* block, u32 part, u32 at) {
+    static INLINE Scaled decode(const u8* block, u32 part, u32 at) {
         const Words<2> head = load_bytes<8>(block);
         const int scale = (head[1] >> 4 * part & 15) | (head[0] >> (16 + 2 * part) & 3) << 4;
-        return iq4_levels(split_nibbles<8>(block, part, at)) * (half_to_float(head[0]) * (scale - 32));
+        return {iq4_levels(split_nibbles<8>(block, part, at)), half_to_float(head[0]) * (scale - 32)};
     }
 };

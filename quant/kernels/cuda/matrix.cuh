@@ -2,6 +2,21 @@
 #pragma once
 #include "elements.cuh"
 
+// What a reader may give in place of a Run, so that a product can scale a sum and not each of its terms.
+struct Scaled {
+    Run codes;
+    float scale;
+
+    INLINE operator Run() const { return codes * scale; }
+};
+
+struct Shifted {
+    Scaled scaled;
+    float offset;
+
+    INLINE operator Run() const { return scaled + offset; }
+};
+
 // Packed by readers.py. Each reader uses the fields that its format has.
 struct Matrix {
     const u8* codes;

@@ -1,5 +1,6 @@
 // A reader turns stored bytes into runs of f32: `static Run read(const Matrix&, u32 row, u32 column)`,
-// with `column` a multiple of 8. Readers nest, and every kernel is compiled for the nest that a layer needs:
+// with `column` a multiple of 8. It may give what converts to a Run.
+// Readers nest, and every kernel is compiled for the nest that a layer needs:
 //
 //   int8 weight        RowScaled<Elements<I8>>
 //   ConvRot input      Rotated<Elements<Bf16>, 256>
@@ -33,7 +34,7 @@ INLINE Words<2> nibbles_to_bytes(u32 nibbles) {
 }
 
 struct Nvfp4 {
-    static INLINE Run read(const Matrix& m, u32 row, u32 column) {
+    static INLINE Scaled read(const Matrix& m, u32 row, u32 column) {
         const u32 nibbles = load_nibbles(m, row, column);
         const float block_scale =
             load_one<E4m3>(m.block_scales, swizzled_index(row, column / 16, m.blocks_in_row));
@@ -44,14 +45,14 @@ struct Nvfp4 {
             const u32 halves = (top & 0x80008000u) | (top >> 3 & 0x0E000E00u);
             F16::unpack_pair(halves, run[i ^ 1], run[4 + (i ^ 1)]);  // Even columns are in the high nibble.
         }
-        return run * (block_scale * m.row_scale(0) * 16384.0f);
+        return {run, block_scale * m.row_scale(0) * 16384.0f};
     }
 };
 
 struct Mxfp8 {
-    static INLINE Run read(const Matrix& m, u32 row, u32 column) {
+    static INLINE Scaled read(const Matrix& m, u32 row, u32 column) {
         const u32 exponent = __ldg(m.block_scales + swizzled_index(row, column / 32, m.blocks_in_row));
-        return load_run<E4m3>(m.row(row), column) * __uint_as_float(exponent << 23);
+        return {load_run<E4m3>(m.row(row), column), __uint_as_float(exponent << 23)};
     }
 };
 
@@ -72,9 +73,9 @@ template <class T, int ROWS, int COLUMNS, class Scale>
 struct Tiled {
     static_assert(COLUMNS % RUN == 0, "a run must lie in one tile");
 
-    static INLINE Run read(const Matrix& m, u32 row, u32 column) {
+    static INLINE Scaled read(const Matrix& m, u32 row, u32 column) {
         const float scale = load_one<Scale>(m.block_scales, row / ROWS * m.blocks_in_row + column / COLUMNS);
-        return load_run<T>(m.row(row), column) * scale;
+        return {load_run<T>(m.row(row), column), scale};
     }
 };
 

@@ -1,0 +1,1 @@
+"""Text generation: a token's step with fixed shapes, replayed as a graph."""

@@ -1,0 +1,51 @@
+"""Recording and dropping a CUDA graph, under either of torch's allocators."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+
+@contextlib.contextmanager
+def capture(graph: torch.cuda.CUDAGraph, pool: Any = None) -> Iterator[None]:
+    collecting, sync_mode = gc.isenabled(), torch.cuda.get_sync_debug_mode()
+    torch.cuda.current_stream().synchronize()
+    torch.cuda.empty_cache()
+    gc.disable()  # a finalizer that frees device memory would ruin the capture
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # Code that waits for the GPU then fails in Python, and leaves a capture that can still be ended.
+            torch.cuda.set_sync_debug_mode("error")
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            yield
+        except BaseException:
+            graph.capture_end()
+            # Under cudaMallocAsync, freeing a tensor of a graph that never ran aborts the process.
+            graph.replay()
+            raise
+        graph.capture_end()
+    finally:
+        torch.cuda.set_sync_debug_mode(sync_mode)
+        if collecting:
+            gc.enable()
+
+
+def drop(graphs: Iterable[torch.cuda.CUDAGraph], device: torch.device) -> None:
+    """Waits for them to end, and frees their memory."""
+    torch.cuda.current_stream(device).synchronize()
+    with warnings.catch_warnings():
+        # cudaMallocAsync remarks on every tensor that outlived the capture.
+        warnings.simplefilter("ignore")
+        for graph in graphs:
+            graph.reset()
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]
