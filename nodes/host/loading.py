@@ -20,7 +20,7 @@ from ...quant.files.encoders import with_host_names
 from ...quant.files.kinds import has_diffusers_names
 from ...quant.files.saved_encoders import regrouped
 from ...runtime import LazyWeight
-from . import compute_type, encoders, folders, probe, refusals
+from . import compiling, compute_type, encoders, folders, probe, refusals
 from .completeness import Audit, is_paged_layer
 from .export import make_savable
 from .options import LoadOptions
@@ -49,6 +49,8 @@ def load_model(path: Path, options: LoadOptions, in_fp8: bool = False, **_: Any)
     """`in_fp8` says that the node's weight_dtype is set, which in stock outranks the command line."""
     file = quant.open_checkpoint(path)
     paging = _can_page(file.name, comfy.model_management.get_torch_device(), options)
+    if paging:
+        compiling.begin([file], options)
     signs = compute_type.signs(file, paging and (in_fp8 or options.quantize != "none"))
     patcher = _build(
         [file],
@@ -68,6 +70,8 @@ def load_clip(paths: Sequence[Path], clip_type: str, options: LoadOptions) -> An
             raise refusals.wrong_kind(file, "text encoder")
         encoders.check_architecture(file)
     paging = _can_page(files[0].name, comfy.model_management.text_encoder_device(), options)
+    if paging:
+        compiling.begin(files, options, are_encoders=True)
     clip = _build(
         files,
         "text encoder",
@@ -87,6 +91,8 @@ def load_clip(paths: Sequence[Path], clip_type: str, options: LoadOptions) -> An
 def load_checkpoint(path: Path, options: LoadOptions, **_: Any) -> tuple[Any, Any, Any]:
     file = quant.open_checkpoint(path)
     paging = _can_page(file.name, comfy.model_management.get_torch_device(), options)
+    if paging:
+        compiling.begin([file], options)
 
     def build() -> Any:
         signs = compute_type.signs(file, paging and options.quantize != "none")

@@ -85,13 +85,20 @@ def sources(head: int, dtype: torch.dtype, tiling: Tiling) -> tuple[Source, ...]
     )
 
 
+def tiling_for(head: int, dtype: torch.dtype, card: Card) -> Tiling:
+    """Raises `Unsupported` where there are no kernels."""
+    if card.generation < AMPERE or not card.is_cuda:
+        raise Unsupported("our int8 attention needs an RTX 30 or a later card")
+    if dtype not in (torch.bfloat16, torch.float16):
+        raise Unsupported(f"there is no int8 attention for {dtype}")
+    if head not in WGMMA:
+        raise Unsupported(f"there is no int8 attention for heads of {head}")
+    return WGMMA[head] if card.generation == card.target == HOPPER else MMA
+
+
 class AttentionKernels:
     def __init__(self, head: int, dtype: torch.dtype, card: Card) -> None:
-        if card.generation < AMPERE or not card.is_cuda:
-            raise Unsupported("our int8 attention needs an RTX 30 or a later card")
-        if dtype not in (torch.bfloat16, torch.float16):
-            raise Unsupported(f"there is no int8 attention for {dtype}")
-        self.tiling = WGMMA[head] if card.generation == card.target == HOPPER else MMA
+        self.tiling = tiling_for(head, dtype, card)
         self.name, self.card = self.tiling.name, card
         self.survey, self.range, self.values, self.attend = (
             kernel.launch for kernel in load_all(sources(head, dtype, self.tiling), card)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import struct
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,33 +40,39 @@ class Source:
 
 def build(source: Source, generation: int, target: int) -> bytes:
     """Machine code for the card `target`, using no instruction newer than `generation`."""
-    nvrtc, version = _nvrtc()
-    macros = (("ARCH", generation), *source.macros)
-    text = "".join(
-        f"#define {name} {value if isinstance(value, str) else int(value)}\n" for name, value in macros
-    )
-    text += f'#include "{source.name}.cu"\n'
-    # wgmma exists only in the "a" variant, which runs on Hopper and nothing later.
-    options = (f"--gpu-architecture=sm_{target}{'a' if target == HOPPER else ''}", *_OPTIONS)
-    key = hashlib.sha256(repr((version, options, text, _files_digest())).encode()).hexdigest()
-    entry = f"{source.name}-sm{target}-{key[:32]}.bin"
-    binary = cache.read(entry)
+    binary = cached(source, generation, target)
     if binary is None:
+        (nvrtc, version), text = _nvrtc(), _text(source, generation)
         if target not in nvrtc.nvrtcGetSupportedArchs()[1]:
             raise BuildError(
                 f"NVRTC {version} cannot compile for sm_{target}. Install a torch built for this card"
             )
-        binary = _compile(nvrtc, source.name, text, options)
-        cache.write(entry, binary)
+        binary = _compile(nvrtc, source.name, text, _options(target))
+        cache.write(entry_name(source.name, text, target), binary)
     return binary
 
 
-@functools.cache
-def build_ahead(sources: tuple[Source, ...], generation: int, target: int) -> None:
-    """Fills the disk cache side by side, since a first prompt waits for it. `build` reports any failure."""
-    with ThreadPoolExecutor(len(sources)) as pool:
-        for source in sources:
-            pool.submit(build, source, generation, target)
+def cached(source: Source, generation: int, target: int) -> bytes | None:
+    return cache.read(entry_name(source.name, _text(source, generation), target))
+
+
+def entry_name(name: str, text: str, target: int) -> str:
+    """For the cache. It changes with the sources, the card and NVRTC."""
+    key = hashlib.sha256(repr((_nvrtc()[1], _options(target), text, _files_digest())).encode()).hexdigest()
+    return f"{name}-sm{target}-{key[:32]}.bin"
+
+
+def _text(source: Source, generation: int) -> str:
+    macros = (("ARCH", generation), *source.macros)
+    lines = (f"#define {name} {value if isinstance(value, str) else int(value)}\n" for name, value in macros)
+    return f'{"".join(lines)}#include "{source.name}.cu"\n'
+
+
+def _options(target: int) -> tuple[str, ...]:
+    # Left to itself, it would start the driver to keep a second copy of each kernel in the driver's cache.
+    uncached = ("--no-cache",) if int(_nvrtc()[1].partition(".")[0]) >= 13 else ()
+    # wgmma exists only in the "a" variant, which runs on Hopper and nothing later.
+    return f"--gpu-architecture=sm_{target}{'a' if target == HOPPER else ''}", *_OPTIONS, *uncached
 
 
 def install_advice() -> str:

@@ -13,7 +13,7 @@ from .card import HOPPER, Card
 from .compiler import Source
 from .errors import Unsupported
 from .gemm import PROBLEM, Codes, Gemm, GemmOperands, Multiply
-from .launcher import BOX_BYTES, TENSOR_MAP_BYTES, load, load_all, tensor_map
+from .launcher import BOX_BYTES, TENSOR_MAP_BYTES, load, load_all, may_load, tensor_map
 from .nest import address_of
 from .rows import NO_RESIDUAL, RESIDUAL
 
@@ -106,9 +106,10 @@ class HopperGemm(Gemm):
             for kernel, tile in zip(kernels, tiles, strict=True)
         ]
         self._residual_launches: dict[Tile, Callable[..., None]] = {}
+        may_load(tuple(self.source(operands, tile, True) for tile in tiles), card)
 
     def _residual_launch(self, tile: Tile) -> Callable[..., None]:
-        """Built at its first use, since most layers never add a residual."""
+        """Loaded at its first use, since most layers never add a residual."""
         if tile not in self._residual_launches:
             self._residual_launches[tile] = load(self.source(self.operands, tile, True), self.card).launch
         return self._residual_launches[tile]

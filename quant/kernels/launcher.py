@@ -12,12 +12,14 @@ import functools
 import logging
 import struct
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
+from .builds import build, expect, start
 from .card import TURING, Card
-from .compiler import Source, build, build_ahead, install_advice
+from .compiler import Source, install_advice
 from .errors import BuildError, Unsupported
 
 logger = logging.getLogger("paged_quant")
@@ -59,19 +61,81 @@ class Kernel:
             _check(f"Launching {self._name}", status)
 
 
+class _Promised(Kernel):
+    """A kernel that is still being compiled. Once it is kept it is the kernel itself, and no slower."""
+
+    def __init__(self, source: Source, card: Card) -> None:
+        self._wanted, self._function, self._launch = (source, card), 0, self._launch_when_built
+
+    def keep(self) -> None:
+        vars(self).update(vars(_loaded(*self._wanted)))
+
+    def _launch_when_built(self, config: bytes, _function: int, *rest: Any) -> int:
+        self.keep()
+        return self._launch(config, self._function, *rest)
+
+
+class Promises:
+    """The kernels that plans were given before they were compiled."""
+
+    def __init__(self) -> None:
+        self.kernels: dict[tuple[Source, Card], _Promised] = {}
+
+    def keep(self) -> bool:
+        """Waits for them and loads them. If it says no, one has failed, and the plans must be made again."""
+        try:
+            for kernel in self.kernels.values():
+                kernel.keep()
+        except BuildError:
+            return False
+        return True
+
+
+_promises: ContextVar[Promises | None] = ContextVar("promises", default=None)
+
+
+@contextlib.contextmanager
+def promising() -> Iterator[Promises]:
+    """Inside, `load` on this thread waits for no compile. It has it started, and counts on its success."""
+    promises = Promises()
+    token = _promises.set(promises)
+    try:
+        yield promises
+    finally:
+        _promises.reset(token)
+
+
 def load(source: Source, card: Card) -> Kernel:
     """Raises `Unsupported`. Each outcome is remembered, and each distinct failure is logged once."""
     if card.target < TURING:
         raise Unsupported("our kernels need an NVIDIA card of sm_75 or later")
+    if (promises := _promises.get()) is not None:
+        if promises.kernels and (promised := promises.kernels.get((source, card))):
+            return promised
+        if not start(source, card):
+            return promises.kernels.setdefault((source, card), _Promised(source, card))
+    return _loaded(source, card)
+
+
+def load_all(sources: tuple[Source, ...], card: Card) -> list[Kernel]:
+    """Compiles them side by side."""
+    for source in sources if card.target >= TURING else ():
+        start(source, card)
+    return [load(source, card) for source in sources]
+
+
+def may_load(sources: tuple[Source, ...], card: Card) -> None:
+    """For the variants that a plan loads at their first use. They are compiled if anything else has to be."""
+    if (promises := _promises.get()) is not None and promises.kernels:
+        for source in sources:
+            expect(source, card)
+
+
+def _loaded(source: Source, card: Card) -> Kernel:
     loaded = _load(source, card)
     if isinstance(loaded, str):
         raise BuildError(loaded)
     return loaded
-
-
-def load_all(sources: tuple[Source, ...], card: Card) -> list[Kernel]:
-    build_ahead(sources, card.generation, card.target)
-    return [load(source, card) for source in sources]
 
 
 @functools.cache

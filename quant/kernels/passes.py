@@ -142,11 +142,11 @@ def prepare(
     card: Card,
 ) -> None:
     """Fills the contiguous `floats`, or `quantized` in `form`, or both."""
-    x, norm, scale, shift, entries, activation, times, lead, saturate, logits = prologue
+    x, norm, scale, shift, entries, _, times, lead, _, _ = prologue
     frame, own, columns = Frame(x), x.shape[2], prologue.columns
     codes, scales = quantized or (None, None)
     factors = form and form.factors
-    eps, weight, bias, centered, plus_one = norm or _NO_NORM
+    eps, weight, bias, _, _ = norm or _NO_NORM
     span = 0 if times is None else own // times.shape[2]
     params = _PREPARE.pack(
         *frame.rows(x, own),
@@ -165,30 +165,49 @@ def prepare(
         frame.tokens,
         eps,
     )
-    normalizing = 0 if norm is None else 1 + centered, weight is not None, plus_one, bias is not None
-    rest = scale is not None, shift is not None, activation, span, logits, saturate, residual is not None
-    bare = form and Form(form.codes, form.group)
-    kind = x.dtype, bare, columns, columns - own, *normalizing, *rest, floats is not None, factors is not None
+    kind = describe_prepare(prologue, residual is not None, floats is not None, form)
     launch, threads = kernel_of(PrepareKind, kind, card)
     launch(frame.items * frame.tokens, threads, 0, current_stream(frame.device_index), params)
+
+
+def describe_prepare(prologue: Prologue, residual: bool, floats: bool, form: Form | None) -> tuple[Any, ...]:
+    """The fields of a `PrepareKind`."""
+    x, norm, scale, shift, _, activation, times, lead, saturate, logits = prologue
+    own, lead_columns = x.shape[2], 0 if lead is None else lead.shape[2]
+    _, weight, bias, centered, plus_one = norm or _NO_NORM
+    span = 0 if times is None else own // times.shape[2]
+    normalizing = 0 if norm is None else 1 + centered, weight is not None, plus_one, bias is not None
+    rest = scale is not None, shift is not None, activation, span, logits, saturate, residual, floats
+    bare, has_factors = form and Form(form.codes, form.group), bool(form and form.factors)
+    return x.dtype, bare, own + lead_columns, lead_columns, *normalizing, *rest, has_factors
+
+
+def describe_rope(
+    dtype: torch.dtype, columns: int, head: int, norm: Norm | None, rope: Rope | None
+) -> tuple[Any, ...]:
+    """The fields of a `RopeKind`."""
+    kind: tuple[Any, ...] = dtype, columns, head, 0, False
+    if norm is not None:
+        if norm.weight is None or norm.centered or norm.bias is not None:
+            raise Unsupported("there is no fused kernel for this norm of q and k")
+        kind = dtype, columns, head, len(norm.weight), norm.plus_one
+    if rope is None:
+        return kind
+    heads, pairs = rope.table.shape[2:4]
+    if heads not in (1, columns // head):
+        raise Unsupported(f"the rope is for {heads} heads, not {columns // head}")
+    return *kind, rope.table.dtype, pairs, rope.split, heads > 1
 
 
 def describe_turn(
     frame: Frame, columns: int, head: int, norm: Norm | None, rope: Rope | None
 ) -> tuple[tuple[Any, ...], Located]:
-    """The fields of a `RopeKind`, and where the rope's table lies."""
-    kind: tuple[Any, ...] = frame.dtype, columns, head, 0, False
-    if norm is not None:
-        if norm.weight is None or norm.centered or norm.bias is not None:
-            raise Unsupported("there is no fused kernel for this norm of q and k")
-        kind = frame.dtype, columns, head, len(norm.weight), norm.plus_one
+    """The same, and where the rope's table lies."""
+    kind = describe_rope(frame.dtype, columns, head, norm, rope)
     if rope is None:
         return kind, NOWHERE
-    heads, pairs, dtype = *rope.table.shape[2:4], rope.table.dtype
-    if heads not in (1, columns // head):
-        raise Unsupported(f"the rope is for {heads} heads, not {columns // head}")
-    table = frame.locate(rope.table.flatten(2), dtype, frame.tokens, heads * pairs * 4, 16)
-    return (*kind, dtype, pairs, rope.split, heads > 1), table
+    table = rope.table.flatten(2)
+    return kind, frame.locate(table, table.dtype, frame.tokens, 4 * rope.table.shape[2:4].numel(), 16)
 
 
 def norm_and_rope(

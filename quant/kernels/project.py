@@ -14,7 +14,7 @@ from .compiler import Source
 from .errors import Unsupported
 from .gemm import ptx_type
 from .launcher import current_stream, load
-from .nest import MATRIX
+from .nest import MATRIX, STRIP, Reader
 from .readers import Inputs, dense, element_type
 from .recoders import Converter
 
@@ -40,6 +40,19 @@ def source(dtype: torch.dtype, codes: torch.dtype | None = None, tile_rows: int 
         TILE_ROWS=tile_rows,
         THREADS=_THREADS,
     )
+
+
+def sources_for_codes(dtype: torch.dtype, form: Form) -> list[Source]:
+    """All that `bind_projection_of_codes` loads, for a `down` of any size."""
+    sources = [source(dtype, form.codes, rows) for rows in (_TILE, TALL_TILE)]
+    if form.group or form.factors:
+        sources.append(Converter.source(_in_form(dtype, _TILE, STRIP, form), dtype))
+    return sources
+
+
+def _in_form(dtype: torch.dtype, rank: int, columns: int, form: Form) -> Reader:
+    reader = dense(dtype, rank, columns)
+    return (reader.wrapped("ColumnDivided") if form.factors else reader).rotated(form.group)
 
 
 def bind_projection(down: Tensor, card: Card) -> Callable[[Tensor], Tensor]:
@@ -81,10 +94,9 @@ def bind_projection_of_codes(down: Tensor, form: Form, card: Card) -> Callable[[
     short, tall = (load(source(dtype, form.codes, rows), card).launch for rows in (_TILE, TALL_TILE))
     rank_tiles, address = -(-rank // _TILE), down.data_ptr()
     most_short_rows = card.multiprocessors // rank_tiles * _TILE
-    reader, tensors = dense(dtype, rank, k), {"weight": down}
+    reader, tensors = _in_form(dtype, rank, k, form), {"weight": down}
     if form.factors:
-        reader, tensors["pre_quant_scale"] = reader.wrapped("ColumnDivided"), form.factors.values
-    reader = reader.rotated(form.group)
+        tensors["pre_quant_scale"] = form.factors.values
     rotate = Converter(reader, dtype, card) if form.group or form.factors else None
     stored = reader.matrix(tensors)
 

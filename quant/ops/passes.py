@@ -5,7 +5,9 @@ Where a kernel cannot serve, these raise `Unsupported`. On a GPU a twin would be
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -15,6 +17,26 @@ from ..kernels import passes as kernels
 from ..kernels.card import describe
 from . import pass_twins
 from .twins import quantize_rows
+
+#: A pass before or after a matmul, or the turns of the tensors that went to `norm_and_rope` together.
+Noted = kernels.PrepareKind | tuple[kernels.RopeKind, ...]
+_noted: ContextVar[list[Noted] | None] = ContextVar("noted", default=None)
+
+
+@contextlib.contextmanager
+def noting() -> Iterator[list[Noted]]:
+    """Collects the kernels that a card would take for the passes that this thread makes on the CPU."""
+    noted: list[Noted] = []
+    token = _noted.set(noted)
+    try:
+        yield noted
+    finally:
+        _noted.reset(token)
+
+
+def _note(prologue: Prologue, residual: bool, floats: bool, form: Form | None) -> None:
+    if (noted := _noted.get()) is not None:
+        noted.append(kernels.PrepareKind(*kernels.describe_prepare(prologue, residual, floats, form)))
 
 
 def prepare(prologue: Prologue, form: Form | None) -> Prepared:
@@ -30,6 +52,8 @@ def prepare_for(prologue: Prologue, forms: Collection[Form | None]) -> dict[Form
         prepared[None] = Prepared(x)
     wanted = [form for form in dict.fromkeys(forms) if form not in prepared]
     if not x.is_cuda:
+        for place, form in enumerate([*filter(None, wanted)] or wanted):
+            _note(prologue, False, None in wanted and not place, form)
         values = pass_twins.values_of(prologue) if wanted else x
         return prepared | {form: _twin(values, form, x.dtype) for form in wanted}
 
@@ -60,12 +84,19 @@ def add_residual(prologue: Prologue, residual: Residual, out: Tensor) -> None:
     if out.is_cuda:
         kernels.prepare(prologue, residual, out, None, None, describe(out.device))
     else:
+        _note(prologue, True, True, None)
         out.copy_(pass_twins.add_residual(pass_twins.values_of(prologue), residual))
 
 
 def norm_and_rope(tensors: Sequence[Tensor], norms: Sequence[Norm], head: int, rope: Rope | None) -> None:
     """Changes q, k or both in place. A norm spans as many columns as its weight has."""
     if not tensors[0].is_cuda:
+        if (noted := _noted.get()) is not None:
+            turns = (
+                kernels.describe_rope(x.dtype, x.shape[2], head, norm, rope)
+                for x, norm in zip(tensors, norms, strict=True)
+            )
+            noted.append(tuple(kernels.RopeKind(*turn) for turn in turns))
         for tensor, norm in zip(tensors, norms, strict=True):
             tensor.copy_(pass_twins.norm_and_rope(tensor, norm, head, rope))
         return

@@ -14,6 +14,7 @@ from paged_quant.benchmarks.packed_weights import FORMATS, random_weight
 from paged_quant.quant.fusion import Form
 from paged_quant.quant.kernels import (
     attention,
+    builds,
     cache,
     compiler,
     gemm,
@@ -24,6 +25,7 @@ from paged_quant.quant.kernels import (
     project,
     readers,
     recoders,
+    token_attention,
 )
 from paged_quant.quant.kernels.card import Card
 from paged_quant.quant.kernels.errors import BuildError
@@ -43,6 +45,7 @@ def forget():
     for function in (cache.cache_folder, compiler._find_nvrtc, compiler._files, compiler._files_digest):
         function.cache_clear()
     launcher._warn_once.cache_clear()
+    builds._builds.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +76,8 @@ def sources_for(target):
     yield recoders.ColumnSurvey.source(readers.stored_values(weight))
     yield recoders.RowComparer.source(readers.true_values(weight), dtype)
     yield recoders.ScaleFinder.source(inputs)
-    yield gemv.Gemv.source(weight, dtype)
+    yield gemv.Gemv.source(weight, dtype, (1, 2, 4)[index % 3])
+    yield token_attention.source(64, 3, dtype)
     yield gemm.CublasGemm.source(int8)
     form = (Form(torch.int8, 256), Form(E4M3), None)[index % 3]
     yield passes.PrepareKind(

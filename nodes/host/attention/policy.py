@@ -45,10 +45,17 @@ class Attention:
         self._memory: Tensor | None = None
         #: Grows whenever a step has waited or failed. A graph is then captured from no such step.
         self._unrepeatable_steps = 0
-        self.begin_run()
+        self._forget_run()
+
+    @property
+    def may_take_int8(self) -> bool:
+        return self._mode == "int8" or (self._mode == "auto" and self._quantizes)
 
     def begin_run(self) -> None:
         self._paged.begin_run()
+        self._forget_run()
+
+    def _forget_run(self) -> None:
         self._run, self._notes = verdicts.Run(), report.Notes()
         self._quantizes = _quantizes_inputs(self._paged)
 

@@ -42,7 +42,7 @@ class Family:
     #: Takes the block and the host's arguments, by the host's names. It changes none of them, and raises
     #: `Unsupported` where it cannot serve.
     forward: Callable[..., Any]
-    #: The arguments of a call for each path through `forward`.
+    #: The arguments of a call for each path through `forward`, the usual one first.
     samples: Callable[[Any, Samples], Iterator[dict[str, Any]]]
     #: The names of the parts that may run in pieces, such as a feed-forward.
     in_pieces: tuple[str, ...] = ()

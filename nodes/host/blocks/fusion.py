@@ -22,6 +22,7 @@ from ....runtime.settings import settings
 from ..layers import Paged
 from . import flux, h3, krea2, ltx, qwen_image, wan, z_image
 from .input_act import served_class
+from .rehearsal import compile_ahead
 from .seat import Seat
 from .tampering import host_class, is_replaced, subclass
 from .trial import TrialResult
@@ -54,6 +55,7 @@ class Fusion:
         self._swaps: list[tuple[nn.Module, type, type]] = []
         self._reasons: dict[str, str | None] = {}
         self._logged: set[str] = set()
+        blocks = []
         for path, module in model.named_modules() if settings().fuse else ():
             kind: Any = type(module)
             family = FAMILIES.get(f"{kind.__module__}.{kind.__name__}")
@@ -63,6 +65,9 @@ class Fusion:
                 seat = vars(module)["paged_quant_seat"] = Seat(module, family, paged, self._verdicts)
                 self._seats.append((path.removeprefix("diffusion_model."), module, seat))
                 paged.likely_loops += [_layers_of(module, part) for part in family.in_pieces]
+                blocks.append((module, family))
+        attention: Any = getattr(model, "paged_attention", None)
+        compile_ahead(blocks, paged, bool(attention and attention.may_take_int8))
 
     @contextlib.contextmanager
     def step(self, options: dict[str, Any], dtype: torch.dtype) -> Iterator[None]:

@@ -93,11 +93,11 @@ def try_block(family: Family, block: nn.Module, host_forward: Callable[..., Any]
     """`host_forward` takes the block as its first argument."""
     draw, theirs, ours = Samples(), set[Option](), set[Option]()
     try:
-        miniature = _miniature(block, draw)
+        miniature = miniature_of(block, draw, lambda layer: StandIn(*layer.weight.shape, draw))  # type: ignore[call-arg]
         calls = [call for call in family.samples(miniature, draw) if _takes(host_forward, call)]
         for call in calls:
-            expected = _run(host_forward, miniature, call, theirs)
-            if not agree(_run(family.forward, miniature, call, ours), expected):
+            expected = call_block(host_forward, miniature, call, theirs)
+            if not agree(call_block(family.forward, miniature, call, ours), expected):
                 return TrialResult("this ComfyUI's block computes something else")
     except (
         Exception
@@ -128,7 +128,9 @@ def agree(result: Any, expected: Any) -> bool:
     )
 
 
-def _run(forward: Callable[..., Any], block: nn.Module, call: dict[str, Any], asked: set[Option]) -> Any:
+def call_block(
+    forward: Callable[..., Any], block: nn.Module, call: dict[str, Any], asked: set[Option]
+) -> Any:
     def exact_attention(_chosen: Any, *args: Any, **kwargs: Any) -> Any:
         """The user's choice may run only on a GPU."""
         return comfy.ldm.modules.attention.attention_pytorch(*args, **kwargs)
@@ -145,13 +147,14 @@ def _run(forward: Callable[..., Any], block: nn.Module, call: dict[str, Any], as
     return forward(block, **arguments)
 
 
-def _miniature(module: Any, draw: Samples) -> Any:
+def miniature_of(module: Any, draw: Samples, stand_in: Callable[[Any], nn.Module]) -> Any:
     if isinstance(module, Paged):
-        return StandIn(*module.weight.shape, draw)  # type: ignore[call-arg]
+        return stand_in(module)
     twin = copy.copy(module)
     state = vars(twin)
     state["_modules"] = {
-        name: None if child is None else _miniature(child, draw) for name, child in module._modules.items()
+        name: None if child is None else miniature_of(child, draw, stand_in)
+        for name, child in module._modules.items()
     }
     state["_parameters"] = {
         name: None if own is None else 0.5 + 0.3 * draw.normal(*own.shape)
