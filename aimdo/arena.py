@@ -6,6 +6,7 @@ import itertools
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .backends import Backend, DeviceLike, get_backend
@@ -31,6 +32,8 @@ class Range(PageTable):
         self.recency = 0
         #: Every stream that may have work queued on these pages.
         self.streams: set[int] = set()
+        #: Called with the lowest address of the pages that are about to be unmapped.
+        self.before_unmap: Callable[[int], None] = lambda _: None
         self.evicted_pages = 0
         self.evictions: deque[Eviction] = deque(maxlen=16)
 
@@ -86,6 +89,7 @@ class Arena:
         """Frees unpinned pages, given from the top down. With a cause, it is an eviction."""
         if not pages:
             return 0
+        victim.before_unmap(victim.address + min(pages) * victim.page_size)
         self.backend.fence(victim.streams | {self.backend.copy_stream})
         freed = 0
         for page in pages:

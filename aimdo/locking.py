@@ -111,6 +111,17 @@ class Locker:
             self._unlock(self._undo.keys() - kept)
             self._charge()
 
+    def forget(self, extents: Iterable[Extent]) -> None:
+        """Keeps neither the RAM nor the files of these extents alive. It stops the chores."""
+        with self._guard:
+            gone = set(extents)
+            self._stop()
+            self._unlock(gone & self._undo.keys())
+            self._charge()
+            self._read_ahead -= gone
+            in_use = {extent.file for extent in self._in_files}
+            self._views = {file: views for file, views in self._views.items() if file in in_use}
+
     def start(self, chores: Chores) -> None:
         """Starts these chores in the place of those that are under way."""
         with self._guard:

@@ -96,6 +96,8 @@ class LockBudget:
         self.copied = 0
         #: The bytes of merged weights in RAM, of all models. They too are missing from the available RAM.
         self.merged = 0
+        #: RAM that merged weights are about to fill, and that the system still counts as available.
+        self.promised = 0
 
     def limit(self) -> int:
         """0 forbids pinned memory altogether."""
@@ -125,7 +127,7 @@ class LockBudget:
 
     def measure(self) -> Room:
         # Locked pages of a file still count as page cache, and so as available.
-        usable = system_ram()[0] + self.copied
+        usable = system_ram()[0] + self.copied - self.promised
         ram = usable - _LEFT_OF_CACHE if self._ram is None else min(self._ram, usable - _LEFT_OF_CACHE)
         return Room(max(0, ram), max(0, min(ram, usable - self.kept_free())), self.pins())
 
@@ -138,7 +140,7 @@ class LockBudget:
 
         It asks for only half of the margin, because the copies are planned right up to the whole of it.
         """
-        return system_ram()[0] - size >= self.kept_free() // 2
+        return system_ram()[0] - self.promised - size >= self.kept_free() // 2
 
     def charge(self, size: int) -> None:
         """A negative size refunds."""
@@ -152,6 +154,10 @@ class LockBudget:
     def note_merged(self, size: int) -> None:
         with self._guard:
             self.merged += size
+
+    def note_promised(self, size: int) -> None:
+        with self._guard:
+            self.promised += size
 
 
 DEFAULT_LOCK_BUDGET = LockBudget()

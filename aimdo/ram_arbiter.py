@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -93,11 +94,17 @@ class RamArbiter:
     def take_turn(self, tenant: RamTenant, prompt: Hashable = None) -> None:
         """The coming steps are this tenant's, and the others have finished theirs."""
         with self._guard:
+            # One that goes on within a prompt, as after merging its patches, is followed by the same others.
+            if prompt is None or prompt != self._prompt or not tenant.working:
+                self._turn_before = tenant.visit.turn
             for other in self._tenants:
                 other.working = other.stepping
-            self._turn_before = tenant.visit.turn
             if prompt is None or prompt != self._prompt:
                 self._prompt, self._prompt_began = prompt, next(self._clock)
+
+    def keeping_locks(self) -> AbstractContextManager[object]:
+        """Inside, no other thread unlocks RAM. One that does so later waits for the copies queued by then."""
+        return self._guard
 
     def begin_step(self, tenant: RamTenant) -> None:
         with self._guard:

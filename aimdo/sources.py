@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .backends import file_calls
 from .files import OpenFile, reads_of
@@ -36,10 +36,18 @@ class Extent:
         self.is_locked_in_file = False
         #: Whether the system's cache had the bytes when we last read them or looked.
         self.was_cached = False
+        #: Set while the bytes are still on their way from the device. It returns when they are here.
+        self.finish_writing: Callable[[], None] | None = None
+
+    def wait(self) -> None:
+        """Before the bytes are read in any other way than by `read`."""
+        if (finish := self.finish_writing) is not None:
+            finish()
 
     def read(self, target: int, start: int, size: int) -> None:
         """Copies part of the extent to RAM at `target`."""
         if self._reads is None:
+            self.wait()
             ctypes.memmove(target, self.address + start, size)
         else:
             self._reads.read(target, self.file_offset + start, size)
@@ -100,3 +108,12 @@ class Block:
             self.size += round_up(extent.size, ALIGNMENT)
         #: The compute time of one use, in any unit that all blocks share. Until it is known, the size.
         self.work = self.size
+
+    def wait(self) -> None:
+        """Returns when its bytes are no longer on their way from the device."""
+        for _, extent in self.parts:
+            extent.wait()
+
+    def has_sources_of(self, other: Block) -> bool:
+        mine, others = ([(part.address, part.size) for _, part in each.parts] for each in (self, other))
+        return mine == others

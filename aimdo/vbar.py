@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
+from collections.abc import Callable
 
 from .arena import Eviction, all_arenas, get_arena
 from .backends import DeviceLike
 from .errors import UnsupportedDevice
 from .policy.pages import round_up
+from .workers import run_off_workers
 
 PAGE_SIZE = 32 << 20
 ALIGNMENT = 512
@@ -39,7 +42,9 @@ class ModelVBAR:
         self.base_addr = self._range.address
         self.max_size = size
         self.offset = 0
-        self._close = weakref.finalize(self, self._arena.close, self._range)
+        self._close = weakref.finalize(
+            self, run_off_workers, functools.partial(self._arena.close, self._range)
+        )
         self._close.atexit = False  # by then the driver may be gone, and the process frees everything
 
     def close(self) -> None:
@@ -47,6 +52,10 @@ class ModelVBAR:
         if self._close.alive:
             self._arena.close(self._range)
             self._close.detach()
+
+    def on_unmap(self, notify: Callable[[int], None]) -> None:
+        """`notify` gets the lowest address of the pages that are about to go, and may still read them."""
+        self._range.before_unmap = notify
 
     def alloc(self, size: int) -> Allocation:
         if size < 0:

@@ -1,4 +1,4 @@
-"""The threads that read and lock in the background."""
+"""The threads that read, write and lock in the background."""
 
 from __future__ import annotations
 
@@ -7,6 +7,19 @@ import threading
 from collections.abc import Callable, Iterator
 
 READING, LOCKING, CLOSING = "paged-quant-read", "paged-quant-lock", "paged-quant-close"
+WRITING = "paged-quant-write"
+
+_helping = threading.local()
+
+
+@contextlib.contextmanager
+def as_a_worker() -> Iterator[None]:
+    """For a thread that does a piece of the workers' work itself."""
+    before, _helping.now = getattr(_helping, "now", False), True
+    try:
+        yield
+    finally:
+        _helping.now = before
 
 
 def run_off_workers(action: Callable[[], None]) -> None:
@@ -14,7 +27,7 @@ def run_off_workers(action: Callable[[], None]) -> None:
 
     The collector may close a pager on any thread, even inside a read that the closing must wait for.
     """
-    if threading.current_thread().name.startswith((READING, LOCKING)):
+    if getattr(_helping, "now", False) or threading.current_thread().name.startswith((READING, LOCKING)):
         threading.Thread(target=action, name=CLOSING, daemon=True).start()
     else:
         action()

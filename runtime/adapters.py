@@ -28,8 +28,22 @@ class _Branch:
     columns: slice = field(default_factory=lambda: slice(None))
 
 
+@dataclass(frozen=True, eq=False)
 class LowRankBranch(_Branch):
     """A LoRA: `left @ right`, its up and down projections. A convolution's are flattened to matrices."""
+
+    #: A DoRA's f32 factors for the product's rows and columns. They are multiplied in on the device.
+    row_gains: Tensor | None = None
+    column_gains: Tensor | None = None
+
+    def up(self, device: torch.device) -> Tensor:
+        """`left` with its gains, as an f32 matrix. `down` is the same for `right`."""
+        left = self.left.to(device).flatten(1).float()
+        return left if self.row_gains is None else left * self.row_gains.to(device).unsqueeze(1)
+
+    def down(self, device: torch.device) -> Tensor:
+        right = self.right.to(device).flatten(1).float()
+        return right if self.column_gains is None else right * self.column_gains.to(device)
 
 
 class KroneckerBranch(_Branch):
@@ -103,13 +117,14 @@ class LayerPatch:
         if self.column_scales is not None:
             weight.mul_(self.column_scales.to(weight))
         for branch in self.branches:
-            left, right = (
-                factor.to(weight).flatten(1).contiguous() for factor in (branch.left, branch.right)
-            )
             part = weight.view(len(weight), -1)[branch.rows, branch.columns]
             if isinstance(branch, LowRankBranch):
-                part.addmm_(left, right, alpha=branch.scale)
+                up, down = branch.up(weight.device).contiguous(), branch.down(weight.device).contiguous()
+                part.addmm_(up, down, alpha=branch.scale)
             else:
+                left, right = (
+                    each.to(weight).flatten(1).contiguous() for each in (branch.left, branch.right)
+                )
                 part.add_(torch.kron(left, right), alpha=branch.scale)
         return weight
 
@@ -177,8 +192,11 @@ class StagedPatch:
 
 
 def _same_but_for_strengths(first: LayerPatch, second: LayerPatch) -> bool:
-    def identity(patch: LayerPatch) -> list[tuple[int, int, slice, slice]]:
-        return [(id(lora.left), id(lora.right), lora.rows, lora.columns) for lora in patch.branches]
+    def identity(patch: LayerPatch) -> list[tuple[object, ...]]:
+        return [
+            (*map(id, (lora.left, lora.right, lora.row_gains, lora.column_gains)), lora.rows, lora.columns)
+            for lora in patch.loras
+        ]
 
     only_loras = all(patch.is_low_rank and patch.bias is None for patch in (first, second))
     return only_loras and first.weight is second.weight and identity(first) == identity(second)
@@ -197,17 +215,17 @@ def _gains(projection: Tensor) -> Tensor:
 
 def _write(low_rank: LowRank, ranks: slice, lora: LowRankBranch, only_strength: bool = False) -> None:
     down, up = low_rank
-    right = lora.right.to(down.device).flatten(1).float()
+    right = lora.down(down.device)
     if down.dtype is torch.float16:
         # Trainers share a LoRA's size between its halves in any way. So shared, no hidden value can overflow.
         gains = _gains(right)
         down[ranks, lora.columns] = right / gains.unsqueeze(1)
-        up[lora.rows, ranks] = lora.left.to(up.device).flatten(1).float() * (gains * lora.scale)
+        up[lora.rows, ranks] = lora.up(up.device) * (gains * lora.scale)
         return
     # The strength goes here: it is usually the smaller half, and all that a new strength has to copy.
     down[ranks, lora.columns] = right * lora.scale
     if not only_strength:
-        up[lora.rows, ranks] = lora.left.to(up.device).flatten(1)
+        up[lora.rows, ranks] = lora.up(up.device)
 
 
 def _stack(

@@ -9,21 +9,19 @@ import torch
 from torch import Tensor
 
 from .. import quant
+from ..aimdo.write_back import MOST_LOOSE_BYTES
 from ..quant.balance import Balance, survey
 from ..quant.ops.ratings import REWRITE_ERROR, USUAL_ALLOWANCE
-from . import merged_store
 from .adapters import LayerPatch, Merge
 from .layer import PagedLayer
+from .merged_store import Store
 
 _ROW_SCALED = ("int8_tensorwise", "float8_e4m3fn", "float8_e5m2")
 _MERGED_FORMAT = "int8_convrot"
 # Rounding to the nearest code must keep this much of a change.
 _LEAST_KEPT = 0.95
-
-
-def file_values(layer: PagedLayer) -> Tensor:
-    """The unpatched weight as a new f32 tensor on the model's device. It takes no step, and moves no page."""
-    return _values(layer, layer.file_weight_on_device())
+# The weight before and after, and the four f32 matrices that a LoHa makes.
+_MATRICES_OF_A_MERGE = 6
 
 
 def fold_scales(weight: quant.PackedWeight, patch: LayerPatch) -> LayerPatch:
@@ -49,16 +47,27 @@ def merged_bytes(layer: PagedLayer) -> int | None:
     return weight.nbytes if _keeps_format(weight) else math.prod(weight.shape)
 
 
-def merge_once(layer: PagedLayer, merge: Merge) -> quant.PackedWeight:
-    """The layer's weight with the patch in it, off the device."""
+def working_bytes(layer: PagedLayer) -> int:
+    """About the device memory that `merge_once` needs."""
+    return _MATRICES_OF_A_MERGE * math.prod(layer.weight.shape) * torch.float32.itemsize + MOST_LOOSE_BYTES
+
+
+def merge_once(layer: PagedLayer, merge: Merge, store: Store) -> quant.PackedWeight:
+    """The layer's weight with the patch in it, off the device. In a sweep, it stays in the pages too."""
+    placed = _merged(layer, merge)
+    placed = placed.with_tensors({name: tensor.contiguous() for name, tensor in placed.tensors.items()})
+    kept = store.keep(layer, placed)
+    layer.model.take_in(layer, placed, kept)
+    return kept
+
+
+def _merged(layer: PagedLayer, merge: Merge) -> quant.PackedWeight:
+    before = layer.file_values()
     if dtype := _float_type(layer):
-        return merged_store.keep(layer, quant.PackedWeight.plain(merge(file_values(layer)).to(dtype)))
-    before = file_values(layer)
-    after = merge(before.clone())
-    on_its_grid = layer.weight.layout.operands == "int8" or _keeps_format(layer.weight)
-    return merged_store.keep(
-        layer, _repacked(layer, before, after) if on_its_grid else _balanced(layer, after)
-    )
+        return quant.PackedWeight.plain(merge(before).to(dtype))
+    if layer.weight.layout.operands == "int8" or _keeps_format(layer.weight):
+        return _repacked(layer, before, merge(before.clone()))
+    return _balanced(layer, merge(before))
 
 
 def _repacked(layer: PagedLayer, before: Tensor, after: Tensor) -> quant.PackedWeight:
@@ -66,9 +75,10 @@ def _repacked(layer: PagedLayer, before: Tensor, after: Tensor) -> quant.PackedW
     factors = layer.weight.tensors.get("pre_quant_scale")
     packed = _pack(layer, after, factors, seed=None)
     # A change far below the step between two codes is rounded away, where the old and the new codes line up.
-    kept = _values(layer, packed).sub_(before).flatten()
+    kept = layer.values_of(packed).sub_(before).flatten()
     change = torch.sub(after, before, out=before).flatten()
     if kept.dot(change) < _LEAST_KEPT * change.dot(change):
+        del kept
         return _pack(layer, after, factors, seed=layer.index)
     return packed
 
@@ -85,11 +95,6 @@ def _balanced(layer: PagedLayer, values: Tensor) -> quant.PackedWeight:
         # With no factor above one, an input in fp16 cannot overflow.
         return _pack(layer, values, balance.sizes / balance.sizes.max(), seed=None)
     return quant.PackedWeight.plain(values.to(layer.model.dtype))
-
-
-def _values(layer: PagedLayer, placed: quant.PackedWeight) -> Tensor:
-    plan = quant.plan_decode(placed, torch.float32, layer.model.device, layer.model.kernels)
-    return plan.bind(placed.tensors)()
 
 
 def _float_type(layer: PagedLayer) -> torch.dtype | None:
@@ -109,15 +114,38 @@ def _pack(layer: PagedLayer, values: Tensor, factors: Tensor | None, seed: int |
     """`factors` are left to the input. With a seed it rounds at random, which errs more but loses nothing."""
     weight, model = layer.weight, layer.model
     if _keeps_format(weight):
-        return quant.requantize(weight, values, seed)
+        return _in_own_format(layer, values, seed)
     if factors is not None:
         factors = factors.where(factors != 0, 1).to(values)
         values = values / factors
-    if seed is None:
-        packed = quant.plan_quantize(_MERGED_FORMAT, model.device, model.kernels)(values)
-    else:
-        packed = quant.quantize(values, _MERGED_FORMAT, seed=seed)
+    quantize = quant.plan_quantize(_MERGED_FORMAT, model.device, model.kernels)
+    packed = quantize(values)
+    if seed is not None:
+        packed = quantize(_dither(layer, packed, seed).add_(values))
     if factors is not None:
         packed = packed.with_tensors({**packed.tensors, "pre_quant_scale": factors})
     asked = {key: value for key, value in weight.options.items() if key == "full_precision_matrix_mult"}
     return replace(packed, options={**packed.options, **asked})
+
+
+def _dither(layer: PagedLayer, nearest: quant.PackedWeight, seed: int) -> Tensor:
+    """Noise of up to half a step on each rotated value, after which the nearest code is a random rounding.
+
+    That takes a few kernels, where the quantizer's twin takes hundreds. The largest values of a row get none,
+    so its step stays the same.
+    """
+    codes, steps = nearest.tensors["weight"], nearest.tensors["weight_scale"]
+    noise = torch.empty_like(codes).random_(
+        -127, 128, generator=torch.Generator(codes.device).manual_seed(seed)
+    )
+    noise.masked_fill_(codes.abs() == 127, 0)
+    return layer.values_of(nearest.with_tensors({"weight": noise, "weight_scale": steps / 255}))
+
+
+def _in_own_format(layer: PagedLayer, values: Tensor, seed: int | None) -> quant.PackedWeight:
+    weight, model = layer.weight, layer.model
+    if seed is not None or weight.format != "nvfp4" or "pre_quant_scale" in weight.tensors:
+        return quant.requantize(weight, values, seed)
+    packed = quant.plan_quantize(weight.format, model.device, model.kernels)(values)  # the same, by a kernel
+    inputs = {name: own.to(values.device) for name, own in weight.tensors.items() if name == "input_scale"}
+    return replace(packed, tensors={**packed.tensors, **inputs}, options={**weight.options, **packed.options})

@@ -20,6 +20,7 @@ from torch import Tensor
 from .. import aimdo, quant
 from ..aimdo.ram import system_ram
 from .layer import PagedLayer
+from .layer_state import paged_tensors
 from .scratch import ScratchFile, room_for
 
 log = logging.getLogger("paged_quant")
@@ -64,7 +65,7 @@ def make_room(budget: aimdo.LockBudget, size: int, asker: Holder) -> None:
     """Drops idle models' merges until `size` bytes more fit in RAM, or with 0, until RAM is not short."""
     idle = [each for each in _holders if each is not asker and each.has_idle_ram]
     for holder in sorted(idle, key=_holders.__getitem__):
-        if _fits(budget, size) if size else budget.measure().lockable:
+        if size <= _room(budget) if size else budget.measure().lockable:
             return
         del _holders[holder]
         holder.drop_merges()
@@ -77,24 +78,43 @@ def drop_all(unused_since: float = math.inf) -> None:
         holder.drop_merges()
 
 
-def keep(layer: PagedLayer, weight: quant.PackedWeight) -> quant.PackedWeight:
-    """The same weight, taken off the device to where the layer's pager can read it."""
-    budget = layer.model.surroundings.lock_budget
-    if not _fits(budget, weight.nbytes):
-        try:
-            return _in_file(layer, weight)
-        except OSError as error:
-            problem = f"{budget.scratch_folder()} cannot take it ({error.strerror})"
-            log.debug("PagedQuant keeps the merged %s in RAM, since %s.", layer.name, problem)
-    kept = weight.with_tensors({name: _in_ram(tensor, budget) for name, tensor in weight.tensors.items()})
-    aimdo.arbiter_of_ram(budget).relieve()  # `_fits` counts on locked RAM giving way
-    return replace(kept, source=None)
+class Store:
+    """Places the weights of one merge. As a context, it counts their RAM as taken before it is filled."""
+
+    def __init__(self, budget: aimdo.LockBudget, size: int) -> None:
+        self._budget = budget
+        self._room = _room(budget)
+        self._promised = max(0, min(size, self._room))
+
+    def __enter__(self) -> Store:
+        self._budget.note_promised(self._promised)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._budget.note_promised(-self._promised)
+        aimdo.arbiter_of_ram(self._budget).relieve()  # `_room` counts on locked RAM giving way
+
+    def keep(self, layer: PagedLayer, placed: quant.PackedWeight) -> quant.PackedWeight:
+        """A place for the weight where the layer's pager can read it. In RAM, `take_in` has to fill it."""
+        if placed.nbytes > self._room:
+            try:
+                return _in_file(layer, placed)
+            except OSError as error:
+                problem = f"{self._budget.scratch_folder()} cannot take it ({error.strerror})"
+                log.debug("PagedQuant keeps the merged %s in RAM, since %s.", layer.name, problem)
+        tensors = {name: _in_ram(tensor, self._budget) for name, tensor in placed.tensors.items()}
+        for name in tensors.keys() - paged_tensors(placed).keys():
+            tensors[name].copy_(placed.tensors[name])
+        handed_over = min(placed.nbytes, self._promised)
+        self._budget.note_promised(-handed_over)
+        self._room, self._promised = self._room - placed.nbytes, self._promised - handed_over
+        return replace(placed, tensors=tensors, source=None)
 
 
-def _fits(budget: aimdo.LockBudget, size: int) -> bool:
+def _room(budget: aimdo.LockBudget) -> int:
     """The system cannot take merged weights back, so they leave half of the RAM to the nodes that follow."""
     usable = budget.measure().lockable + budget.merged
-    return budget.merged + size <= min(room_for_merged(), usable // 2)
+    return min(room_for_merged(), usable // 2) - budget.merged
 
 
 def _in_file(layer: PagedLayer, weight: quant.PackedWeight) -> quant.PackedWeight:
@@ -110,12 +130,9 @@ def _in_file(layer: PagedLayer, weight: quant.PackedWeight) -> quant.PackedWeigh
     return replace(weight, tensors=tensors, source=file)
 
 
-def _in_ram(tensor: Tensor, budget: aimdo.LockBudget) -> Tensor:
-    """Most of a plain download's time goes to the system handing out fresh pages, one by one.
-
-    NumPy asks for huge pages, and torch clears them on all cores.
-    """
-    space = np.empty(tensor.nbytes, dtype=np.uint8)
-    budget.note_merged(tensor.nbytes)
-    weakref.finalize(space, budget.note_merged, -tensor.nbytes).atexit = False
-    return torch.from_numpy(space).zero_().view(tensor.dtype).view(tensor.shape).copy_(tensor)
+def _in_ram(like: Tensor, budget: aimdo.LockBudget) -> Tensor:
+    """NumPy asks for huge pages, which are quicker both to fill and to lock."""
+    space = np.empty(like.nbytes, dtype=np.uint8)
+    budget.note_merged(like.nbytes)
+    weakref.finalize(space, budget.note_merged, -like.nbytes).atexit = False
+    return torch.from_numpy(space).view(like.dtype).view(like.shape)

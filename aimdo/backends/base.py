@@ -20,8 +20,10 @@ class Backend(ABC):
     locks_files: bool
     #: The driver holds queued work back until it has a batch of it, as Windows' does.
     batches = False
-    #: The side stream that carries every copy of weights.
+    #: The side stream that carries every copy of weights to the device.
     copy_stream: int
+    #: The one that carries merged weights back. Threads use it at any time, so no graph may capture it.
+    return_stream: int
 
     @abstractmethod
     def memory(self) -> tuple[int, int]:

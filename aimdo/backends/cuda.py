@@ -61,8 +61,9 @@ class CudaBackend(Backend):
             minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
             self.granularity = self._call("cuMemGetAllocationGranularity", self._properties, minimum)
         # A blocking stream would take turns with torch's default stream instead of overlapping it.
-        self.copy_stream = int(
-            self._call("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self.copy_stream, self.return_stream = (
+            int(self._call("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+            for _ in range(2)
         )
         self._bound = FreeMemoryBound(str(torch.cuda.get_device_properties(index).uuid)) if ask_nvml else None
 

@@ -21,6 +21,7 @@ class HostBackend(Backend):
     granularity = mmap.PAGESIZE
     locks_files = True
     copy_stream = 1
+    return_stream = 2
 
     def __init__(self) -> None:
         self._sizes: dict[int, int] = {}

@@ -49,6 +49,8 @@ class Binding:
         self._told_of_ram = False
         #: The prompt that the layers were last bound for.
         self._prompt: Hashable = None
+        #: The device memory that the host wants left free for the coming work. A merge's pages leave it too.
+        self.spared_bytes = 0
 
     @property
     def has_idle_ram(self) -> bool:
@@ -70,8 +72,7 @@ class Binding:
                 pair = self._bound[name][0]
                 self._modules[name].set_patch(self._patch(name, *pair))
                 self._bound[name] = pair, _Way.ON_EACH_CALL
-        self._paged.follow_sources()  # until then the pager holds them
-        self._paged.pager.retire()  # a new pager would count as a model that was just loaded to be used
+        self._paged.retire_sources()  # until then the pager holds them
 
     def unbind(self) -> None:
         for name in list(self._bound):
@@ -92,14 +93,20 @@ class Binding:
         for name in [name for name in self._bound if name not in wanted]:
             self._clear(name)
         self._forget_all_but(heads, ways)
-        self._compute({name: head for name, head in heads.items() if name in ways}, ways)
+        if missing := {name: heads[name] for name in ways if name not in self._computed}:
+            # Until their patches are set, the pages of layers that were merged earlier would count as stale.
+            self._set({name: wanted[name] for name in self._computed})
+            self._compute(missing, ways)
+        self._set(wanted)
+        if not self._paged.stepping:
+            self._paged.follow_sources()
+
+    def _set(self, wanted: dict[str, tuple[Merges, _Way]]) -> None:
         for name, (pair, way) in wanted.items():
             old, old_way = self._bound.get(name, (_NONE, way))
             if way != old_way or not all(map(_is_same, old, pair)):
                 self._modules[name].set_patch(self._patch(name, *pair))
                 self._bound[name] = pair, way
-        if not self._paged.stepping:
-            self._paged.follow_sources()
 
     def _clear(self, name: str) -> None:
         if self._bound.pop(name, None):
@@ -152,29 +159,43 @@ class Binding:
                 self._clear(name)
 
     def _compute(self, heads: dict[str, HostMerge], ways: dict[str, _Way]) -> None:
-        paged, missing = self._paged, [name for name in heads if name not in self._computed]
-        to_merge = [self._layer(name) for name in missing if ways[name] is _Way.MERGED_ONCE]
+        paged, budget = self._paged, self._paged.surroundings.lock_budget
+        names = {self._layer(name): name for name in heads}
+        size = sum(
+            merged.merged_bytes(layer) or 0 for layer in names if ways[names[layer]] is _Way.MERGED_ONCE
+        )
         if not paged.stepping:
-            if to_merge:
+            if size:
                 log.info("PagedQuant: merging patches into %s.", paged.name)
-                for name in missing:
-                    self._clear(name)
-                paged.follow_sources()
-                paged.unlock_ram()
-            size = sum(merged.merged_bytes(layer) or 0 for layer in to_merge)
-            merged_store.make_room(paged.surroundings.lock_budget, size, self)
-        for name in missing:
-            comfy.model_management.throw_exception_if_processing_interrupted()
-            patch = paged.with_room(functools.partial(self._head_patch, name, heads[name], ways[name]))
-            self._computed[name] = _Computed(heads[name], ways[name], patch)
+            for name in heads:
+                self._clear(name)
+            paged.follow_sources()
+            merged_store.make_room(budget, size, self)
 
-    def _head_patch(self, name: str, head: HostMerge, way: _Way) -> LayerPatch:
+        def visit(layer: PagedLayer) -> None:
+            comfy.model_management.throw_exception_if_processing_interrupted()
+            name = names[layer]
+            head, way = heads[name], ways[name]
+            if way is _Way.MERGED_ONCE:
+                patch = LayerPatch(weight=merged.merge_once(layer, head, store))
+            else:
+                patch = merged.fold_scales(layer.weight, dora.scaled_patch(head.patches, self._weight(name)))
+            self._computed[name] = _Computed(head, way, patch)
+
+        to_read = [
+            layer
+            for layer, name in names.items()
+            if ways[name] is _Way.MERGED_ONCE or self._weight(name).is_needed_for(heads[name])
+        ]
+        with merged_store.Store(budget, size) as store:
+            if to_read and not paged.stepping:
+                paged.sweep(to_read, visit, max(self.spared_bytes, *map(merged.working_bytes, to_read)))
+            for layer in [layer for layer, name in names.items() if name not in self._computed]:
+                paged.with_room(functools.partial(visit, layer))
+
+    def _weight(self, name: str) -> dora.Unpatched:
         layer = self._layer(name)
-        if way is _Way.MERGED_ONCE:
-            return LayerPatch(weight=merged.merge_once(layer, head))
-        new = dora.Unpatched(layer.weight.shape, functools.partial(merged.file_values, layer))
-        scaled = dora.scaled_patch(head.patches, self._unpatched.setdefault(name, new))
-        return merged.fold_scales(layer.weight, scaled)
+        return self._unpatched.setdefault(name, dora.Unpatched(layer.weight.shape, layer.file_values))
 
     def _patch(self, name: str, weight: HostMerge | None, bias: HostMerge | None) -> LayerPatch | None:
         if weight is None and bias is None:

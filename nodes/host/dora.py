@@ -35,6 +35,11 @@ class Unpatched:
         lengths: Tensor = self.values().norm(dim=1).cpu()
         return lengths
 
+    def is_needed_for(self, merge: HostMerge) -> bool:
+        """Whether `scaled_patch` is likely to ask for the values."""
+        is_usual = len(merge.patches) == 1 and not scales_columns(merge) and _measures_rows_first()
+        return not (is_usual and "row_lengths" in vars(self))
+
 
 def is_scalable(merge: HostMerge) -> bool:
     """Whether the patches are LoRAs and DoRAs alone, in shapes that `scaled_patch` takes."""
@@ -94,7 +99,7 @@ def _lengths(
         return weight.row_lengths[branch.rows]
     part = before.apply(weight.values())[branch.rows, branch.columns]
     if not first:
-        part.addmm_(branch.left.to(part), branch.right.to(part), alpha=branch.scale)
+        part.addmm_(branch.up(part.device), branch.down(part.device), alpha=branch.scale)
     lengths: Tensor = part.norm(dim=int(by_rows)).cpu()
     return lengths
 
@@ -108,8 +113,8 @@ def _with_dora(
 
     def scaled(own: Any, by: Tensor) -> Any:
         if by_rows:
-            return replace(own, left=own.left.flatten(1).to(by) * by.unsqueeze(1))
-        return replace(own, right=own.right.flatten(1).to(by) * by)
+            return replace(own, row_gains=by if own.row_gains is None else own.row_gains * by)
+        return replace(own, column_gains=by if own.column_gains is None else own.column_gains * by)
 
     earlier = (scaled(own, kept[own.rows if by_rows else own.columns]) for own in before.branches)
     result = replace(

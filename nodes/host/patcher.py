@@ -9,6 +9,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+import comfy.model_management
 import comfy.model_patcher
 import torch
 from torch import Tensor
@@ -145,6 +146,8 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
         # Our own activations are budgeted at each step, but a ControlNet runs before it.
         if extra_memory < 0 and has_company(paged.device):
             self._shed(-extra_memory)
+        unoffered = comfy.model_management.get_free_memory(device_to) - extra_memory
+        paging.binding.spared_bytes = max(0, int(unoffered) - paged.surroundings.headroom(device_to))
 
         host_is_patched = self._patches_the_host()
         host_is_loaded = self.model.current_weight_patches_uuid is not None

@@ -158,7 +158,7 @@ def _fitting(branch: AnyBranch | None, shape: Sequence[int]) -> AnyBranch | None
     return branch if product == target else None
 
 
-def _place(patch: HostPatch, name: str) -> dict[str, slice] | None:
+def _place(patch: HostPatch, name: str) -> dict[str, Any] | None:
     """The rows or columns that it adds to. None unless it is the host's adapter `name`, and only adds."""
     _, adapter, model_strength, offset, function, *_ = patch
     if not factors_of(adapter) or adapter.name != name or model_strength != 1.0 or function is not None:

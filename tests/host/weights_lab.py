@@ -319,7 +319,7 @@ def merges_in(prompts, shortage):
             stack.enter_context(no_free_ram())
         for number, prompt in enumerate(prompts):
             calls = []
-            with mock.patch.object(merged_store, "keep", counting(merged_store.keep, calls)):
+            with mock.patch.object(merged, "merge_once", counting(merged.merge_once, calls)):
                 if prompt == "free":
                     comfy.model_management.unload_all_models()
                 for action in () if prompt == "free" else prompt:

@@ -8,7 +8,6 @@ from safetensors.torch import save_file
 
 from paged_quant import aimdo, quant, runtime
 from paged_quant.runtime.lazy import decode_from_ram
-from paged_quant.runtime.merged import file_values
 
 
 @pytest.fixture
@@ -38,8 +37,8 @@ def test_a_file_that_is_shortened_during_a_merge_is_an_error(tmp_path, device):
     surroundings = runtime.Surroundings()
     surroundings.lock_budget = aimdo.LockBudget(0)
     model = runtime.PagedModel("model", [layer], device, torch.float32, surroundings=surroundings)
-    assert torch.allclose(file_values(layer), torch.ones((), device=device))
+    assert torch.allclose(layer.file_values(), torch.ones((), device=device))
     os.truncate(path, 0)
     with pytest.raises(quant.CheckpointError, match="changed on disk"):
-        file_values(layer)
+        layer.file_values()
     model.close()

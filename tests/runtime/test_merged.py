@@ -42,6 +42,11 @@ class Adding:
         return self
 
 
+def merge_once(layer, merge):
+    with merged_store.Store(layer.model.surroundings.lock_budget, merged.merged_bytes(layer)) as store:
+        return merged.merge_once(layer, merge, store)
+
+
 def both_ways(layer, x):
     """As a module calls it, and as a fused block does."""
     return torch.stack([layer.linear(x), fused.linear(layer, Prologue(x))])
@@ -85,7 +90,7 @@ def test_scales_and_a_branch_err_no_more_than_the_layer_alone(paged, device, err
 def test_a_merged_weight_is_paged_like_a_file(paged, tokens, format):
     module, model = paged(blocks=2, quantize=format)
     layer, plain = module.blocks[1][1].layer, module(tokens)
-    weight = merged.merge_once(layer, Adding(noise(1024, 512) / 50))
+    weight = merge_once(layer, Adding(noise(1024, 512) / 50))
     assert abs(weight.nbytes / merged.merged_bytes(layer) - 1) < 0.01
     before = model.stats()
 
@@ -112,12 +117,12 @@ def test_a_merged_weight_gives_the_same_bits_from_a_scratch_file(paged, tokens, 
     budget = model.surroundings.lock_budget
     gc.collect()
     before = budget.merged
-    layer.set_patch(LayerPatch(weight=merged.merge_once(layer, merge)))
+    layer.set_patch(LayerPatch(weight=merge_once(layer, merge)))
     from_ram = module(tokens)
     assert budget.merged - before == layer.weight_in_use.nbytes
 
     monkeypatch.setattr(merged_store, "_SHARE_OF_RAM", 0)
-    layer.set_patch(LayerPatch(weight=merged.merge_once(layer, merge)))
+    layer.set_patch(LayerPatch(weight=merge_once(layer, merge)))
     assert isinstance(layer.weight_in_use.source, ScratchFile)
     assert torch.equal(module(tokens), from_ram)
     assert budget.merged == before
@@ -130,7 +135,7 @@ def test_a_merged_weight_gives_the_same_bits_from_a_scratch_file(paged, tokens, 
 def test_a_weight_that_changes_in_mid_step_is_not_read_from_the_old_pages(paged, tokens):
     module, model = paged(blocks=1)
     layer, plain = module.blocks[0][1].layer, module(tokens)
-    patch = LayerPatch(weight=merged.merge_once(layer, Adding(noise(1024, 512) / 50)))
+    patch = LayerPatch(weight=merge_once(layer, Adding(noise(1024, 512) / 50)))
     patched = model.run(lambda: layer.set_patch(patch) or module(tokens))
     assert torch.equal(module(tokens), patched)
     assert torch.equal(model.run(lambda: layer.set_patch(None) or module(tokens)), plain)
@@ -143,7 +148,7 @@ def test_a_merge_keeps_a_change_of_any_size_and_errs_no_more_than_rounding_at_ra
     layer = module.blocks[0][1].layer
     before = layer.weight.dequantize(torch.float32)
     change = noise(1024, 512) * size * before.std()
-    after = merged.merge_once(layer, Adding(change)).dequantize(torch.float32)
+    after = merge_once(layer, Adding(change)).dequantize(torch.float32)
     stocks = quant.requantize(layer.weight, before + change, seed=7).dequantize(torch.float32)
     assert 0.9 < ((after - before) * change).sum() / change.square().sum() < 1.1
     assert (after - before - change).norm() < (0.8 if size == 0.5 else 1.1) * (

@@ -16,7 +16,8 @@ def lack_memory(*_, **__):
 def test_after_a_patch(paged, tokens, monkeypatch, failing, undone):
     module, model = paged(blocks=2, watermark_bytes=2 << 20)
     layer, plain = module.blocks[1][1].layer, module(tokens)
-    patch = LayerPatch(weight=quant.PackedWeight.plain(layer.weight.tensors["weight"] * 2))
+    # In f32 it does not fit the layer's place.
+    patch = LayerPatch(weight=quant.PackedWeight.plain(layer.weight.tensors["weight"].float() * 2))
     layer.set_patch(patch)
     patched, loaded = module(tokens), model.stats()["bytes_loaded"]
     layer.set_patch(None)

@@ -11,9 +11,9 @@ from paged_quant import quant, runtime
 from paged_quant.benchmarks.makers import quantizers
 from paged_quant.quant.fusion import Prologue, Residual
 from paged_quant.quant.ops import passes
-from paged_quant.runtime import LayerPatch, Limits, LowRankBranch, fused, merged
+from paged_quant.runtime import LayerPatch, Limits, LowRankBranch, fused
 from paged_quant.tests.kernels.support import BF16, F32, assert_same_bits, normal
-from paged_quant.tests.runtime.test_merged import Adding
+from paged_quant.tests.runtime.test_merged import Adding, merge_once
 
 N, K, PAGE = 512, 1024, 2 << 20
 CHANNELS = [7, 600]
@@ -237,7 +237,7 @@ def test_a_replayed_run_is_checked_all_the_same(build, device):
 def test_a_merge_into_fp8_keeps_the_promise(build, device, error, floats, gain, label):
     _, (layer,) = build(floats)
     change, x = floats * normal(N, K, dtype=F32, size=1e-3, seed=9), with_channels(gain, device)
-    weight = merged.merge_once(layer, Adding(change))
+    weight = merge_once(layer, Adding(change))
     layer.set_patch(LayerPatch(weight=weight))
     assert weight.label == label
     assert all(over_stock(y, layer, floats + change, x, error) < 1.25 for y in both_ways(layer, x))
