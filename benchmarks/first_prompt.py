@@ -60,6 +60,8 @@ class Prompt:
                 graph.clip(*names, type=self._text.type, paged=paged), "a lighthouse at dusk"
             )
         model = graph.model(self._models.path(self._architecture, self._format).name, paged=paged)
+        # The host runs a loader first that is two nodes from an output. In a usual workflow it is not.
+        model = graph.rerun(model)
         size = replace(SAMPLING[self._architecture], steps=STEPS)
         latent = graph.sample_timed(model, size, positive, multiprocessors=self._multiprocessors)
         graph.record(graph.decode(latent, self._models.path("vae_flux").name) if self._text else latent)
