@@ -15,7 +15,7 @@ from harness.launcher import PACK
 from harness.testbed import temporary_testbed
 from suite.pages import fill
 from suite.patch_cases import CASES, PatchRunner
-from suite.patch_report import Results, every_case, sections
+from suite.patch_report import Results, every_case, first_prompts, sections
 from suite.report import duration
 
 
@@ -71,9 +71,13 @@ def main() -> int:
     (args.out / "results.md").write_text(f"{text}\n")
     print(f"\n{text}")
     if args.publish:
-        if run["tiny"] or len(results) < len(CASES):
-            sys.exit("Published nothing. That takes all the cases, with full-size models.")
-        fill(PACK, "patches", sections(results))
+        has_steps = all(case.key in results for case in CASES if not case.is_first_prompt)
+        if run["tiny"] or not (has_steps or first_prompts(results)):
+            sys.exit("Published nothing. That takes full-size models, and first prompts or all other cases.")
+        if has_steps:
+            fill(PACK, "patches", sections(results))
+        if first_prompts(results):
+            fill(PACK, "merges", {"first": first_prompts(results)})
     return int(any("error" in measurement for sides in results.values() for measurement in sides.values()))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import statistics
 import time
 from collections.abc import Iterator, Sequence
@@ -13,17 +15,22 @@ from typing import Any, Literal, NamedTuple
 import torch
 from harness import SAMPLING, Graph, Link, PromptError, Sampling, Server, write_adapter
 from harness.card import Card
+from harness.client import Result
 from harness.testbed import Testbed
 
 from .runner import STOCK_POLL_SECONDS
 from .tasks import PROMPT_TIMEOUT
 from .workloads import ADA, LORA_RANK, SLICE_MULTIPROCESSORS
 
-Place = Literal["whole", "slice", "8GiB"]
+Place = Literal["whole", "slice", "8GiB", "first_8GiB", "first_4GiB"]
 Measurement = dict[str, Any]
 
 TEXT = "text"
 _STEPS = 4
+_GIB = {"8GiB": 8, "first_8GiB": 8, "first_4GiB": 4}
+# Between them, these kinds use each kernel that a side compiles or loads once in its life.
+_WARMING = ("lora", "loha", "merge")
+_WEAKER = 0.8
 _TOKENS, _TINY_TOKENS = 24, 3
 _SDXL = Sampling(1024, 1024, cfg=5.0, tokens=77, context_dim=2048, pooled_dim=1280)
 
@@ -50,6 +57,7 @@ SUBJECTS = {
     "short_bf16": Subject(
         "z_image_short", "z_image_tiny", "bf16", ("lora", "dora", "loha"), ("whole", "slice"), inputs=4
     ),
+    "short_fp8": Subject("z_image_short", "z_image_tiny", "fp8", (), ()),
     "z_image_int8": Subject("z_image", "z_image_tiny", "int8_convrot", _KINDS, ("8GiB",)),
     "z_image_whole": Subject("z_image", "z_image_tiny", "int8_convrot", ("none", "dora"), ("whole",)),
     "sdxl": Subject(
@@ -75,12 +83,23 @@ class PatchCase:
     def key(self) -> str:
         return f"{self.subject} {self.place} {self.kind}"
 
+    @property
+    def is_first_prompt(self) -> bool:
+        return self.place.startswith("first")
+
 
 CASES = [
     PatchCase(name, place, kind)
     for name, subject in SUBJECTS.items()
     for place in subject.places
     for kind in subject.kinds
+]
+CASES += [
+    *(PatchCase("z_image_int8", "first_8GiB", kind) for kind in (*_KINDS, "lora")),
+    PatchCase("z_image_int8", "first_4GiB", "lokr"),
+    PatchCase("short_int8", "first_8GiB", "diff"),
+    PatchCase("short_fp8", "first_8GiB", "loha"),
+    PatchCase("short_bf16", "first_8GiB", "loha"),
 ]
 _MERGED_IN = PatchCase("short_bf16", "whole", "lora")
 
@@ -100,6 +119,8 @@ class PatchRunner:
         for server in self.servers.values():
             server.start()
         self._write(cases)
+        if any(case.is_first_prompt for case in cases) and hasattr(os, "sync"):
+            os.sync()  # While the files are written back, the side that goes first would be slowed.
         for server in self.servers.values():
             server.wait_ready()
         self.servers["ours"].check_pack()
@@ -112,6 +133,8 @@ class PatchRunner:
             exact = self._references(group) if place == "whole" else {}
             for side, server in self.servers.items():
                 self._prepare(side, place)
+                if group[0].is_first_prompt:
+                    self._warm_up(side, group)
                 for case in group:
                     try:
                         yield case, side, self._measure(case, side, exact.get(case))
@@ -146,8 +169,8 @@ class PatchRunner:
 
     def _prepare(self, side: str, place: Place) -> None:
         if self._card:
-            self._card.resize(side, 8 if place == "8GiB" else None)
-            time.sleep(STOCK_POLL_SECONDS if side == "stock" and place == "8GiB" else 0)
+            self._card.resize(side, _GIB.get(place))
+            time.sleep(STOCK_POLL_SECONDS if side == "stock" and place in _GIB else 0)
         if side == "ours":
             graph, sliced = Graph(), place == "slice"
             graph.plan_for(SLICE_MULTIPROCESSORS * sliced, ADA * sliced)
@@ -177,6 +200,8 @@ class PatchRunner:
             clip = graph.clip(self._models.path(*self._file(case)).name, type="lumina2", paged=paged)
             graph.add("ProbeGenerate", clip=clip, tokens=_TINY_TOKENS if self._tiny else _TOKENS)
             return {"seconds": statistics.median(server.run(graph, PROMPT_TIMEOUT).ui("token_seconds"))}
+        if case.is_first_prompt:
+            return self._first_prompts(case, side)
         is_short = case.place == "whole" and not self._tiny
         size = replace(self._size(case), steps=SUBJECTS[case.subject].steps_on_whole if is_short else _STEPS)
         part = SLICE_MULTIPROCESSORS * (case.place == "slice")
@@ -185,21 +210,44 @@ class PatchRunner:
         timing = result.timing
         # Whatever disturbs a step only adds to it, so the fastest counts.
         measurement = {"seconds": min(timing["step_seconds"]), "samples": timing["step_seconds"]}
-        measurement["first_step_seconds"] = timing["first_step_at"] - result.queued_at
         if exact is not None:
             graph = Graph()
             latent = self._small_latents(server, graph, self._patched(graph, case, paged), case)
             measurement["deviation"] = float((latent - exact).norm() / exact.norm())
         return measurement
 
-    def _patched(self, graph: Graph, case: PatchCase, paged: bool, **options: str) -> Link:
+    def _warm_up(self, side: str, group: Sequence[PatchCase]) -> None:
+        for case in [case for case in group if case.kind in _WARMING] or group[:1]:
+            with contextlib.suppress(PromptError):  # The case itself reports it.
+                self._prompt(case, side, 1.0)
+
+    def _first_prompts(self, case: PatchCase, side: str) -> Measurement:
+        """One that loads the model and the patch, and then one with the patch at another strength."""
+        self.servers[side].free()
+        first = self._prompt(case, side, 1.0)
+        return {
+            "seconds": first.seconds,
+            "first_step_seconds": first.timing["first_step_at"] - first.queued_at,
+            "samples": first.timing["step_seconds"],
+            "changed_seconds": self._prompt(case, side, _WEAKER).seconds,
+        }
+
+    def _prompt(self, case: PatchCase, side: str, strength: float) -> Result:
+        graph = Graph()
+        model = self._patched(graph, case, side == "ours", strength)
+        graph.sample_timed(model, replace(self._size(case), steps=_STEPS))
+        return self.servers[side].run(graph, PROMPT_TIMEOUT)
+
+    def _patched(
+        self, graph: Graph, case: PatchCase, paged: bool, strength: float = 1.0, **options: str
+    ) -> Link:
         model = graph.model(self._models.path(*self._file(case)).name, paged=paged, **options)
         if case.kind != "merge":
-            return model if case.kind == "none" else graph.lora(model, self._adapter(case))
+            return model if case.kind == "none" else graph.lora(model, self._adapter(case), strength)
         # Stock cannot take the second model from a quantized file.
         other = graph.model(self._models.path(*self._file(_MERGED_IN)).name, paged=paged)
         other = graph.lora(other, self._adapter(_MERGED_IN))
-        return graph.add("ModelMergeSimple", model1=model, model2=other, ratio=0.3)
+        return graph.add("ModelMergeSimple", model1=model, model2=other, ratio=0.3 * strength)
 
     def _size(self, case: PatchCase) -> Sampling:
         size = _SDXL if case.subject == "sdxl" else SAMPLING["z_image_tiny" if self._tiny else "z_image"]

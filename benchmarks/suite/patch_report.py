@@ -16,6 +16,12 @@ _MODELS = {
     "Z-Image bf16": ("short_bf16", "short_bf16"),
     "SDXL": ("sdxl", "sdxl"),
 }
+_FIRST_SUBJECTS = {
+    "z_image_int8": "Z-Image int8",
+    "short_int8": "Ten blocks in int8",
+    "short_fp8": "Ten blocks in fp8",
+    "short_bf16": "Ten blocks in bf16",
+}
 _KINDS = {
     "none": "no patch",
     "lora": "LoRA",
@@ -32,30 +38,53 @@ _PLACES = {"slice": "slice", "whole": "whole card", "8GiB": "8 GiB"}
 
 
 def every_case(results: Results) -> str:
+    steps = {key: sides for key, sides in results.items() if not _is_first_prompt(key)}
+    return "\n\n".join(filter(None, (_steps(steps) if steps else "", first_prompts(results))))
+
+
+def first_prompts(results: Results) -> str:
+    """Empty if none was measured."""
+    rows = [
+        [
+            _title(key),
+            *_times(results, key),
+            _speedup(results, key),
+            *(_pair(results, key, figure) for figure in ("first_step_seconds", "changed_seconds")),
+        ]
+        for key in filter(_is_first_prompt, results)
+    ]
+    header = ["First prompt of four steps", "Stock", "Ours", "Speed-up", "Its first step ends: stock / ours"]
+    return table([*header, "Next, at another strength: stock / ours"], rows) if rows else ""
+
+
+def _is_first_prompt(key: str) -> bool:
+    return key.split()[1].startswith("first")
+
+
+def _title(key: str) -> str:
+    subject, place, kind = key.split()
+    return (
+        f"{_FIRST_SUBJECTS[subject]}, {place.removeprefix('first_').replace('GiB', ' GiB')}, {_KINDS[kind]}"
+    )
+
+
+def _times(results: Results, key: str) -> list[str]:
+    sides = _sides(results, key)
+    return [side.get("error", "").partition("\n")[0] or duration(side.get("seconds")) for side in sides]
+
+
+def _steps(results: Results) -> str:
     rows = [
         [
             key,
-            *(
-                side.get("error", "").partition("\n")[0] or duration(side.get("seconds"))
-                for side in _sides(results, key)
-            ),
+            *_times(results, key),
             _speedup(results, key),
             _cost(results, key),
-            _first_steps(results, key),
             _errors(results, key),
         ]
         for key in results
     ]
-    header = [
-        "Case",
-        "Stock",
-        "Ours",
-        "Speed-up",
-        "Patch's cost",
-        "First step: stock / ours",
-        "Error: stock / ours",
-    ]
-    return table(header, rows)
+    return table(["Case", "Stock", "Ours", "Speed-up", "Patch's cost", "Error: stock / ours"], rows)
 
 
 def sections(results: Results) -> dict[str, str]:
@@ -68,10 +97,10 @@ def _kinds(results: Results) -> str:
         for kind in _KINDS:
             keys = _keys(subjects, kind)
             speedups = [_speedup(results, key) for key in keys.values()]
-            more = _first_steps(results, keys["8GiB"]), _errors(results, keys["whole"])
-            rows += [[f"{model}, {_KINDS[kind]}", *speedups, *more]] if any(speedups) else []
+            errors = _errors(results, keys["whole"])
+            rows += [[f"{model}, {_KINDS[kind]}", *speedups, errors]] if any(speedups) else []
     header = ["Model and patch", "Speed-up: slice", "whole card", "8 GiB"]
-    return table([*header, "First step at 8 GiB: stock / ours", "Error: stock / ours"], rows)
+    return table([*header, "Error: stock / ours"], rows)
 
 
 def _costs(results: Results) -> str:
@@ -118,8 +147,8 @@ def _cost(results: Results, key: str) -> str:
     return f"{ours['seconds'] / plain['seconds'] - 1:.1%}" if "seconds" in plain and "seconds" in ours else ""
 
 
-def _first_steps(results: Results, key: str) -> str:
-    return " / ".join(map(duration, _both(results, key, "first_step_seconds")))
+def _pair(results: Results, key: str, figure: str) -> str:
+    return " / ".join(map(duration, _both(results, key, figure)))
 
 
 def _errors(results: Results, key: str) -> str:

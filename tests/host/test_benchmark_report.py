@@ -235,6 +235,19 @@ def test_a_patchs_cost_is_against_our_own_step_in_the_same_place():
     assert "| Ten of its blocks, DoRA by rows | 5.0% | 20.0% |  |" in patch_report.sections(results)["costs"]
 
 
+def test_first_prompts_have_a_table_of_their_own():
+    sides = {
+        "stock": {"seconds": 3.0, "first_step_seconds": 2.0, "changed_seconds": 2.5},
+        "ours": {"seconds": 1.5, "first_step_seconds": 1.25, "changed_seconds": 1.0},
+    }
+    results = {"z_image_int8 first_4GiB lokr": sides, "z_image_int8 8GiB lokr": sides}
+    steps, prompts = patch_report.every_case(results).split("\n\n")
+    assert "first" not in steps
+    assert prompts.splitlines()[2:] == [
+        "| Z-Image int8, 4 GiB, LoKr | 3.00 s | 1.50 s | 2.00x | 2.00 s / 1.25 s | 2.50 s / 1.00 s |"
+    ]
+
+
 def test_the_benchmarks_q4_0_has_the_bytes_of_the_gguf_packages():
     gguf = pytest.importorskip("gguf")
     weight = torch.randn(16, 96, generator=torch.Generator().manual_seed(0))
