@@ -18,8 +18,7 @@ from .readers import element_type
 _THREADS = 256
 _SPLITS = 16
 _HEAD_SIZES = (32, 64, 128, 256, 512)
-_LARGEST_GROUP = 16
-_PARAMS = struct.Struct(f"{'Q3q' * 5}5Q3if")
+_PARAMS = struct.Struct(f"{'Q3q' * 5}5Q4if4x")
 
 
 def source(head: int, group: int, dtype: torch.dtype) -> Source:
@@ -31,11 +30,14 @@ class TokenAttention:
 
     def __init__(self, heads: int, keys: Tensor, card: Card) -> None:
         items, key_heads, _, head = keys.shape
-        group = heads // key_heads
-        if head not in _HEAD_SIZES or group > _LARGEST_GROUP:
-            raise Unsupported(f"there is no kernel for {group} queries to a head of {head}")
+        if head not in _HEAD_SIZES:
+            raise Unsupported(f"there is no kernel for heads of {head}")
+        # Models with wide heads have one or two of keys, and would leave a few blocks with all the work.
+        shared, most = heads // key_heads, 8 if head <= 128 else 512 // head
+        group = max(size for size in range(1, most + 1) if shared % size == 0)
+        self._groups = heads // group, shared // group
         self._launch, self._index = load(source(head, group, keys.dtype), card).launch, card.device.index
-        self._finished = keys.new_zeros(items * key_heads, dtype=torch.int32)
+        self._finished = keys.new_zeros(items * heads // group, dtype=torch.int32)
         self._part_floats = items * heads * _SPLITS * (head + 2)
 
     def __call__(
@@ -59,7 +61,8 @@ class TokenAttention:
             *(field for x in (q, *cache, *fresh) for field in _heads(x)),
             *([] if new else [0] * 8),
             *map(address_of, (lengths, mask, parts, self._finished, out)),
-            *cache[0].shape[1:3],
+            *self._groups,
+            cache[0].shape[2],
             window,
             scale * math.log2(math.e),
         )

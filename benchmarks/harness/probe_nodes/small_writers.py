@@ -10,7 +10,6 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-import comfy.ops
 import comfy.sd
 import comfy.sd1_clip
 import comfy.utils
@@ -114,7 +113,7 @@ class ProbeDescribeWriter(Probe):
     OUTPUT_NODE = True
 
     def run(self, family: str, nonce: str) -> dict[str, Any]:
-        encoder = _encoder(family, "meta", torch.bfloat16, {"custom_operations": comfy.ops.manual_cast})
+        encoder = _encoder(family, "meta", torch.bfloat16, {"custom_operations": torch.nn})
         model = encoder if family == "music" else encoder.writer.transformer
         tables = {
             f"{name}.weight" for name, each in model.named_modules() if isinstance(each, torch.nn.Embedding)

@@ -27,7 +27,7 @@ class Tokens:
         """Raises `Unsupported` before it has changed anything."""
         self._model, self._forward, self._first = model, forward, first
         self._mixers, self._state = mixers_of(model), recurrent_state(model, first["past_key_values"])
-        self._graphs = graphs
+        self._graphs, self._norms = graphs, _ready_norms(model, first["embeds"])
         self._part = graphs.part(self._step, self._state)
         self._caches: Caches | None = None
         self._shapes: list[torch.Size] = []
@@ -88,6 +88,8 @@ class Tokens:
         with contextlib.ExitStack() as stack:
             if rows is not None:
                 stack.enter_context(shadowed(self._model._modules[_TABLE], forward=lambda _: rows))
+            for norm, weight in self._norms:
+                stack.enter_context(shadowed(norm, weight=weight, add=False))
             past = stack.enter_context(self._caches.serving())
             own = {
                 "embeds": embeds,
@@ -107,6 +109,16 @@ class Tokens:
             for mixer in self._mixers:
                 stack.enter_context(shadowed(mixer, forward=functools.partial(changed, mixer.forward)))
             yield
+
+
+def _ready_norms(model: Any, like: Tensor) -> list[tuple[Any, Tensor]]:
+    """The weights that the host's norms would otherwise cast, or add one to, for every token."""
+    norms = (each for each in model.modules() if isinstance(getattr(each, "add", None), bool))
+    return [
+        (norm, (norm.weight + 1.0 if norm.add else norm.weight).to(like))
+        for norm in norms
+        if norm.add or (norm.weight.dtype, norm.weight.device) != (like.dtype, like.device)
+    ]
 
 
 def _restore(state: list[Tensor], values: list[Tensor]) -> None:

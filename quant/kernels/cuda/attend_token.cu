@@ -1,8 +1,8 @@
 // One new token's attention over a cache, whose length is read on the device so that a graph can replay it.
 // The twin is in attention/token.py.
 //
-// A block takes the GROUP queries that share a head of keys, and every SPLITS-th tile of the keys. The last
-// block of a head to finish joins the splits in their order, so the bits depend on the tokens alone.
+// A block takes a GROUP of the queries that share a head of keys, and every SPLITS-th tile of those. The last
+// block of a group to finish joins the splits in their order, so the bits depend on the tokens alone.
 #include "elements.cuh"
 
 struct Heads {
@@ -19,10 +19,10 @@ struct Params {
     Heads new_key, new_value;  // null if the cache has them already
     const int* lengths;        // [items], with the new token
     const u8* mask;            // [items, capacity], or null
-    float* parts;              // [items, heads of keys, SPLITS, PART]
-    u32* finished;             // [items, heads of keys]: zero before and after
+    float* parts;              // [items, groups, SPLITS, PART]
+    u32* finished;             // [items, groups]: zero before and after
     void* out;                 // [items, heads, HEAD]
-    int key_heads, capacity, window;
+    int groups, groups_a_head, capacity, window;
     float to_logits;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
@@ -47,9 +47,16 @@ struct alignas(2 * IN::BYTES) Pair {
     }
 };
 
+INLINE float largest_of_warp(float value) {
+    UNROLL for (int mask = 1; mask < WARP; mask *= 2) {
+        value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, mask));
+    }
+    return value;
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) attend_token(const Params p) {
     const u32 split = blockIdx.x % SPLITS, unit = blockIdx.x / SPLITS, lane = threadIdx.x % WARP;
-    const u32 item = unit / p.key_heads, head = unit % p.key_heads;
+    const u32 item = unit / p.groups, group = unit % p.groups, head = group / p.groups_a_head;
     const int stop = min(p.lengths[item], p.capacity), first = max(stop - p.window, 0);
     const int splits = min(ceil_div(stop - first, TILE), SPLITS);
     if (split >= splits) return;
@@ -60,16 +67,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend_token(const Params 
     __shared__ float peaks[GROUP], totals[GROUP], fades[GROUP], shares[GROUP][SPLITS];
     __shared__ bool is_last;
     for (u32 i = threadIdx.x; i < GROUP * HEAD; i += THREADS) {
-        room[i] = load_one<IN>(p.q.at(item, head * GROUP + i / HEAD), i % HEAD) * p.to_logits;
+        room[i] = load_one<IN>(p.q.at(item, group * GROUP + i / HEAD), i % HEAD) * p.to_logits;
     }
     if (threadIdx.x < GROUP) peaks[threadIdx.x] = LOWEST, totals[threadIdx.x] = 0.0f;
 
     // The new token is read where it lies, since its copy in the cache may not have arrived.
     const auto row = [&](const Heads& cache, const Heads& fresh, int token) {
-        return fresh.start && token >= stop - 1 ? fresh.at(item, head) : cache.at(item, head, min(token, stop - 1));
+        const bool is_new = fresh.start && token >= stop - 1;
+        return is_new ? fresh.at(item, head) : cache.at(item, head, min(token, stop - 1));
     };
     const u32 team = threadIdx.x / (HEAD / 2), pair = threadIdx.x % (HEAD / 2);
-    if (split == 0 && team == 0 && p.new_key.start) {
+    if (split == 0 && team == 0 && group % p.groups_a_head == 0 && p.new_key.start) {
         const auto append = [&](const Heads& cache, const Heads& fresh) {
             reinterpret_cast<Pair*>(cache.at(item, head, stop - 1))[pair] =
                 reinterpret_cast<const Pair*>(fresh.at(item, head))[pair];
@@ -82,7 +90,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend_token(const Params 
     for (int start = first + split * TILE; start < stop; start += SPLITS * TILE) {
         Pair values[TEAM_KEYS];
         UNROLL for (int i = 0; i < TEAM_KEYS; ++i) {
-            values[i] = reinterpret_cast<const Pair*>(row(p.values, p.new_value, start + team * TEAM_KEYS + i))[pair];
+            const u8* value = row(p.values, p.new_value, start + team * TEAM_KEYS + i);
+            values[i] = reinterpret_cast<const Pair*>(value)[pair];
         }
         const int token = start + threadIdx.x / LANES_A_KEY;
         const bool counts = token < stop && (!p.mask || p.mask[i64{item} * p.capacity + token]);
@@ -111,10 +120,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend_token(const Params 
 
         for (u32 g = threadIdx.x / WARP; g < GROUP; g += THREADS / WARP) {
             const float low = weights[g][lane], high = weights[g][lane + WARP], before = peaks[g];
-            float peak = fmaxf(fmaxf(low, high), before);
-            UNROLL for (int mask = 1; mask < WARP; mask *= 2) {
-                peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, mask));
-            }
+            const float peak = largest_of_warp(fmaxf(fmaxf(low, high), before));
             weights[g][lane] = exp2f(low - peak), weights[g][lane + WARP] = exp2f(high - peak);
             float total = weights[g][lane] + weights[g][lane + WARP];
             UNROLL for (int mask = 1; mask < WARP; mask *= 2) total += __shfl_xor_sync(ALL_LANES, total, mask);
@@ -162,7 +168,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend_token(const Params 
     for (u32 g = threadIdx.x / WARP; g < GROUP; g += THREADS / WARP) {
         const float own = lane < splits ? __ldcg(parts + lane * PART + PEAKS + g) : LOWEST;
         float total = lane < splits ? __ldcg(parts + lane * PART + TOTALS + g) : 0.0f, peak = own;
-        UNROLL for (int mask = 1; mask < WARP; mask *= 2) peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, mask));
+        peak = largest_of_warp(peak);
         total *= exp2f(own - peak);
         UNROLL for (int mask = 1; mask < WARP; mask *= 2) total += __shfl_xor_sync(ALL_LANES, total, mask);
         if (lane < SPLITS) shares[g][lane] = exp2f(own - peak) / total;
@@ -172,7 +178,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend_token(const Params 
         Run result = {};
         UNROLL for (int each = 0; each < SPLITS; ++each) {
             // A split that does not exist has no share, and reads the last one again.
-            const float2 part = __ldcg(reinterpret_cast<const float2*>(parts + min(each, splits - 1) * PART + i));
+            const float* own = parts + min(each, splits - 1) * PART;
+            const float2 part = __ldcg(reinterpret_cast<const float2*>(own + i));
             const float share = each < splits ? shares[i / HEAD][each] : 0.0f;
             result[0] = fmaf(part.x, share, result[0]), result[1] = fmaf(part.y, share, result[1]);
         }

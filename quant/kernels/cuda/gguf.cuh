@@ -103,7 +103,8 @@ struct Q4_1 : GgufBlock<32, 20> {
 struct Q5_0 : GgufBlock<32, 22> {
     static INLINE Scaled decode(const u8* block, u32 part, u32 at) {
         const Words<2> fifth = bits_to_bytes(__ldg(block + 2 + at / 8));
-        return {bytes_to_run(with_high_bits(split_nibbles<6>(block, part, at), fifth, 4), 16), half_at(block, 0)};
+        const Run codes = bytes_to_run(with_high_bits(split_nibbles<6>(block, part, at), fifth, 4), 16);
+        return {codes, half_at(block, 0)};
     }
 };
 
@@ -154,7 +155,8 @@ struct KQuant : GgufBlock<256, BITS == 4 ? 144 : 176> {
         if constexpr (BITS == 5) {
             codes = with_high_bits(codes, Block::template split_bits<16>(block, part, at), 4);
         }
-        return {{bytes_to_run(codes, 0), half_to_float(head.x) * scale}, -(half_to_float(head.x >> 16) * minimum)};
+        const Scaled scaled = {bytes_to_run(codes, 0), half_to_float(head.x) * scale};
+        return {scaled, -(half_to_float(head.x >> 16) * minimum)};
     }
 };
 using Q4_K = KQuant<4>;
