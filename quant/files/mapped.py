@@ -7,6 +7,7 @@ writes. So the mapping gives each tensor an address, and whoever needs the value
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
 import mmap
 import os
@@ -212,8 +213,11 @@ class FileView(Tensor):
         if min(rows) < 0 or max(rows) >= len(self):
             raise IndexError("index out of range in self")
         values = np.empty((len(rows), size), dtype=np.uint8)
-        for row, target in zip(rows, values, strict=True):
-            self.file._fill(target.data, offset + row * size)
+        # Neighbours take one read.
+        for _, run in itertools.groupby(range(len(rows)), lambda place: rows[place] - place):
+            places = list(run)
+            target = values[places[0] : places[-1] + 1].reshape(-1)
+            self.file._fill(target.data, offset + rows[places[0]] * size)
         self.file.check_unchanged()
         return torch.from_numpy(values).view(self.dtype).view(len(rows), *self.shape[1:])
 
