@@ -263,7 +263,7 @@ class Pager:
                 self._put(index, formers[index] if formers[index].has_sources_of(block) else block)
 
     def adopt(self, index: int, block: Block, addresses: Sequence[int], owner: object) -> None:
-        """After `expect_once`: pages a block that fits, whose parts the current stream has made on the device.
+        """After `expect_once`: pages a block that fits, whose parts the current stream has just made.
 
         If the place is resident they go straight to it, and from there to RAM while steps compute.
         """

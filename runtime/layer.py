@@ -141,7 +141,8 @@ class PagedLayer(LayerState):
         stored = (patch and patch.weight) or self.weight
         work_dtype = dtype if patch is None else torch.float32
         is_paged = self.index >= 0 and stored is self.weight_in_use and not self.is_displaced
-        is_here = device.type == self.model.device.type and aimdo.resolve_device(device) == self.model.device
+        own = self.model.device
+        is_here = torch.device(device).type == own.type and aimdo.resolve_device(device) == own
         if is_here and patch is None and merging.get() is not None:
             return self.file_values().to(dtype)
         if is_paged and self.model.active and is_here:

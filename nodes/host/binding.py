@@ -161,9 +161,8 @@ class Binding:
     def _compute(self, heads: dict[str, HostMerge], ways: dict[str, _Way]) -> None:
         paged, budget = self._paged, self._paged.surroundings.lock_budget
         names = {self._layer(name): name for name in heads}
-        size = sum(
-            merged.merged_bytes(layer) or 0 for layer in names if ways[names[layer]] is _Way.MERGED_ONCE
-        )
+        to_merge = [layer for layer, name in names.items() if ways[name] is _Way.MERGED_ONCE]
+        size = sum(merged.merged_bytes(layer) or 0 for layer in to_merge)
         if not paged.stepping:
             if size:
                 log.info("PagedQuant: merging patches into %s.", paged.name)
@@ -189,7 +188,7 @@ class Binding:
         ]
         with merged_store.Store(budget, size) as store:
             if to_read and not paged.stepping:
-                paged.sweep(to_read, visit, max(self.spared_bytes, *map(merged.working_bytes, to_read)))
+                paged.sweep(to_read, visit, max([self.spared_bytes, *map(merged.working_bytes, to_merge)]))
             for layer in [layer for layer, name in names.items() if name not in self._computed]:
                 paged.with_room(functools.partial(visit, layer))
 

@@ -77,6 +77,17 @@ def test_a_first_turn_leaves_the_ram_to_the_models_of_its_own_prompt(
             assert in_ram(encoder) == kept
 
 
+def test_a_turn_that_goes_on_after_a_merge_expects_the_same_models(build, page, locking, unseen_cache):
+    budget = aimdo.LockBudget(2 * page, ram=(BLOCKS + 2) * page)
+    with build(budget, "encoder") as encoder:
+        work(encoder, BLOCKS, prompt=1)
+        encoder.pager.vbar.set_watermark(0)
+        with build(budget, "model") as model:
+            for _ in range(2):
+                work(model, BLOCKS - 2, encoder, steps=1, prompt=1)
+            assert in_ram(encoder) == BLOCKS
+
+
 @pytest.mark.parametrize("read_ahead", [0, 2, BLOCKS])
 def test_models_that_take_turns_wait_only_for_what_the_ram_cannot_hold(
     build, page, locking, unseen_cache, monkeypatch, read_ahead

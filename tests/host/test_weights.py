@@ -121,6 +121,9 @@ class TestMergedWeights:
         ((ram, files, _),) = lab("merges_in", [[0]], ["free", "disk"])
         assert (round(ram, 1), files) == (1, 0)
 
+    def test_an_interrupted_merge_frees_the_card_and_goes_on_where_it_stopped(self, lab):
+        assert lab("after_an_interrupted_merge", 7) == [[7, 0], True, 0]
+
     def test_a_loaded_model_keeps_its_patches_when_its_merge_is_dropped(self, lab):
         after, unpatched, ram = lab("weights_after_a_drop")
         assert after < unpatched / 5 and ram == 0

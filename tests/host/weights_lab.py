@@ -336,6 +336,23 @@ def counting(function, calls):
     return lambda *args: calls.append(None) or function(*args)
 
 
+def after_an_interrupted_merge(done):
+    """Whether the next prompt has the right bits, and how many layers were merged twice."""
+    (whole,), (model,) = (merged_models(1)[0] for _ in range(2))
+    right, calls, real = sample(whole), [], merged.merge_once
+
+    def merge_once(*args):
+        calls.append(None)
+        comfy.model_management.interrupt_current_processing(len(calls) == done)
+        return real(*args)
+
+    with mock.patch.object(merged, "merge_once", merge_once), CurrentNodeContext("prompt", "1"):
+        with contextlib.suppress(comfy.model_management.InterruptProcessingException):
+            sample(model)
+        at_the_interrupt = len(calls), model.paged.held_bytes
+        return at_the_interrupt, torch.equal(sample(model), right), len(calls) - len(model.patches)
+
+
 def weights_after_a_drop():
     """How far a loaded model's patched weight is from what it was, once its merge is gone."""
     (model,), _ = merged_models(1)
