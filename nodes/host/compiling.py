@@ -21,6 +21,7 @@ from ... import quant
 from ...quant.kernels import builds
 from ...quant.kernels.card import describe
 from ...quant.kernels.launcher import promising
+from ...quant.ops import foresight
 from ...runtime import LazyWeight
 from ...workflows import PAGED_LOADERS, STOCK_LOADERS, stand_in_for
 from . import compute_type, folders, runs
@@ -76,7 +77,11 @@ def _compile_for(file: quant.Checkpoint, options: LoadOptions, is_encoder: bool)
     if matrices:
         device = comfy.model_management.get_torch_device()
         are_floats = all(weight.is_float for weight in matrices.values())
-        _plan(matrices.values(), _dtype_of(file, device), device, options.matmul, options.kernels, are_floats)
+        dtype, card = _dtype_of(file, device), describe(device)
+        _plan(matrices.values(), dtype, device, options.matmul, options.kernels, are_floats)
+        if not are_floats and options.matmul != "exact" and options.kernels in ("auto", "native"):
+            for source in foresight.sources_of_usual_attention(dtype, card):
+                builds.expect(source, card)
 
 
 def _plan(

@@ -18,6 +18,7 @@ from .passes import Noted
 
 #: The kinds of rope of q and of k, or of one that is turned alone.
 Turn = tuple[RopeKind, ...]
+_USUAL_HEAD = 128
 
 
 def sources_of(noted: Iterable[Noted], card: Card, int8_attention: bool) -> list[Source]:
@@ -47,6 +48,14 @@ def sources_of_loras(forms: Iterable[Form], dtype: torch.dtype, card: Card) -> l
         return []
     of_codes = (source for form in forms for source in project.sources_for_codes(dtype, form))
     return list(dict.fromkeys((*of_codes, project.source(dtype))))
+
+
+def sources_of_usual_attention(dtype: torch.dtype, card: Card) -> list[Source]:
+    """A guess from before a model is built. Most have heads of this size, and the kernel is a slow one."""
+    try:
+        return list(attention.sources(_USUAL_HEAD, dtype, attention.tiling_for(_USUAL_HEAD, dtype, card)))
+    except Unsupported:
+        return []
 
 
 def _own(kinds: Iterable[PrepareKind | RopeKind]) -> Iterator[Source]:
