@@ -13,7 +13,7 @@ from .locking import Locker
 from .meter import Meter
 from .policy import placement
 from .policy.loops import Loop, find_loops, number_loops
-from .policy.order import first_rounds, without_repeats
+from .policy.order import ExecutionOrder, first_rounds, without_repeats
 from .policy.pages import round_up
 from .policy.tiers import Need, Tier
 from .prefetch import Prefetcher
@@ -83,6 +83,10 @@ class Pager:
         self.offsets = placement.place(self._sizes, self._prefetcher.order.blocks, self._sizes)
         #: The blocks that steps have used, or until the first step, are guessed to use. They size the ring.
         self._called: set[int] = set()
+        #: The order of a prelude, and all the blocks that preludes have used. Those count as called.
+        self._prelude = ExecutionOrder(self._prefetcher.order.blocks)
+        self._of_preludes: set[int] = set()
+        self._in_prelude = False
         self._needs_changed = False
         self.full_ring_bytes = 0
         self._note_called(self._prefetcher.order.blocks)
@@ -172,6 +176,16 @@ class Pager:
         if prefetch:
             self._prefetcher.start_step()
 
+    def expect_prelude(self) -> None:
+        """After `begin`: the step is a prelude, which runs a few blocks once ahead of the usual steps.
+
+        Preludes have an order of their own, which is all that `end` then learns.
+        """
+        self._in_prelude = True
+        self._follow_prelude()
+        if self._prelude.learned and self._prefetcher.on_detour:
+            self._prefetcher.start_step()
+
     def resize(self, resident_bytes: int, cause: str) -> None:
         """Changes the kept pages in mid-step, while no block is acquired."""
         try:
@@ -184,6 +198,8 @@ class Pager:
                 self._rehome(signature)
             self._arbiter.settle(self._tenant, moved or self._needs_changed)
             self._needs_changed = False
+            if self._in_prelude:
+                self._follow_prelude()
         except BaseException:
             self._signature = None
             self._prefetcher.forget()
@@ -298,10 +314,14 @@ class Pager:
             self._prefetcher.advance()
 
     def end(self, learn: bool = True) -> None:
+        was_prelude, self._in_prelude = self._in_prelude, False
         try:
             self._prefetcher.end_detour()
             self._prefetcher.held.clear()
-            if learn:
+            if learn and was_prelude:
+                self._prelude.learn(self._trace)
+                self._of_preludes.update(self._trace)
+            elif learn:
                 self._learn()
             self.meter.end_step()
         finally:
@@ -439,7 +459,10 @@ class Pager:
         self._needs_changed = True
 
     def _start_writing(self, block: Block, addresses: Sequence[int], owner: object, in_pages: bool) -> None:
-        self._prefetcher.follow(self.backend.return_stream, self.backend.current_stream())
+        backend = self.backend
+        self._prefetcher.follow(backend.return_stream, backend.current_stream())
+        if backend.batches:  # The threads are about to wait for kernels that the driver may be holding back.
+            backend.flush(backend.current_stream())
         for (_, extent), address in zip(block.parts, addresses, strict=True):
             if extent.file is None:
                 self._write_back.start(extent, address, owner, in_pages)
@@ -460,14 +483,14 @@ class Pager:
         if not self._cleanup.alive:
             return []
         positions = {block: position for position, block in enumerate(self._prefetcher.order.blocks)}
-        loaded = self.vbar.loaded_size()
+        loaded, once = self.vbar.loaded_size(), self._of_preludes_alone()
         holdings: list[Holding] = []
         for index, block in sorted(enumerate(self.blocks), key=lambda pair: self.offsets[pair[0]]):
             end = self.offsets[index] + block.size
             if index not in self._called:
                 need = Need.UNUSED
             elif end > self._kept_bytes:
-                need = Need.STREAMED
+                need = Need.TO_FILL if index in once else Need.STREAMED
             else:
                 need = Need.RESIDENT if self._ready[index] and end <= loaded else Need.TO_FILL
             extents = [extent for _, extent in block.parts if not extent.finish_writing]
@@ -478,6 +501,16 @@ class Pager:
             if block.streamable:
                 holdings += (Holding(extent, need, positions.get(index, 0)) for extent in extents)
         return holdings
+
+    def _of_preludes_alone(self) -> set[int]:
+        """They are copied once for many steps, so they must not take RAM from those that each step copies."""
+        return self._of_preludes.difference(self._prefetcher.order.blocks)
+
+    def _follow_prelude(self) -> None:
+        """Before the first, it is not known where among the declared blocks one begins, or jumps back to."""
+        blocks = list(filter(self.is_called, self._prelude.blocks))
+        if not all(map(self.is_resident, blocks)):
+            self._prefetcher.detour(blocks, once=self._prelude.learned)
 
     def _note_called(self, blocks: Iterable[int]) -> None:
         called = {block for block in blocks if self.blocks[block].streamable}
@@ -497,7 +530,8 @@ class Pager:
         trace = self._trace if self._lesson is None else self._lesson
         used = set(trace)
         if trace and not self._prefetcher.order.learned:
-            self._note_called(used)
+            self._note_called(used | self._of_preludes)
+            self._needs_changed |= bool(self._of_preludes)
         elif not used <= self._called:
             self._note_called(used | self._called)
         if len(used) < len(trace) or self._seen_loops:
@@ -570,7 +604,7 @@ class Pager:
             for offsets in (self.offsets, better)
         )
         tiers = self.block_tiers()
-        from_disk = any(tiers[block] is Tier.DISK for block in self._called)
+        from_disk = any(tiers[block] is Tier.DISK for block in self._called - self._of_preludes_alone())
         if placement.is_worth_moving(now, then, self.ring_bytes, resident_bytes if from_disk else 0):
             self.offsets, self._signature = better, None
             self.layout_version += 1

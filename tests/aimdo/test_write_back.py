@@ -24,14 +24,14 @@ def writers(request, monkeypatch, page):
     return request.param
 
 
-def invert(model, resident_pages, between=lambda index: None):
+def invert(model, resident_pages, between=lambda index: None, count=BLOCKS):
     """Sweeps the model, and gives each block the inverse of its bytes. Returns their RAM."""
     pager, backend, made = model.pager, model.backend, []
     inverse, ram = ~model.expected, np.zeros(len(model.data), np.uint8)
     try:
         pager.begin(resident_pages * model.page, prefetch=False)
-        for index in range(BLOCKS):
-            pager.expect_once(range(index, BLOCKS))
+        for index in range(count):
+            pager.expect_once(range(index, count))
             model.use(index)
             between(index)
             start = index * model.page
@@ -61,17 +61,18 @@ def test_at_any_watermark(build, writers, before, after, limit):
         work(model, before)
 
 
-@pytest.mark.parametrize("pages", [0, 3, BLOCKS])
-def test_when_the_pages_change_in_mid_sweep(build, writers, pages):
+@pytest.mark.parametrize("pages", [0, 3, BLOCKS - 1, BLOCKS])
+@pytest.mark.parametrize("count", range(1, BLOCKS + 1))
+def test_when_the_pages_change_in_mid_sweep(build, writers, pages, count):
     with build(aimdo.LockBudget(PLENTY)) as model:
 
         def between(index):
-            if index == BLOCKS // 2:
+            if index >= count // 2:
                 model.pager.resize(pages * model.page, "out of memory")
                 model.use(index)
 
-        invert(model, 6, between)
-        work(model, 6)
+        invert(model, 6, between, count)
+        work(model, pages)
 
 
 def test_resident_blocks_are_not_copied_again_and_no_ram_is_locked_or_unlocked(build, writers):

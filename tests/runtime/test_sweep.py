@@ -2,13 +2,14 @@
 
 import contextlib
 import gc
+import weakref
 
 import pytest
 import torch
 
-from paged_quant import quant
+from paged_quant import aimdo, quant
 from paged_quant.aimdo import write_back
-from paged_quant.runtime import LayerPatch, Limits, merged, merged_store
+from paged_quant.runtime import LayerPatch, Limits, Surroundings, merged, merged_store
 from paged_quant.tests.faults.rig import Interrupt
 from paged_quant.tests.runtime.test_merged import FORMATS, Adding, merge_once, noise
 
@@ -106,6 +107,29 @@ def test_another_merge_frees_the_first_ones_ram(paged, tokens):
     assert seen[0] == before
     model.release()
     assert budget.promised == promised
+
+
+@pytest.mark.parametrize("place", ["RAM that cannot be locked", "a scratch file"])
+def test_a_merge_that_is_undone_leaves_nothing(paged, tokens, place, monkeypatch):
+    surroundings = Surroundings()
+    surroundings.lock_budget = aimdo.LockBudget(1 << 30 if place == "a scratch file" else 0)
+    if place == "a scratch file":
+        monkeypatch.setattr(merged_store, "_SHARE_OF_RAM", 0)
+    module, model = paged(blocks=3, quantize="int8_convrot", watermark_bytes=0, surroundings=surroundings)
+    sweep(model)
+    for _ in range(2):
+        module(tokens)
+        model.pager.locker.wait()
+        model.pager.retire()
+        model.pager.lock_sources()  # as for a model that is expected next
+        model.pager.locker.wait()
+    last = linears(model)[-1].weight_in_use
+    kept = weakref.ref(last.source or last.tensors["weight"])
+    del last
+    for layer in linears(model):
+        layer.set_patch(None)
+    model.follow_sources()
+    assert kept() is None and surroundings.lock_budget.merged == 0
 
 
 def test_a_merge_that_outgrows_its_place_gets_a_new_pager(paged, tokens):
