@@ -67,6 +67,7 @@ class Prefetcher:
         self._handover = 0
         #: The step's own order and loops, during a detour.
         self._set_aside: tuple[ExecutionOrder, list[int]] | None = None
+        self._goes_round = True
 
     def set_ring(self, size: int) -> None:
         """Call `restart` afterwards."""
@@ -93,8 +94,9 @@ class Prefetcher:
             for offset in itertools.accumulate(own[:-1], initial=start)
         ]
 
-    def detour(self, blocks: Sequence[int]) -> None:
-        """Expects these blocks once, and nothing after them, until `end_detour`."""
+    def detour(self, blocks: Sequence[int], once: bool = True) -> None:
+        """Expects these blocks until `end_detour`: `once` and nothing after them, or round and round."""
+        self._goes_round = not once
         self._set_aside = self._set_aside or (self.order, self.loops)
         self.order, self.loops = ExecutionOrder(blocks), [0] * len(self.loops)
         self.restart()
@@ -109,6 +111,7 @@ class Prefetcher:
     def end_detour(self) -> None:
         if self._set_aside:
             (self.order, self.loops), self._set_aside = self._set_aside, None
+            self._goes_round = True
             self.restart()
 
     def drain(self) -> None:
@@ -160,7 +163,7 @@ class Prefetcher:
     def advance(self) -> None:
         """Queues copies for as long as the ring has room. No block that `take` gave may be in use."""
         order, backend, queue = self.order.blocks, self._backend, self._queue
-        stop = self._used + len(order) if self.wraps and not self._set_aside else len(order)
+        stop = self._used + len(order) if self.wraps and self._goes_round else len(order)
         followed = False
         while self._cursor < stop:
             block = order[self._cursor % len(order)]

@@ -22,6 +22,7 @@ from .few_rows import FewRows
 from .layer import PagedLayer, merging
 from .layer_state import paged_tensors
 from .limits import TIERS, Limits
+from .preludes import Preludes, StepSize
 from .replay import Replayer
 from .rewrites import Rewrites
 from .settings import settings
@@ -102,6 +103,7 @@ class PagedModel:
         self._files = {layer.weight.source for layer in layers if layer.weight.source is not None}
         self._patches_staged = True
         self._can_repeat = False
+        self._preludes = Preludes()
         self._sources_are_current = True
         self._needs_new_pager = False
         for index, layer in enumerate(layers):
@@ -196,7 +198,7 @@ class PagedModel:
         self.prioritize()
         token = merging.set(self)
         try:
-            with self.step(None, estimate, whole=False):
+            with self._step(None, estimate, whole=False):
                 self._retrying(go_on, self.pager.finish_write_back)
         finally:
             merging.reset(token)
@@ -345,6 +347,7 @@ class PagedModel:
         self.pager.vbar.prioritize()
         self.set_limits(self.limits)
         self.account.fresh = True
+        self._preludes.begin_turn()
         if self.patches_vary:
             self.patches_vary = False
             self.replayer.reset()  # a graph may read tensors that only the bindings keep
@@ -434,6 +437,40 @@ class PagedModel:
         `shape` names the size of the input; `estimate` stands for its activations until they are seen.
         A step that is not `whole` covers a stray call of one layer, and teaches nothing.
         """
+        if not whole and not self.stepping and self._preludes.begin:
+            self._preludes.begin()
+        with self._step(shape, estimate, whole):
+            yield
+
+    @contextlib.contextmanager
+    def prelude(self, name: Hashable = None, estimate: Callable[[], int] = lambda: 0) -> Iterator[None]:
+        """Around a call that may run some layers ahead of the steps. If it runs none, nothing is done.
+
+        From its first layer on it is one step, with prefetch, that teaches nothing about the others. It gets
+        the pages of the step that followed the last prelude of this `name`, or else leaves room for
+        `estimate()` bytes of activations.
+        """
+        preludes = self._preludes
+        if self.stepping or preludes.begin:
+            yield
+            return
+
+        def begin() -> None:
+            preludes.begin, is_planned = None, preludes.awaits_a_step
+            size = preludes.note_prelude(name) or StepSize(None, estimate())
+            stack.enter_context(self._step(*size, whole=False, prelude=True, is_planned=is_planned))
+
+        with contextlib.ExitStack() as stack:
+            preludes.begin = begin
+            try:
+                yield
+            finally:
+                preludes.begin = None
+
+    @contextlib.contextmanager
+    def _step(
+        self, shape: Hashable, estimate: int, whole: bool, prelude: bool = False, is_planned: bool = False
+    ) -> Iterator[None]:
         if self.stepping:
             yield
             return
@@ -445,27 +482,32 @@ class PagedModel:
         self.active = True
         account.begin_step()
         resident = pager.vbar.loaded_size()
-        if whole or account.fresh:
+        if whole:
+            self._preludes.note_step(StepSize(shape, estimate))
+        if whole or (account.fresh and not is_planned):
             resident = self.arbiter.plan(self, shape, estimate + self._scratch_bytes, self._unstaged_bytes())
+            account.fresh = prelude  # the first whole step is still the first of its turn
         cause = "watermark" if resident == cap_of(self) else "activations or another program"
         try:
             pager.begin(resident, cause, prefetch=whole and not self.replayer.graphs, timed=whole)
             self.stepping = True
+            if prelude:
+                pager.expect_prelude()
             self._retrying(self.stage, lambda: None)
             account.activations.start()
             yield
             self.check_files()  # a step that read from two versions of a file must not count
             if self._verify and whole:
                 self._verify_pages()
-            completed = whole
+            completed = True
         except aimdo.OutOfDeviceMemory as error:
             raise self.arbiter.explain(self) from error
         finally:
             self.stepping = False
-            pager.end(learn=completed)
+            pager.end(learn=completed and (whole or prelude))
             self.rewrites.end_step()
             account.has_foreign_activations |= self.surroundings.allocates_activations()
-            account.activations.finish(shape, completed and not self.replayer.graphs)
+            account.activations.finish(shape, completed and whole and not self.replayer.graphs)
 
     def _retrying(self, attempt: Callable[[], Result], before_retry: Callable[[], None]) -> Result:
         while True:

@@ -35,6 +35,7 @@ def wrap(patcher: Any) -> None:
     if not patcher.is_clip:
         fusion = Fusion(patcher.model, patcher.paged)
         wrap_method(patcher.model, "apply_model", functools.partial(_diffusion_step, fusion, Repeats()))
+        wrap_method(patcher.model, "extra_conds", _prelude)
         patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, "paged_quant", _begin_run)
         return
     step = functools.partial(_encoder_step, language_models(patcher.model))
@@ -79,6 +80,14 @@ def _encoder_step(
 
     with logits.from_the_pages(model.paging.modules.values()):
         return paged.run(attempt, tuple(map(len, rows)), estimate)
+
+
+def _prelude(model: Any, _method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Some models run layers on the prompt here, once for all the steps of a sampler."""
+    shape = getattr(kwargs.get("noise"), "shape", None)
+    with model.paging.paged.prelude(shape, lambda: int(model.memory_required(shape)) if shape else 0):
+        # Packs replace this method in the class, also after the model has been loaded.
+        return type(model).extra_conds(model, *args, **kwargs)
 
 
 def _upload(value: Any, device: torch.device) -> Any:
