@@ -346,6 +346,8 @@ class Pager:
         self._trace, self._lesson, self._taken = [], None, False
         self._prefetcher.end_detour()
         self._prefetcher.drain()
+        if self._in_prelude:
+            self._follow_prelude()
 
     @property
     def trace(self) -> Sequence[int]:

@@ -415,6 +415,31 @@ class PagedModel:
             finally:
                 self._can_repeat = False
 
+    def run_prelude(
+        self, function: Callable[[], Result], name: Hashable = None, estimate: Callable[[], int] = lambda: 0
+    ) -> Result:
+        """`run` for a call that may use some layers ahead of the steps. If it uses none, nothing is done.
+
+        From its first layer on it is one step, with prefetch, that teaches nothing about the others. It gets
+        the pages of the step that followed the last prelude of this `name`, or else leaves room for
+        `estimate()` bytes of activations.
+        """
+        preludes = self._preludes
+        if self.stepping or preludes.begin:
+            return function()
+
+        def begin() -> None:
+            preludes.begin, is_planned = None, preludes.awaits_a_step
+            size = preludes.note_prelude(name) or StepSize(None, estimate())
+            stack.enter_context(self._step(*size, whole=False, prelude=True, is_planned=is_planned))
+
+        with contextlib.ExitStack() as stack:
+            preludes.begin = begin
+            try:
+                return self._retrying(function, self._abandon_attempt)
+            finally:
+                preludes.begin = None
+
     def may_retry_layer(self, error: RuntimeError) -> bool:
         """For a layer that has just failed: whether to free pages and call it again."""
         if self.capturing or not self.surroundings.is_shortage(error, self.device):
@@ -441,31 +466,6 @@ class PagedModel:
             self._preludes.begin()
         with self._step(shape, estimate, whole):
             yield
-
-    @contextlib.contextmanager
-    def prelude(self, name: Hashable = None, estimate: Callable[[], int] = lambda: 0) -> Iterator[None]:
-        """Around a call that may run some layers ahead of the steps. If it runs none, nothing is done.
-
-        From its first layer on it is one step, with prefetch, that teaches nothing about the others. It gets
-        the pages of the step that followed the last prelude of this `name`, or else leaves room for
-        `estimate()` bytes of activations.
-        """
-        preludes = self._preludes
-        if self.stepping or preludes.begin:
-            yield
-            return
-
-        def begin() -> None:
-            preludes.begin, is_planned = None, preludes.awaits_a_step
-            size = preludes.note_prelude(name) or StepSize(None, estimate())
-            stack.enter_context(self._step(*size, whole=False, prelude=True, is_planned=is_planned))
-
-        with contextlib.ExitStack() as stack:
-            preludes.begin = begin
-            try:
-                yield
-            finally:
-                preludes.begin = None
 
     @contextlib.contextmanager
     def _step(
@@ -514,7 +514,7 @@ class PagedModel:
             try:
                 return attempt()
             except RuntimeError as error:
-                if not self.surroundings.is_shortage(error, self.device):
+                if not self.stepping or not self.surroundings.is_shortage(error, self.device):
                     raise
                 self.surroundings.before_retry()
                 if not self.arbiter.can_relieve(self):

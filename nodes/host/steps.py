@@ -85,9 +85,11 @@ def _encoder_step(
 def _prelude(model: Any, _method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Some models run layers on the prompt here, once for all the steps of a sampler."""
     shape = getattr(kwargs.get("noise"), "shape", None)
-    with model.paging.paged.prelude(shape, lambda: int(model.memory_required(shape)) if shape else 0):
-        # Packs replace this method in the class, also after the model has been loaded.
-        return type(model).extra_conds(model, *args, **kwargs)
+    # Packs replace this method in the class, also after the model has been loaded.
+    call = functools.partial(type(model).extra_conds, model, *args, **kwargs)
+    return model.paging.paged.run_prelude(
+        call, shape, lambda: int(model.memory_required(shape)) if shape else 0
+    )
 
 
 def _upload(value: Any, device: torch.device) -> Any:

@@ -28,18 +28,17 @@ def rows(device):
 
 def test_a_prelude_that_uses_no_layer_does_nothing(paged):
     _, model = paged()
-    with model.prelude(estimate=lambda: pytest.fail("nothing is to be planned")):
-        assert not model.stepping
+    assert not model.run_prelude(
+        lambda: model.stepping, estimate=lambda: pytest.fail("nothing is to be planned")
+    )
     assert not model.active and model.held_bytes == 0
 
 
 @pytest.mark.parametrize("cap", [None, PAGE, 0])
 def test_it_is_one_step_with_the_same_bits_and_no_record(paged, device, cap):
     module, model = paged(watermark_bytes=cap)
-    with model.prelude():
-        result = first_blocks(module, rows(device))
-        assert model.stepping
-    assert not model.stepping and model.account.fresh
+    result, was_stepping = model.run_prelude(lambda: (first_blocks(module, rows(device)), model.stepping))
+    assert was_stepping and not model.stepping and model.account.fresh
     assert torch.equal(result, first_blocks(module, rows(device)))
     model.wait_for_timings()
     assert model.stats()["steps"] == [] and not model.account.activations.has_seen(None)
@@ -48,12 +47,31 @@ def test_it_is_one_step_with_the_same_bits_and_no_record(paged, device, cap):
 def test_an_error_ends_its_step(paged, device, tokens):
     module, model = paged(watermark_bytes=PAGE)
     expected = module(tokens)
-    with pytest.raises(ZeroDivisionError), model.prelude():
-        first_blocks(module, rows(device))
-        raise ZeroDivisionError
+    with pytest.raises(ZeroDivisionError):
+        model.run_prelude(lambda: (first_blocks(module, rows(device)), 1 / 0))
     assert not model.stepping
     first_blocks(module, rows(device))
     assert not model.stepping and torch.equal(module(tokens), expected)
+
+
+@pytest.mark.parametrize("uses_layers", [True, False])
+def test_it_frees_pages_and_is_repeated_only_if_it_has_begun(paged, device, tokens, uses_layers):
+    module, model = paged()
+    module(tokens)
+    expected = first_blocks(module, rows(device))
+
+    def needs_the_pages_memory():
+        result = first_blocks(module, rows(device)) if uses_layers else None
+        if model.stats()["resident_bytes"]:
+            raise torch.cuda.OutOfMemoryError("out of memory")
+        return result
+
+    if uses_layers:
+        assert torch.equal(model.run_prelude(needs_the_pages_memory), expected)
+    else:
+        with pytest.raises(torch.cuda.OutOfMemoryError):
+            model.run_prelude(needs_the_pages_memory)
+        assert model.stats()["resident_bytes"] == model.pager.page_bytes
 
 
 def test_it_gets_the_pages_of_the_step_that_followed_last_time(paged, device, small_card):
@@ -61,8 +79,7 @@ def test_it_gets_the_pages_of_the_step_that_followed_last_time(paged, device, sm
 
     def turn(name, guess, estimate):
         model.prioritize()
-        with model.prelude(name, lambda: guess):
-            first_blocks(module, rows(device))
+        model.run_prelude(lambda: first_blocks(module, rows(device)), name, lambda: guess)
         in_the_prelude = model.stats()["resident_bytes"]
         with model.step(name, estimate):
             return in_the_prelude, model.stats()["resident_bytes"]
@@ -82,8 +99,7 @@ def test_graphs_outlast_a_prelude(paged, device):
     body, x, results = torch.nn.Sequential(*module.blocks[2:]), rows(device), []
     for _ in range(3):
         model.prioritize()
-        with model.prelude("latent"):
-            results.append(first_blocks(module, x))
+        results.append(model.run_prelude(lambda: first_blocks(module, x), "latent"))
         results += [replaying(model, body)(x) for _ in range(4)]
     assert all(map(torch.equal, results, results[5:]))
     replay = model.stats()["replay"]
