@@ -10,6 +10,7 @@ import torch
 from paged_quant import aimdo, quant
 from paged_quant.aimdo import write_back
 from paged_quant.runtime import LayerPatch, Limits, Surroundings, merged, merged_store
+from paged_quant.tests.aimdo.turns import until
 from paged_quant.tests.faults.rig import Interrupt
 from paged_quant.tests.runtime.test_merged import FORMATS, Adding, merge_once, noise
 
@@ -102,9 +103,13 @@ def test_another_merge_frees_the_first_ones_ram(paged, tokens):
     sweep(model)
     module(tokens)
     model.pager.locker.wait()
-    seen = []
-    sweep(model, lambda layer: seen.append(budget.merged) or change(layer, 0.01))
-    assert seen[0] == before
+
+    def weaker(layer):
+        if layer is linears(model)[0]:
+            until(lambda: budget.merged == before)
+        return change(layer, 0.01)
+
+    sweep(model, weaker)
     model.release()
     assert budget.promised == promised
 
@@ -129,7 +134,8 @@ def test_a_merge_that_is_undone_leaves_nothing(paged, tokens, place, monkeypatch
     for layer in linears(model):
         layer.set_patch(None)
     model.follow_sources()
-    assert kept() is None and surroundings.lock_budget.merged == 0
+    # A read that was given up may still be leaving its thread.
+    until(lambda: kept() is None and surroundings.lock_budget.merged == 0)
 
 
 def test_a_merge_that_outgrows_its_place_gets_a_new_pager(paged, tokens):
