@@ -41,7 +41,8 @@ def test_the_header_tells_the_type_that_a_model_computes_in(call, name, format):
 def test_the_header_tells_the_plans_kernels_and_a_later_start_looks_for_none(call, format):
     (header, planned, expected), later = call("asked_for", "flux_tiny", format)
     assert any("gemm_sm80" in source for source in planned) and set(planned) <= set(header)
-    assert {"prepare", "rope", "attention_rows", "attention_sm80", "project"} <= set(expected)
+    assert any("attention_sm80" in source for source in header)
+    assert {"prepare", "rope", "attention_rows", "project"} <= set(expected)
     assert later == [[], planned, []]
 
 

@@ -156,6 +156,17 @@ def test_a_host_that_attends_in_another_way_keeps_its_own(host):
     assert_like_stock(host, logits, write(host, "qwen3", name, paged=False))
 
 
+def test_an_argument_that_changes_with_each_token_is_never_frozen(host):
+    name, llama = file_of(host, "qwen3"), "comfy.text_encoders.llama"
+    passing = {"old": "**extra, embeds_info", "new": "num_tokens=[step], **extra, embeds_info"}
+    probe(host, "ProbeEditHost", function=f"{llama}:BaseGenerate.generate", **passing)
+    using = {"old": "x = embeds\n", "new": "x = embeds + num_tokens[0]\n"}
+    probe(host, "ProbeEditHost", function=f"{llama}:Llama2_.forward", **using)
+    logits = write(host, "qwen3", name)
+    assert "do not follow each other" in host.entry(name)["replay"]["disabled"]
+    assert_like_stock(host, logits, write(host, "qwen3", name, paged=False))
+
+
 def test_another_packs_code_runs_for_every_token(host):
     name, ours = file_of(host, "qwen3"), counter(host, OURS)
     probe(host, "ProbeWrapHost", function="comfy.text_encoders.llama:MLP.forward")

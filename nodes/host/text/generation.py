@@ -63,8 +63,9 @@ class _Writer:
 
     @functools.cached_property
     def _may_replay(self) -> bool:
-        """A graph would pass over another pack's code."""
-        foreign = foreign_code(self._model.children())
+        """A graph would pass over another pack's code. The tokens' own tables are outside it."""
+        parts = self._model.named_children()
+        foreign = foreign_code(part for name, part in parts if not name.startswith("embed_tokens"))
         if foreign or not is_known(self._forward):
             self._graphs.give_up(foreign or "another pack has changed its forward")
             return False
@@ -74,11 +75,12 @@ class _Writer:
         if keywords.get("past_key_values") is None or not self._may_replay:
             return self._forward(*args, **keywords)
         call = dict(zip(self._names, args, strict=False)) | keywords
-        if not self._is_a_token(call):
-            self._end_text()
+        if not len(call["past_key_values"]) or not self._model.get_past_len(call["past_key_values"]):
+            self._end_text()  # This is a prompt.
+            self._starts = 0
             return self._forward(*args, **keywords)
         run_every_op()  # it raises for an interrupt, and a replayed token calls no layer
-        if self._tokens and (result := self._tokens.next(call)):
+        if self._tokens and self._is_a_token(call) and (result := self._tokens.next(call)):
             return result
         return self._start(call)
 
@@ -94,7 +96,7 @@ class _Writer:
         return self._depths[rest](*inputs)
 
     def _is_a_token(self, call: Call) -> bool:
-        embeds, past = call.get("embeds"), call["past_key_values"]
+        embeds = call.get("embeds")
         return (
             embeds is not None
             and embeds.shape[1] == 1
@@ -102,28 +104,31 @@ class _Writer:
             and embeds.device == self._graphs.model.device
             and call.get("intermediate_output") is None
             and call.get("deepstack_embeds") is None
-            and len(past) > 0
-            and self._model.get_past_len(past) > 0
         )
 
     def _start(self, call: Call) -> Any:
         if self._tokens:
             self._end_text()
         self._starts += 1
+        if self._starts > _MOST_STARTS:
+            self._step_aside("its tokens do not follow each other in the usual way")
+        if not self._may_replay or not self._is_a_token(call):
+            return self._forward(**call)
         try:
-            if self._starts > _MOST_STARTS:
-                raise Unsupported("its tokens do not follow each other")
             tokens = Tokens(self._model, self._forward, self._graphs, call)
         except Unsupported as refusal:
-            result, problem = self._forward(**call), str(refusal) or None
-        else:
-            result, problem = tokens.first()
+            self._step_aside(str(refusal))
+            return self._forward(**call)
+        result, problem = tokens.first()
         if problem:
-            self._may_replay = False
-            self._graphs.give_up(problem)
+            self._step_aside(problem)
         else:
             self._tokens = tokens
         return result
+
+    def _step_aside(self, reason: str) -> None:
+        self._may_replay = False
+        self._graphs.give_up(reason)
 
     def _end_text(self) -> None:
         self._tokens = None

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ....quant.ops import Unsupported
+from ....runtime.capture import first_line
 from ....runtime.out_of_memory import is_out_of_memory
 from ....runtime.token_graphs import TokenGraphs
 from .caches import Caches, mixers_of, recurrent_state
@@ -20,6 +21,7 @@ from .shadows import shadowed
 Call = dict[str, Any]
 # Gemma 4's is gigabytes, so its rows are fetched outside the graph, from wherever they lie.
 _TABLE = "embed_tokens_per_layer"
+_CHANGING = {"embeds", "position_ids", "input_ids", "attention_mask", "past_key_values"}
 
 
 class Tokens:
@@ -59,7 +61,7 @@ class Tokens:
         except (Unsupported, RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:
             if is_out_of_memory(error):
                 raise
-            return result, str(error).partition("\n")[0].rstrip(".")
+            return result, first_line(error).rstrip(".") or type(error).__name__
         finally:
             _restore(self._state, after)
         return result, None
@@ -67,6 +69,10 @@ class Tokens:
     def next(self, call: Call) -> Any:
         """None if the call does not go on from the last."""
         assert self._caches is not None
+        # A graph would go on with the first token's value of any other argument.
+        others = (call.keys() | self._first.keys()) - _CHANGING
+        if any(call.get(name) is not self._first.get(name) for name in others):
+            return None
         if not self._caches.follow(call["past_key_values"]):
             return None
         inputs = self._inputs(call)
@@ -87,7 +93,7 @@ class Tokens:
         assert self._caches is not None
         with contextlib.ExitStack() as stack:
             if rows is not None:
-                stack.enter_context(shadowed(self._model._modules[_TABLE], forward=lambda _: rows))
+                stack.enter_context(shadowed(self._model, **{_TABLE: lambda _: rows}))
             for norm, weight in self._norms:
                 stack.enter_context(shadowed(norm, weight=weight, add=False))
             past = stack.enter_context(self._caches.serving())
