@@ -1,4 +1,4 @@
-"""Times each kind of patch, and text generation, against stock. docs/benchmarks.md has the method."""
+"""Times each kind of patch against stock. docs/benchmarks.md has the method."""
 
 from __future__ import annotations
 

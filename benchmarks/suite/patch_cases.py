@@ -1,10 +1,9 @@
-"""Each kind of patch, and text generation, on the stock loader and on ours."""
+"""Each kind of patch, on the stock loader and on ours."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import statistics
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,13 +24,11 @@ from .workloads import ADA, LORA_RANK, SLICE_MULTIPROCESSORS
 Place = Literal["whole", "slice", "8GiB", "first_8GiB", "first_4GiB"]
 Measurement = dict[str, Any]
 
-TEXT = "text"
 _STEPS = 4
 _GIB = {"8GiB": 8, "first_8GiB": 8, "first_4GiB": 4}
 # Between them, these kinds use each kernel that a side compiles or loads once in its life.
 _WARMING = ("lora", "loha", "merge")
 _WEAKER = 0.8
-_TOKENS, _TINY_TOKENS = 24, 3
 _SDXL = Sampling(1024, 1024, cfg=5.0, tokens=77, context_dim=2048, pooled_dim=1280)
 
 
@@ -69,7 +66,6 @@ SUBJECTS = {
         inputs=16,
         steps_on_whole=10,
     ),
-    "qwen3_4b": Subject("qwen3_4b", "qwen3_06b", "bf16", (TEXT,), ("whole", "8GiB")),
 }
 
 
@@ -161,7 +157,7 @@ class PatchRunner:
         with ThreadPoolExecutor() as pool:
             writers = [pool.submit(self._models.draft(*file)) for file in set(map(self._file, cases))]
             for case in cases:
-                if case.kind not in ("none", "merge", TEXT):
+                if case.kind not in ("none", "merge"):
                     self._adapter(case)
             for writer in writers:
                 writer.result()
@@ -186,20 +182,15 @@ class PatchRunner:
         self._prepare("ours", "whole")
         server, results = self.servers["ours"], {}
         for case in cases:
-            if case.kind != TEXT:
-                graph = Graph()
-                model = self._patched(graph, case, paged=True, matmul="exact")
-                model = graph.add("ModelComputeDtype", model=model, dtype="fp32")
-                results[case] = self._small_latents(server, graph, model, case)
+            graph = Graph()
+            model = self._patched(graph, case, paged=True, matmul="exact")
+            model = graph.add("ModelComputeDtype", model=model, dtype="fp32")
+            results[case] = self._small_latents(server, graph, model, case)
         self._empty("ours", server)
         return results
 
     def _measure(self, case: PatchCase, side: str, exact: torch.Tensor | None) -> Measurement:
         server, graph, paged = self.servers[side], Graph(), side == "ours"
-        if case.kind == TEXT:
-            clip = graph.clip(self._models.path(*self._file(case)).name, type="lumina2", paged=paged)
-            graph.add("ProbeGenerate", clip=clip, tokens=_TINY_TOKENS if self._tiny else _TOKENS)
-            return {"seconds": statistics.median(server.run(graph, PROMPT_TIMEOUT).ui("token_seconds"))}
         if case.is_first_prompt:
             return self._first_prompts(case, side)
         is_short = case.place == "whole" and not self._tiny

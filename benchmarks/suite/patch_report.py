@@ -1,4 +1,4 @@
-"""The tables of the patches and of text generation."""
+"""The tables of the patches."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def _steps(results: Results) -> str:
 
 
 def sections(results: Results) -> dict[str, str]:
-    return {"kinds": _kinds(results), "costs": _costs(results), "text": _text(results)}
+    return {"kinds": _kinds(results), "costs": _costs(results)}
 
 
 def _kinds(results: Results) -> str:
@@ -113,15 +113,6 @@ def _costs(results: Results) -> str:
         )
     ]
     return table(["Added to our step without a patch", *_PLACES.values()], rows)
-
-
-def _text(results: Results) -> str:
-    keys = {title: key for place, title in _PLACES.items() if (key := f"qwen3_4b {place} text") in results}
-    rows = [
-        [title, *(duration(side.get("seconds")) for side in _sides(results, key)), _speedup(results, key)]
-        for title, key in keys.items()
-    ]
-    return table(["A token of Qwen3-4B", "Stock", "Ours", "Speed-up"], rows)
 
 
 def _keys(subjects: tuple[str, str], kind: str) -> dict[str, str]:
