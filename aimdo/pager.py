@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
@@ -113,6 +114,7 @@ class Pager:
             self, _give_back, self._prefetcher, self.meter, self.locker, self._write_back
         )
         self._cleanup.atexit = False
+        self._closing = threading.RLock()  # a close that a worker began may still be under way
 
     @property
     def address_version(self) -> int:
@@ -446,11 +448,12 @@ class Pager:
         run_off_workers(self._close)
 
     def _close(self) -> None:
-        self._address_changes += 1
-        _give_back(self._prefetcher, self.meter, self.locker, self._write_back)
-        self._former.clear()
-        self.vbar.close()
-        self._cleanup.detach()
+        with self._closing:
+            self._address_changes += 1
+            _give_back(self._prefetcher, self.meter, self.locker, self._write_back)
+            self._former.clear()
+            self.vbar.close()
+            self._cleanup.detach()
 
     def _put(self, index: int, block: Block) -> None:
         block.size, block.work = self._sizes[index], self.blocks[index].work

@@ -135,7 +135,7 @@ def test_a_failed_copy_is_raised_to_whoever_evicts_and_loses_nothing(build, ledg
 
 
 def test_a_pager_may_be_closed_from_inside_one_of_its_own_copies(build, ledger):
-    """As the collector may do."""
+    """As the collector may do. Each copy does so here, and nothing may be freed twice."""
     swept, closed = threading.Event(), []
 
     with build(aimdo.LockBudget(PLENTY)) as model:
@@ -143,8 +143,7 @@ def test_a_pager_may_be_closed_from_inside_one_of_its_own_copies(build, ledger):
 
         def copy(*arguments):
             swept.wait()
-            if not closed:
-                closed.append(model.pager.close())
+            closed.append(model.pager.close())
             real(*arguments)
 
         with pytest.MonkeyPatch.context() as patch:
