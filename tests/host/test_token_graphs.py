@@ -78,7 +78,7 @@ def graph_of(host, family, name, paged=True, watermark=-1, lora=None, texts=1, p
     if lora:
         clip = host.clip_lora(graph, clip, lora)
     inputs = {"family": family, "prompt": json.dumps(prompt), "tokens": tokens, "texts": texts}
-    graph.record(graph.add("ProbeWrite", clip=graph.rerun(clip), **inputs))
+    graph.record(graph.add("ProbeWriteText", clip=graph.rerun(clip), **inputs))
     return graph
 
 

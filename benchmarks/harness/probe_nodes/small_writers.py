@@ -145,7 +145,7 @@ class ProbeLoadWriter(Probe):
             return (pack_module("nodes.host.loading").load_clip([path], "stable_diffusion", options),)
 
 
-class ProbeWrite(Probe):
+class ProbeWriteText(Probe):
     """Writes `texts` times. A row is a token's logits, or what a music model gives for it."""
 
     INPUTS = {"clip": ("CLIP", {}), "family": TEXT, "prompt": TEXT, "tokens": COUNT, "texts": COUNT}
