@@ -27,7 +27,9 @@ def run_off_workers(action: Callable[[], None]) -> None:
 
     The collector may close a pager on any thread, even inside a read that the closing must wait for.
     """
-    if getattr(_helping, "now", False) or threading.current_thread().name.startswith((READING, LOCKING)):
+    if getattr(_helping, "now", False) or threading.current_thread().name.startswith(
+        (READING, LOCKING, WRITING)
+    ):
         threading.Thread(target=action, name=CLOSING, daemon=True).start()
     else:
         action()

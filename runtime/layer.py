@@ -181,7 +181,7 @@ class PagedLayer(LayerState):
             tensors = self._small_on_device()
             size = self.model.pager.blocks[self.index].size
             tensors |= self._views_in(aimdo.get_tensor_from_raw_ptr(address, size, self.model.device))
-        if len(self._bound) >= _MOST_BINDINGS:
+        if len(self._bound) >= _MOST_BINDINGS and not self.model.capturing:  # a graph may read theirs
             self._bound.clear()
         with self.model.surroundings.lasting_allocations():
             if tensors and self._is_rewritable():

@@ -75,7 +75,8 @@ class TokenGraphs:
         """No part is used again."""
         self.model.few_rows = None
         self.forget()
-        self._parts.clear()
+        while self._parts:
+            self._parts.pop().close()
 
     def close(self) -> None:
         self.end_text()
@@ -120,6 +121,10 @@ class TokenPart:
         if self._recording:
             drop([self._recording.graph], self._model.device)
         self._recording = None
+
+    def close(self) -> None:
+        """Its function's owner holds it. That cycle would keep the text's cache on the card."""
+        del self._function, self._state
 
     def _version(self) -> Hashable:
         return self._model.pager.address_version, self._model.replayer.resets

@@ -140,6 +140,22 @@ def test_every_kind_of_file(host, format):
     assert_replayed(host, name)
 
 
+def test_a_patch_that_waits_for_the_gpu_is_never_recorded(host):
+    name, oft = file_of(host, "qwen3"), f"{uuid.uuid4().hex}.safetensors"
+    key = "text_encoders.writer.transformer.model.layers.1.mlp.down_proj.oft_blocks"
+    blocks = seeded_normal(key, (8, 32, 32), 0, CPU) / 8
+    safetensors.torch.save_file({key: blocks}, host.models.root / "loras" / oft)
+    logits = write(host, "qwen3", name, lora=oft)
+    assert "down_proj is patched or cast on every call" in host.entry(name)["replay"]["disabled"]
+    assert min(map(error, logits, write(host, "qwen3", name))) > 0.05
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma4", "music"])
+def test_a_text_frees_its_cache_without_the_collector(host, family):
+    graph = graph_of(host, family, file_of(host, family))
+    assert host.server.run(graph).ui("caches_alive") == [False]
+
+
 @pytest.mark.parametrize("family", ["gemma3", "gemma4"])
 def test_a_prompt_longer_than_the_window_and_a_tile_of_keys(host, family):
     name, long = file_of(host, family), {"prompt": list(range(10, 135)), "tokens": 6}

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import gc
 import importlib
 import json
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -150,13 +152,28 @@ class ProbeWriteText(Probe):
 
     INPUTS = {"clip": ("CLIP", {}), "family": TEXT, "prompt": TEXT, "tokens": COUNT, "texts": COUNT}
     RETURN_TYPES = ("LATENT",)
+    OUTPUT_NODE = True
 
-    def run(self, clip: Any, family: str, prompt: str, tokens: int, texts: int) -> tuple[Any]:
-        """`prompt` is a JSON list of tokens."""
+    def run(self, clip: Any, family: str, prompt: str, tokens: int, texts: int) -> dict[str, Any]:
+        """`prompt` is a JSON list of tokens. It reports the caches that only the collector would free."""
         write = {"music": _music, "ace": _audio_codes, "ace_unfixed": _audio_codes}.get(family, _text)
-        return (
-            {"samples": torch.cat([write(clip, family, json.loads(prompt), tokens) for _ in range(texts)])},
-        )
+        model = next(each for each in clip.cond_stage_model.modules() if hasattr(each, "init_kv_cache"))
+        caches = []
+
+        def init_kv_cache(*arguments: Any) -> Any:
+            made = type(model).init_kv_cache(model, *arguments)
+            caches.append(weakref.ref(made[0][0] if isinstance(made[0], tuple) else made[0].key))
+            return made
+
+        gc.disable()
+        try:
+            model.init_kv_cache = init_kv_cache
+            rows = torch.cat([write(clip, family, json.loads(prompt), tokens) for _ in range(texts)])
+            alive = [cache() is not None for cache in caches]
+        finally:
+            del model.init_kv_cache
+            gc.enable()
+        return {"ui": {"caches_alive": alive}, "result": ({"samples": rows},)}
 
 
 def _text(clip: Any, family: str, prompt: list[Any], tokens: int) -> torch.Tensor:

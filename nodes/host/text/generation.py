@@ -16,12 +16,14 @@ from torch import Tensor, nn
 from ....quant.ops import Unsupported
 from ....runtime import PagedModel
 from ....runtime.token_graphs import TokenGraphs, TokenPart
+from ..layers import Paged
 from ..repeats import foreign_code, is_known
 from .shadows import shadowed
 from .tokens import Call, Tokens
 
 # A host that takes tokens back, or goes through several at once, would have each new start checked.
 _MOST_STARTS = 4
+_VOCABULARIES = "embed_tokens", "lm_head"
 
 
 def language_models(encoder: nn.Module) -> list[Any]:
@@ -63,12 +65,18 @@ class _Writer:
 
     @functools.cached_property
     def _may_replay(self) -> bool:
-        """A graph would pass over another pack's code. The tokens' own tables are outside it."""
-        parts = self._model.named_children()
-        foreign = foreign_code(part for name, part in parts if not name.startswith("embed_tokens"))
+        """A graph would pass over another pack's code. The vocabulary is outside it."""
+        parts = [part for name, part in self._model.named_children() if not name.startswith(_VOCABULARIES)]
+        foreign = foreign_code(parts)
         if foreign or not is_known(self._forward):
             self._graphs.give_up(foreign or "another pack has changed its forward")
             return False
+        # Some patches wait for the GPU. In a capture that fails, and the host would go on without them.
+        layers = (each for part in parts for each in part.modules() if isinstance(each, Paged) and each.layer)
+        if patched := next(
+            (each for each in layers if each._layer().merges_patch or not each._is_ours()), None
+        ):
+            self._graphs.give_up(f"{patched._layer().name} is patched or cast on every call")
         return True
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
