@@ -73,7 +73,16 @@ def test_a_first_turn_leaves_the_ram_to_the_models_of_its_own_prompt(
         work(encoder, BLOCKS, prompt=prompts[0])
         encoder.pager.vbar.set_watermark(0)
         with build(budget, "model") as model:
-            work(model, BLOCKS - 2, encoder, steps=1, prompt=prompts[1])
+            model.pager.take_turn(prompts[1])
+            model.pager.begin((BLOCKS - 2) * page)
+            # A step this small could end before the background has made room for it.
+            for each in (model, encoder):
+                each.pager.locker.wait()
+            for block in range(BLOCKS):
+                model.use(block)
+            model.pager.end()
+            for each in (model, encoder):
+                each.pager.locker.wait()
             assert in_ram(encoder) == kept
 
 
@@ -141,6 +150,8 @@ def test_what_a_short_turn_leaves_unread_of_the_next_model_is_spread_over_its_st
     budget, read, cache = aimdo.LockBudget(0, ram=(BLOCKS + 2) * page), [], Locker._cache
     with build(budget, "first") as first, build(budget, "second") as second:
         monkeypatch.setattr(Locker, "_cache", lambda *call: (read.append(call[1]), cache(*call)))
+        # Several threads would note their reads in any order.
+        monkeypatch.setattr("paged_quant.aimdo.locking._CACHING_THREADS", 1)
         work(first, BLOCKS - 2, second)
         order = [extents(second).index(extent) for extent in read if extent in extents(second)]
         assert sorted(order) == list(range(BLOCKS))

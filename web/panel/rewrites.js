@@ -18,7 +18,11 @@ function content(report) {
   const total = kept + failed.length;
   const names = failed.flatMap((layer, index) => [
     index ? ", " : "",
-    h("span", { title: `${times(layer.ratio)} stock's error in int8. It runs on ${layer.kernel}.` }, layer.name),
+    h(
+      "span",
+      { title: `${times(layer.ratio)} stock's error in int8. It runs on ${layer.kernel}.` },
+      layer.name,
+    ),
   ]);
   return [
     h(
@@ -31,7 +35,13 @@ function content(report) {
       ? h(
           "ul",
           { class: "pq-muted" },
-          h("li", {}, "On a slower route: ", h("span", { class: "pq-layer" }, ...names), " (erred too much in int8)"),
+          h(
+            "li",
+            {},
+            "On a slower route: ",
+            h("span", { class: "pq-layer" }, ...names),
+            " (erred too much in int8)",
+          ),
         )
       : "",
   ];
