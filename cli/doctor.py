@@ -14,6 +14,7 @@ import torch
 
 from .. import aimdo, quant
 from ..aimdo import ram
+from ..quant.errors import first_line
 from ..quant.formats.blockwise import BlockwiseLayout
 from ..quant.formats.gguf import GgufLayout
 from ..quant.formats.grouped import GroupedInt8Layout
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
             for label, text in rows:
                 _show(label, text)
         except Exception as error:  # one broken part must not hide the others
-            _show("FAILED", f"{type(error).__name__}: {_first_line(error)}")
+            _show("FAILED", f"{type(error).__name__}: {first_line(error)}")
             status = 1
     return status
 
@@ -66,10 +67,6 @@ def _show(label: str, text: str) -> None:
     heading = f"  {label:<18}"
     lines = textwrap.fill(text, _WIDTH, initial_indent=heading, subsequent_indent=" " * len(heading))
     print(lines, flush=True)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 def _versions() -> Rows:
@@ -84,7 +81,7 @@ def _versions() -> Rows:
 
         yield "NVRTC", "{}.{}".format(*nvrtc.nvrtcVersion()[1:])
     except (ImportError, OSError, RuntimeError) as error:
-        yield "NVRTC", f"not available ({_first_line(error)})"
+        yield "NVRTC", f"not available ({first_line(error)})"
 
 
 def _device(device: torch.device) -> Rows:
@@ -236,7 +233,7 @@ def _dla() -> Rows:
     try:
         count, version = cudla.device_get_count(), cudla.get_version()
     except cudla.CudlaError as error:
-        yield "engines", f"none: cuDLA answered {_first_line(error)}"
+        yield "engines", f"none: cuDLA answered {first_line(error)}"
     except (OSError, RuntimeError):
         yield "engines", "none: the cuDLA library is absent, as it is on anything but a Jetson or DRIVE board"
     else:

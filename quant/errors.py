@@ -54,6 +54,11 @@ class UnsupportedFile(CheckpointError):
     """Nothing shows that the file is damaged. It is of a kind that is not read here, but may be elsewhere."""
 
 
+def first_line(error: BaseException) -> str:
+    """Of a library's message, which may go on for pages."""
+    return str(error).strip().partition("\n")[0]
+
+
 def excerpt(value: object, limit: int = 80) -> str:
     """Text from a file, made safe for a one-line message."""
     text = value if isinstance(value, str) and value.isprintable() else ascii(value)

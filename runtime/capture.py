@@ -45,7 +45,3 @@ def drop(graphs: Iterable[torch.cuda.CUDAGraph], device: torch.device) -> None:
         warnings.simplefilter("ignore")
         for graph in graphs:
             graph.reset()
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).partition("\n")[0]

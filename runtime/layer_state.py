@@ -134,9 +134,7 @@ class LayerState:
         """The kernel for the layer's matmul or for decoding it; by default, the one that its role uses."""
         matmul = self.role == "linear" if matmul is None else matmul
         if (matmul, dtype) not in self._plans:
-            model, weight = self.model, self.weight_in_use
-            if self._casts_in_place(dtype):
-                weight = in_place.as_cast(weight, dtype)
+            model, weight = self.model, self._weight_to_plan(dtype)
             self._plans[matmul, dtype] = (
                 quant.plan_linear(
                     weight, dtype, model.device, model.matmul, model.kernels, round_floats=self.round_floats
@@ -151,8 +149,7 @@ class LayerState:
     def few_rows_plan(self, dtype: torch.dtype, tokens: int) -> Any:
         """What `plan_few_rows` gives."""
         if (("few", tokens), dtype) not in self._plans:
-            model, weight = self.model, self.weight_in_use
-            weight = in_place.as_cast(weight, dtype) if self._casts_in_place(dtype) else weight
+            model, weight = self.model, self._weight_to_plan(dtype)
             self._plans[("few", tokens), dtype] = plan_few_rows(
                 weight, dtype, model.device, model.kernels, tokens
             )
@@ -262,6 +259,10 @@ class LayerState:
     def _is_rewritable(self) -> bool:
         is_rounded = self.round_floats and self.model.matmul == "fast"
         return self.role != "table" and not is_rounded and in_place.is_rewritable(self.weight_in_use)
+
+    def _weight_to_plan(self, dtype: torch.dtype) -> quant.PackedWeight:
+        weight = self.weight_in_use
+        return in_place.as_cast(weight, dtype) if self._casts_in_place(dtype) else weight
 
     def _casts_in_place(self, dtype: torch.dtype) -> bool:
         return dtype.itemsize == 2 and self._is_rewritable()

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .. import aimdo
+from ..quant.errors import first_line
 from .budget import Surroundings
-from .capture import capture, drop, first_line
+from .capture import capture, drop
 from .rewrites import Rewrites
 
 log = logging.getLogger("paged_quant")

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .capture import capture, drop, first_line
+from ..quant.errors import first_line
+from .capture import capture, drop
 from .few_rows import FewRows, Siblings
 from .model import PagedModel
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..errors import first_line
 from . import cache
 from .card import HOPPER
 from .errors import BuildError
@@ -96,7 +97,7 @@ def _find_nvrtc() -> tuple[Any, str] | str:
 
         _, major, minor = nvrtc.nvrtcVersion()
     except (ImportError, OSError, RuntimeError) as error:
-        cause = str(error).strip().partition("\n")[0][:120]
+        cause = first_line(error)[:120]
         return f"NVRTC is not available ({cause}). {install_advice()}"
     if torch.version.cuda and major > int(torch.version.cuda.split(".")[0]):
         # The driver is known to run torch's CUDA, and may be too old for this one's machine code.

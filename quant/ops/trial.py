@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import torch
 
+from ..errors import first_line
 from ..kernels.card import Card
 from ..kernels.errors import Unsupported
 from ..quantizer import quantize
@@ -46,5 +47,5 @@ def _problem(build: Build, format: str, dtype: torch.dtype, card: Card, operands
     except torch.cuda.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError, TypeError, AttributeError, AssertionError) as error:
-        return f"failed ({str(error).strip().partition(chr(10))[0][:120]})"
+        return f"failed ({first_line(error)[:120]})"
     return None if (y - expected).norm() < _TOLERANCE * expected.norm() else "gave a wrong result"

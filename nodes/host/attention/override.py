@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ....quant.attention import Heads
+from ....quant.errors import first_line
 from ....quant.ops import Unsupported
 from ....runtime.attention_check import Operands
 from ....runtime.modules import outside_graphs
@@ -254,7 +255,7 @@ class Override:
         except (Unsupported, RuntimeError, TypeError, ValueError) as error:
             if is_out_of_memory(error) or all(known):
                 raise
-            problem = f"{kernel.name} could not run it ({str(error).partition(chr(10))[0]})"
+            problem = f"{kernel.name} could not run it ({first_line(error)})"
             return [self.attempt.record(slot, Verdict(problem)) for slot in slots], None
         return self._checks.judge(slots, operands, result), result
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....quant.errors import first_line
 from ....quant.ops import Unsupported
-from ....runtime.capture import first_line
 from ....runtime.out_of_memory import is_out_of_memory
 from ....runtime.token_graphs import TokenGraphs
 from .caches import Caches, mixers_of, recurrent_state
@@ -43,14 +43,18 @@ class Tokens:
         call, expected, pairs = self._first, list[Tensor](), list[tuple[Tensor, Tensor]]()
         inputs = tuple(map(torch.clone, self._inputs(call)))
         before = [each.clone() for each in self._state]
-        with self._after_each_mixer(lambda y: expected.append(y.clone()) or y):  # type: ignore[func-returns-value]
-            result = self._forward(**call)
-        after = [each.clone() for each in self._state]
+
+        def noted(y: Tensor) -> Tensor:
+            expected.append(y.clone())
+            return y
 
         def compared(y: Tensor) -> Tensor:
             pairs.append((y, expected[len(pairs)]))
             return pairs[-1][1]
 
+        with self._after_each_mixer(noted):
+            result = self._forward(**call)
+        after = [each.clone() for each in self._state]
         try:
             self._caches = Caches(self._model, result[2], call.get("attention_mask"))
             self._shapes = [each.shape for each in inputs]
