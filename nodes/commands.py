@@ -9,8 +9,9 @@ from typing import Any
 
 from .. import runtime
 from ..runtime import merged_store
-from .host import safe_point, stock_pager
-from .host.web_server import has_prompts
+from .host import stock_pager
+from .host.server.web_server import has_prompts
+from .host.step import safe_point
 
 
 def _release(model: runtime.PagedModel) -> None:

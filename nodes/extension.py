@@ -6,8 +6,8 @@ from comfy_api.latest import ComfyExtension, io
 
 from .commands import unlock_all_ram
 from .files import InspectCheckpoint, SaveQuantizedModel
-from .host.console import escape_what_the_log_cannot_encode
-from .host.web_server import add_free_hook, add_prompt_hook
+from .host.server.console import escape_what_the_log_cannot_encode
+from .host.server.web_server import add_free_hook, add_prompt_hook
 from .loaders import LoadQuantizedCheckpoint, LoadQuantizedCLIP, LoadQuantizedLTXEncoder, LoadQuantizedModel
 from .replay import ReplaySteps
 from .routes import add_routes

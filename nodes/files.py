@@ -9,8 +9,9 @@ from typing import Any
 from comfy_api.latest import io, ui
 
 from .. import quant
-from .host import export, folders
-from .host.progress import progress
+from .host.patch import export
+from .host.server import folders
+from .host.server.progress import progress
 from .host.stock_pager import main_device
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from .host import folders
+from .host.server import folders
 
 # The files that a loader has opened, by folder and name, as they were then.
 _opened: dict[tuple[str, str], Any] = {}

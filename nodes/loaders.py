@@ -14,8 +14,9 @@ from ..runtime.quantizing import QUANTIZE_CHOICES
 from ..workflows import NO_FILE
 from . import read_ahead
 from .fingerprints import fingerprint, watched_path
-from .host import devices, folders, loading
+from .host.load import devices, loading
 from .host.options import ATTENTION_MODES, LoadOptions
+from .host.server import folders
 from .titles import note_part
 
 _MORE_ENCODERS = ("clip_name2", "clip_name3", "clip_name4")

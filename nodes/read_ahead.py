@@ -12,7 +12,9 @@ from pathlib import Path
 
 from .. import aimdo, quant, runtime
 from ..workflows import PAGED_LOADERS, STOCK_LOADERS, stand_in_for
-from .host import folders, probe, runs, safe_point
+from .host.load import probe
+from .host.server import folders, runs
+from .host.step import safe_point
 
 _LOADERS = {*PAGED_LOADERS, *map(stand_in_for, STOCK_LOADERS)}
 #: The folder of each input that names a file. `clip_name` may have a number after it.

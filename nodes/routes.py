@@ -13,8 +13,9 @@ from aiohttp import web
 
 from ..workflows import WorkflowError, swap_loaders
 from . import commands, doctor, switch
-from .host import devices, stock_pager
-from .host.web_server import broadcast, has_prompts, route_table
+from .host import stock_pager
+from .host.load import devices
+from .host.server.web_server import broadcast, has_prompts, route_table
 from .stats import snapshot
 
 # How long a request waits for a safe point. An idle server reaches one at once, a busy one at its next step.

@@ -11,7 +11,8 @@ from comfy_api.latest import io
 from .. import quant
 from ..workflows import FILE_INPUTS, PAGED_LOADERS, STOCK_LOADERS, paged_inputs, stand_in_for
 from . import loaders, switch
-from .host import devices, registered
+from .host.load import devices
+from .host.server import registered
 
 _OTHER_CONTAINER = "PagedQuant reads only safetensors and GGUF files"
 

@@ -16,7 +16,8 @@ from ..aimdo.ram import system_ram
 from ..runtime.budget import torch_memory
 from . import commands, stand_ins, switch, take_over
 from .advice import advise, advise_run
-from .host import runs, stock_pager
+from .host import stock_pager
+from .host.server import runs
 from .page_image import draw_pages
 from .titles import noted_part, titled
 

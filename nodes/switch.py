@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import quant
-from .host import folders
 from .host.options import ATTENTION_MODES
+from .host.server import folders
 
 #: Each is an input of our loaders, with its values, the default first.
 OPTIONS: dict[str, tuple[str, ...]] = {"matmul": quant.MATMUL_MODES, "attention": ATTENTION_MODES}

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..workflows import OTHER_LOADERS, PAGED_LOADERS, STOCK_LOADERS, stand_in_for
 from . import switch
-from .host import registered
+from .host.server import registered
 
 Json = dict[str, Any]
 

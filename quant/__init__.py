@@ -5,11 +5,11 @@ from __future__ import annotations
 from . import formats
 from .errors import CheckpointError, LayoutError, UnsupportedFile
 from .files.checkpoint import Checkpoint, open_checkpoint
-from .files.conversion import ConversionReport, convert_file, save_quantized
 from .files.encoders import open_encoders
 from .files.kinds import guess_kind
 from .files.mapped import MappedFile
 from .files.report import inspect_checkpoint, report_text
+from .files.write.conversion import ConversionReport, convert_file, save_quantized
 from .known_formats import QUANT_ALGOS, get_layout_class, register_layout_class
 from .ops import (
     KERNEL_CHOICES,

@@ -21,8 +21,8 @@ from ...runtime import LayerPatch, LazyWeight, PagedLayer
 from ...runtime.layer_state import Role
 from ...runtime.modules import outside_graphs
 from ...runtime.owner import Owner
+from .load.witness import unwatched
 from .parameters import Slot
-from .witness import unwatched
 
 log = logging.getLogger("paged_quant")
 

@@ -15,7 +15,8 @@ from comfy.cli_args import args
 from ... import aimdo
 from ...runtime import Surroundings, merged_store
 from ...runtime.limits import GIB
-from . import recorder, runs
+from .server import runs
+from .step import recorder
 
 # What the host asks for when it wants every model gone: /free, "unload models", --disable-smart-memory.
 _EVERYTHING = 1e29

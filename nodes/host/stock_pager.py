@@ -22,8 +22,8 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ...runtime import Limits, next_model_id
 from ..titles import part_of
-from . import safe_point
 from .options import LIMITS
+from .step import safe_point
 
 # Fixed in comfy-aimdo's C code, which does not export it.
 _PAGE_BYTES = 32 << 20

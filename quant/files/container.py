@@ -58,7 +58,7 @@ def _read_gguf(container: Container) -> None:
     if importlib.util.find_spec("gguf") is None:
         fix = "Install it into the Python that runs this: `python -m pip install gguf`."
         raise UnsupportedFile(container.file.path, "reading GGUF needs the gguf package", fix)
-    from .gguf_file import read_gguf
+    from .gguf.file import read_gguf
 
     container.tensors, container.metadata = read_gguf(container.files)
 

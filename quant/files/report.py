@@ -13,9 +13,9 @@ from ..errors import excerpt
 from ..ops import plan_decode, plan_linear
 from ..packed import PackedWeight, dtype_label
 from ..selection import roundable_floats
-from .conversion import format_bytes
 from .encoders import open_encoders
 from .kinds import guess_kind
+from .write.conversion import format_bytes
 
 # A weight's scale is its largest value over 127 or more. One above this is more likely a reciprocal.
 _LARGEST_PLAUSIBLE_SCALE = 100.0

@@ -12,7 +12,7 @@ import torch
 from paged_quant import quant
 from paged_quant.benchmarks.harness.checkpoints import seeded_normal
 from paged_quant.benchmarks.makers import quantizers
-from paged_quant.nodes.host import loading
+from paged_quant.nodes.host.load import loading
 from paged_quant.nodes.host.options import LoadOptions
 from paged_quant.quant.kernels import card
 from paged_quant.tests.host import file_lab

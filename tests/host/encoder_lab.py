@@ -9,7 +9,7 @@ import torch
 from comfy_extras.nodes_model_merging import CLIPSave
 
 from paged_quant import quant
-from paged_quant.nodes.host import loading
+from paged_quant.nodes.host.load import loading
 from paged_quant.nodes.host.options import LoadOptions
 from paged_quant.tests.host.blueprints import encoders
 from paged_quant.tests.host.blueprints.cases import distance

@@ -24,7 +24,7 @@ from paged_quant.benchmarks.harness import architectures
 from paged_quant.benchmarks.harness.checkpoints import Parameter, random_weight
 from paged_quant.benchmarks.harness.families import SAMPLING
 from paged_quant.benchmarks.harness.probe_nodes import narrow_models  # noqa: F401
-from paged_quant.nodes.host import loading
+from paged_quant.nodes.host.load import loading
 from paged_quant.nodes.host.options import LoadOptions
 
 Q8_0, F32 = gguf.GGMLQuantizationType.Q8_0, gguf.GGMLQuantizationType.F32

@@ -13,8 +13,8 @@ import torch
 from comfy.nested_tensor import NestedTensor
 
 from paged_quant.benchmarks.harness import SAMPLING
-from paged_quant.nodes.host import compiling, loading
 from paged_quant.nodes.host.blocks import fusion, rehearsal
+from paged_quant.nodes.host.load import compiling, loading
 from paged_quant.nodes.host.options import LoadOptions
 from paged_quant.quant import open_checkpoint
 from paged_quant.quant.kernels import builds, cache, card

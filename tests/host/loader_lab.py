@@ -13,7 +13,7 @@ from comfy.cli_args import args
 
 from paged_quant.benchmarks.harness import architectures
 from paged_quant.benchmarks.harness.checkpoints import Parameter, random_weight
-from paged_quant.nodes.host import loading
+from paged_quant.nodes.host.load import loading
 from paged_quant.nodes.host.options import LoadOptions
 from paged_quant.tests.host import file_lab
 from paged_quant.tests.host.file_lab import floats, outcome, sample, without, write_safetensors

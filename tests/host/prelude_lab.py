@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from paged_quant.aimdo import Pager
 from paged_quant.aimdo.prefetch import Prefetcher
-from paged_quant.nodes.host import loading
+from paged_quant.nodes.host.load import loading
 from paged_quant.nodes.host.options import LIMITS, LoadOptions
 from paged_quant.runtime import Limits
 from paged_quant.runtime.device_arbiter import DeviceArbiter

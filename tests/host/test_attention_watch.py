@@ -25,7 +25,7 @@ pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("short_is_enough", "flo
 
 SIGMAS = 1, 0.75, 0.5, 0.25, 0
 FIRST, SECOND, LAST, NEVER = 1.125, 0.875, 0.375, 0.125
-OBSTACLE = ".nodes.host.repeats:Repeats.obstacle"
+OBSTACLE = ".nodes.host.step.repeats:Repeats.obstacle"
 AGAIN = "does a step again"
 
 

@@ -79,7 +79,7 @@ class Findings:
     RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
 
     def run(self):
-        (probe,) = [module for name, module in sys.modules.items() if name.endswith(".nodes.host.probe")]
+        (probe,) = [module for name, module in sys.modules.items() if name.endswith(".nodes.host.load.probe")]
         found = {"queue": probe.missing_from_queue(PromptServer.instance)}
         with patch.object(ModelPatcher, "get_combined_hook_patches", hooks, create=True):
             for name, change in changes().items():

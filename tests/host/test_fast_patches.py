@@ -165,7 +165,7 @@ def probe(host, node, **inputs):
 
 @contextlib.contextmanager
 def host_edited(host, function, old, new):
-    forget = {"function": ".nodes.host.dora:_measures_rows_first"}
+    forget = {"function": ".nodes.host.patch.dora:_measures_rows_first"}
     probe(host, "ProbeEditHost", function=function, old=old, new=new)
     probe(host, "ProbeClearCache", **forget)
     try:

@@ -53,13 +53,13 @@ def test_the_encoders_loader_begins_on_the_model_whose_loader_comes_later(host):
     probe(
         host,
         "ProbeEditHost",
-        function=".nodes.host.compiling:begin",
+        function=".nodes.host.load.compiling:begin",
         old="if not describe",
         new="if 0 and describe",
     )
     guessed, loaded = (
-        counter(host, ".nodes.host.compiling:_dtype_of"),
-        counter(host, ".nodes.host.loading:load_model"),
+        counter(host, ".nodes.host.load.compiling:_dtype_of"),
+        counter(host, ".nodes.host.load.loading:load_model"),
     )
     graph = Graph()
     positive = graph.encode(graph.clip(name, type="flux"), "a kite")

@@ -15,7 +15,7 @@ async def load():
     assert await nodes.load_custom_node(pack)
 
 asyncio.run(load())
-(safe_point,) = (module for name, module in sys.modules.items() if name.endswith(".host.safe_point"))
+(safe_point,) = (module for name, module in sys.modules.items() if name.endswith(".host.step.safe_point"))
 events = []
 
 @safe_point.working()

@@ -23,7 +23,7 @@ from comfy_execution.utils import CurrentNodeContext
 from torch import nn
 
 from paged_quant.aimdo.ram import system_ram
-from paged_quant.nodes.host import loading
+from paged_quant.nodes.host.load import loading
 from paged_quant.nodes.host.memory import HostSurroundings
 from paged_quant.nodes.host.options import LIMITS, LoadOptions
 from paged_quant.quant.files.mapped import FileView

@@ -58,7 +58,7 @@ class ProbeHideInternal(Probe):
         old, new = ("get_combined_hook_patches", "renamed")[:: 1 if hidden else -1]
         setattr(ModelPatcher, new, getattr(ModelPatcher, old))
         delattr(ModelPatcher, old)
-        (probe,) = [module for name, module in sys.modules.items() if name.endswith(".nodes.host.probe")]
+        (probe,) = [module for name, module in sys.modules.items() if name.endswith(".nodes.host.load.probe")]
         probe.missing_internal.cache_clear()
         return ()
 

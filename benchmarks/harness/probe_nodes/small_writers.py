@@ -144,7 +144,7 @@ class ProbeLoadWriter(Probe):
             return (build([comfy.utils.load_torch_file(str(path))]),)
         options = pack_module("nodes.host.options").LoadOptions()
         with mock.patch.object(comfy.sd, "load_text_encoder_state_dicts", build):
-            return (pack_module("nodes.host.loading").load_clip([path], "stable_diffusion", options),)
+            return (pack_module("nodes.host.load.loading").load_clip([path], "stable_diffusion", options),)
 
 
 class ProbeWriteText(Probe):

@@ -17,7 +17,7 @@ from ....quant.ops import Unsupported
 from ....runtime import PagedModel
 from ....runtime.token_graphs import TokenGraphs, TokenPart
 from ..layers import Paged
-from ..repeats import foreign_code, is_known
+from ..step.repeats import foreign_code, is_known
 from .shadows import shadowed
 from .tokens import Call, Tokens
 

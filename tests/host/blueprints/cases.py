@@ -8,7 +8,7 @@ import comfy.sd
 import torch
 from torch.utils._pytree import tree_leaves
 
-from paged_quant.nodes.host import loading
+from paged_quant.nodes.host.load import loading
 from paged_quant.nodes.host.options import LIMITS, LoadOptions
 from paged_quant.runtime import Limits, PagedLayer
 

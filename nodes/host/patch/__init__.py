@@ -1,0 +1,1 @@
+"""The host's patcher, and its patches on paged layers."""

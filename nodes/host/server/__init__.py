@@ -1,0 +1,1 @@
+"""The host's server: its folders, nodes, prompts, log and routes."""

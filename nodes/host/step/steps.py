@@ -1,0 +1,165 @@
+"""Makes each call of a diffusion model or a text encoder one step of its pager.
+
+The methods are wrapped on the model itself. The host's own wrappers travel with a sampler's options, which
+do not reach a second model, such as a separate one for the negative prompt.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import comfy.model_management
+import torch
+from comfy.patcher_extension import CallbacksMP
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ....runtime import PagedModel
+from ....runtime.modules import input_shape, wrap_method
+from ..attention.tokens import kinds_of
+from ..blocks.fusion import Fusion
+from ..memory import adopt_entry
+from ..text.generation import generating, language_models
+from . import logits, safe_point
+from .repeats import Repeats, spare_copy
+
+_LARGEST_PINNED_INPUT = 64 << 20
+
+
+def wrap(patcher: Any) -> None:
+    _settle_attention(patcher.load_device)
+    if not patcher.is_clip:
+        fusion = Fusion(patcher.model, patcher.paged)
+        wrap_method(patcher.model, "apply_model", functools.partial(_diffusion_step, fusion, Repeats()))
+        wrap_method(patcher.model, "extra_conds", _prelude)
+        patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, "paged_quant", _begin_run)
+        return
+    step = functools.partial(_encoder_step, language_models(patcher.model))
+    for method in ("encode_token_weights", "generate"):
+        if hasattr(type(patcher.model), method):
+            wrap_method(patcher.model, method, step)
+
+
+def _begin_run(patcher: Any) -> None:
+    """A copy of the patcher for another GPU keeps this callback, even if its model could not be paged."""
+    if hasattr(patcher.model, "paged_attention"):
+        patcher.model.paged_attention.begin_run()
+
+
+@functools.cache
+def _settle_attention(device: torch.device) -> None:
+    """On some cards, torch's first attention call in a process overrides the host's choice of kernel.
+
+    Were that call a model's, the first picture after a start would have other bits than every later one.
+    """
+    if device.type == "cuda" and "set_priority" in inspect.signature(sdpa_kernel).parameters:
+        query = torch.zeros(1, 1, 8, 8, device=device)
+        with sdpa_kernel([SDPBackend.MATH], set_priority=True):
+            torch._fused_sdp_choice(query, query, query)
+
+
+@safe_point.working()
+def _encoder_step(
+    writers: list[Any], model: Any, encode: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    adopt_entry(model)
+    paged: PagedModel = model.paging.paged
+    tokens = args[0] if args else None
+    batches = tokens.values() if isinstance(tokens, dict) else [tokens]
+    rows = [row for batch in batches if isinstance(batch, list) for row in batch if isinstance(row, list)]
+    estimator = getattr(model, "memory_estimation_function", None)
+    estimate = int(estimator(tokens, device=paged.device)) if estimator and tokens else 0
+
+    def attempt() -> Any:
+        with generating(model, writers, paged):
+            return encode(*args, **kwargs)
+
+    with logits.from_the_pages(model.paging.modules.values()):
+        return paged.run(attempt, tuple(map(len, rows)), estimate)
+
+
+def _prelude(model: Any, _method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Some models run layers on the prompt here, once for all the steps of a sampler."""
+    shape = getattr(kwargs.get("noise"), "shape", None)
+    # Packs replace this method in the class, also after the model has been loaded.
+    call = functools.partial(type(model).extra_conds, model, *args, **kwargs)
+    return model.paging.paged.run_prelude(
+        call, shape, lambda: int(model.memory_required(shape)) if shape else 0
+    )
+
+
+def _upload(value: Any, device: torch.device) -> Any:
+    """Conditioning, which the host is about to copy to the device anyway.
+
+    Its copy from unpinned RAM waits for the previous step. This one does not, so Python can run ahead of the
+    GPU through a model's light layers. And a graph can be fed only from the device.
+    """
+    if type(value) is list:
+        return [_upload(item, device) for item in value]
+    if type(value) is not Tensor or not value.is_cpu or device.type != "cuda":
+        return value
+    if comfy.model_management.MAX_PINNED_MEMORY <= 0 or value.nbytes > _LARGEST_PINNED_INPUT:
+        return value.to(device)
+    return value.pin_memory().to(device, non_blocking=True)
+
+
+@safe_point.working()
+def _diffusion_step(
+    fusion: Fusion,
+    repeats: Repeats,
+    model: Any,
+    apply_model: Callable[..., Tensor],
+    /,
+    x: Tensor,
+    t: Tensor,
+    c_concat: Any = None,
+    c_crossattn: Any = None,
+    control: Any = None,
+    transformer_options: dict[str, Any] | None = None,
+    **conditioning: Any,
+) -> Tensor:
+    if model.paging.bound is None and model.current_patcher is not None:
+        # Something has unloaded the model in mid-sampling, and its patches with it.
+        in_use = comfy.model_management.loaded_models(only_currently_used=True)
+        comfy.model_management.load_models_gpu([model.current_patcher, *in_use])
+    adopt_entry(model)
+    paged: PagedModel = model.paging.paged
+    options = transformer_options or {}
+    # A prompt's identifiers are new every time, and a replayed step runs no code that could read them.
+    stable = {key: value for key, value in options.items() if key != "uuids"}
+    attention = model.paged_attention.step(
+        x.shape, options, kinds_of(c_crossattn, conditioning), lambda: repeats.obstacle(model, options)
+    )
+
+    def forward(
+        inputs: list[Any], own_options: dict[str, Any], keywords: dict[str, Any], _key: str
+    ) -> Tensor:
+        given = options | own_options if paged.capturing else options
+        with fusion.step(options, model.get_dtype_inference()), attention.attempt(given) as with_attention:
+            return apply_model(*inputs, with_attention, **keywords)
+
+    def attempt(
+        x: Tensor, t: Tensor, c_concat: Any, c_crossattn: Any, conditioning: dict[str, Any]
+    ) -> Tensor:
+        # A UNet uses up the lists of its ControlNet, and a step that ran out of memory comes here again.
+        own_control = control and {key: copy.copy(value) for key, value in control.items()}
+        inputs = [x, t, _upload(c_concat, x.device), _upload(c_crossattn, x.device), own_control]
+        keywords = {key: _upload(value, x.device) for key, value in conditioning.items()}
+        return paged.call_or_replay(forward, inputs, stable, keywords, attention.prepare())
+
+    shape = input_shape(x, c_concat, c_crossattn, control, conditioning)
+    estimate = int(model.memory_required(x.shape))
+    arguments = x, t, c_concat, c_crossattn, conditioning
+    spare = spare_copy(arguments, x.device) if attention.may_be_repeated else arguments
+    while True:  # twice at most, since the second try waits for each verdict
+        with repeats.observing(model):
+            result = paged.run(functools.partial(attempt, *arguments), shape, estimate)
+        if attention.may_be_repeated:
+            repeats.look_ahead(model)
+        if attention.finish():
+            return result
+        arguments = spare

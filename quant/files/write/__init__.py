@@ -1,0 +1,1 @@
+"""Quantizing a model into a file."""
