@@ -1,6 +1,7 @@
 import { Callout } from "./callout.js";
 import { CardBar, RamBar } from "./card_bar.js";
 import { Refusal } from "./client.js";
+import { compareView } from "./compare_view.js";
 import { DoctorView } from "./doctor_view.js";
 import { filler, h, setText, ViewList } from "./dom.js";
 import { EmptyState } from "./empty_state.js";
@@ -51,6 +52,7 @@ export class Panel {
     this.#client = client;
     this.#switch = new SwitchView(client, (settings) => this.#empty.update(settings));
     this.#callout.element.before(this.#switch.element);
+    this.#data.before(compareView.element);
     if (commands.length) this.#data.append(swapButtons(commands));
     this.#data.append(new DoctorView(client).element);
     this.#switch.element.hidden = this.#callout.element.hidden = this.#legend.hidden = true;
