@@ -23,6 +23,9 @@ MOST_LAYERS = 4
 _MOST_THREADS = 256
 #: By the rows of x that a block takes: its rows of the weight, and the blocks on a multiprocessor.
 _TILES = {1: (8, 3), 2: (8, 2), 4: (4, 2)}
+#: The same where a thread takes a whole part of a GGUF block.
+_TILES_OF_PARTS = {1: (4, 3)}
+_PART = 32
 _LAYER = struct.Struct(f"{MATRIX.size}s{MATRIX.size}s4Q2I")
 _PARAMS = struct.Struct(f"{MOST_LAYERS * _LAYER.size}s")
 
@@ -50,6 +53,16 @@ def tokens_for(rows: int) -> int:
     return rows if rows in _TILES else max(_TILES)
 
 
+def _tile(weight: PackedWeight, tokens: int) -> tuple[int, int, int]:
+    """A thread's columns, a block's rows of the weight, and the blocks on a multiprocessor."""
+    is_plain = readers.stored_values(weight).reads_parts and not readers.rotation_of(weight)
+    return (
+        (_PART, *_TILES_OF_PARTS[tokens])
+        if is_plain and tokens in _TILES_OF_PARTS
+        else (RUN, *_TILES[tokens])
+    )
+
+
 class Gemv:
     @staticmethod
     def source(weight: PackedWeight, dtype: torch.dtype, tokens: int = 1) -> Source:
@@ -61,6 +74,7 @@ class Gemv:
         # A row's scale can wait for its sum, unless an offset is added after it.
         codes = readers.stored_codes(weight)
         scales_rows = codes.unscaled and not codes.correction
+        span, block_rows, resident_blocks = _tile(weight, tokens)
         return Source.of(
             "gemv",
             _PARAMS,
@@ -69,8 +83,9 @@ class Gemv:
             INPUT=inputs.type,
             OUT=readers.element_type(dtype),
             TOKENS=tokens,
-            BLOCK_ROWS=_TILES[tokens][0],
-            RESIDENT_BLOCKS=_TILES[tokens][1],
+            SPAN=span,
+            BLOCK_ROWS=block_rows,
+            RESIDENT_BLOCKS=resident_blocks,
             MOST_THREADS=_MOST_THREADS,
             LAYERS=MOST_LAYERS,
         )
@@ -79,9 +94,10 @@ class Gemv:
         self._reader = reader = readers.stored_values(weight)
         if reader.ragged or reader.columns != weight.shape[1]:
             raise Unsupported("the rows are ragged")
-        # With fewer than two rounds, a thread would spend much of its time on adding up.
-        runs = reader.columns // RUN
-        threads = round_up(-(-runs // max(-(-runs // _MOST_THREADS), 2)), 32)
+        # With fewer than two runs, a thread would spend much of its time on adding up.
+        span, self._block_rows, _ = _tile(weight, tokens)
+        spans, fewest_rounds = reader.columns // span, 2 if span == RUN else 1
+        threads = round_up(-(-spans // max(-(-spans // _MOST_THREADS), fewest_rounds)), 32)
         self._kind = load(self.source(weight, dtype, tokens), card), threads, card.device.index
         self._dtype, self._tokens = dtype, tokens
 
@@ -92,7 +108,7 @@ class Gemv:
         n, k, tokens, kind = self._reader.rows, self._reader.columns, self._tokens, self._kind
         weight, locate = self._reader.matrix(tensors), Inputs(self._dtype, k, tensors).locate
         bias_address, up_address, rank = address_of(bias), address_of(up), 0 if up is None else up.shape[1]
-        tiles, held = -(-n // _TILES[tokens][0]), (tensors, bias, up)
+        tiles, held = -(-n // self._block_rows), (tensors, bias, up)
 
         def pending(x: Tensor, hidden: Tensor | None = None) -> Pending:
             located, rows, matrix = locate(x)

@@ -3,7 +3,7 @@
 //
 // A block takes BLOCK_ROWS rows of W and TOKENS rows of x, and its threads share out the columns. So a narrow
 // layer still has thousands of loads under way. Blocks that read the same rows of W are neighbours, and all
-// but the first find them in L2. The order of a sum depends on the number of columns alone.
+// but the first find them in L2. The order of a sum depends on the format and the shapes alone.
 #include "readers.cuh"
 
 struct Layer {
@@ -21,6 +21,14 @@ struct Params {
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
 constexpr int SUMS = BLOCK_ROWS * TOKENS;
+
+// A thread takes SPAN neighbouring columns. With a whole part of a GGUF block, it loads each byte and unpacks
+// each scale once, where four threads with a run each would do so again.
+template <class Reader>
+INLINE auto read_in_span(const Matrix& m, u32 row, u32 span, u32 at) {
+    if constexpr (SPAN == PART) return Reader::read_in_part(m, row, span, at);
+    else return Reader::read(m, row, span * RUN);
+}
 
 INLINE float add_dot(float sum, const Run& weights, const Run& x, float) {
     UNROLL for (int i = 0; i < RUN; ++i) sum = fmaf(weights[i], x[i], sum);
@@ -60,23 +68,27 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, RESIDENT_BLOCKS)
     // Past an edge, a thread repeats valid work. A rotation needs every lane, and no load waits for a branch.
     float sums[SUMS] = {};
 #pragma unroll 1
-    for (u32 first = 0; first < weight.columns; first += blockDim.x * RUN) {
-        const bool is_inside = first + threadIdx.x * RUN < weight.columns;
-        const u32 column = is_inside ? first + threadIdx.x * RUN : 0;
-        decltype(WEIGHT::read(weight, 0, 0)) weights[BLOCK_ROWS];
-        UNROLL for (int r = 0; r < BLOCK_ROWS; ++r) {
-            weights[r] = WEIGHT::read(weight, min(first_row + r, weight.rows - 1u), column);
+    for (u32 first = 0; first < weight.columns / SPAN; first += blockDim.x) {
+        const bool is_inside = first + threadIdx.x < weight.columns / SPAN;
+        const u32 span = is_inside ? first + threadIdx.x : 0;
+        float added[SUMS];
+        UNROLL for (int i = 0; i < SUMS; ++i) added[i] = sums[i];
+        UNROLL for (u32 at = 0; at < SPAN; at += RUN) {
+            decltype(read_in_span<WEIGHT>(weight, 0, 0, 0)) weights[BLOCK_ROWS];
+            UNROLL for (int r = 0; r < BLOCK_ROWS; ++r) {
+                weights[r] = read_in_span<WEIGHT>(weight, min(first_row + r, weight.rows - 1u), span, at);
+            }
+            Run x[TOKENS];
+            float sums_of_x[TOKENS] = {};
+            UNROLL for (int t = 0; t < TOKENS; ++t) {
+                x[t] = INPUT::read(input, min(first_token + t, input.rows - 1u), span * SPAN + at);
+                UNROLL for (int i = 0; i < RUN; ++i) sums_of_x[t] += x[t][i];
+            }
+            UNROLL for (int i = 0; i < SUMS; ++i) {
+                added[i] = add_dot(added[i], weights[i / TOKENS], x[i % TOKENS], sums_of_x[i % TOKENS]);
+            }
         }
-        Run x[TOKENS];
-        float sums_of_x[TOKENS] = {};
-        UNROLL for (int t = 0; t < TOKENS; ++t) {
-            x[t] = INPUT::read(input, min(first_token + t, input.rows - 1u), column);
-            UNROLL for (int i = 0; i < RUN; ++i) sums_of_x[t] += x[t][i];
-        }
-        UNROLL for (int i = 0; i < SUMS; ++i) {
-            const float sum = add_dot(sums[i], weights[i / TOKENS], x[i % TOKENS], sums_of_x[i % TOKENS]);
-            sums[i] = is_inside ? sum : sums[i];
-        }
+        UNROLL for (int i = 0; i < SUMS; ++i) sums[i] = is_inside ? added[i] : sums[i];
     }
 
     __shared__ float of_warps[MOST_THREADS / WARP][SUMS];
