@@ -1,121 +1,196 @@
-"""One plain sentence on what limits a model's run and what would help."""
+"""One plain sentence on what limits a prompt and what would help.
+
+It is made from the notes of `host/step/turns.py`: one for each model in each node that ran it.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from ..runtime import size_text
+from ..runtime.limits import GIB
 
 # Below this share of a step, waiting for weights is not worth a user's attention.
 _NOTICEABLE_STALL = 0.1
+# Nor is any cause that costs less than this share of all the prompt's steps.
+_NOTICEABLE_COST = 0.02
 # The median of three leaves out a step that something disturbed.
 _STEPS_JUDGED = 3
+# The share of a step that is lost if no layer has a kernel, or no block is fused. A run cannot measure
+# what it did not do, so these are rough. They rank the causes, and are never shown.
+_COST_OF_FALLBACK, _COST_UNFUSED = 0.5, 0.2
+# Copies never lie evenly under the compute, so the advice counts on only this much of what it could hide.
+_EVENNESS = 0.75
 
 Entry = Mapping[str, Any]
+Limit = Literal["disk", "link", "kernel", "nothing", "unknown"]
 
 
 class Advice(TypedDict):
-    limit: Literal["disk", "link", "kernel", "nothing", "unknown"]
+    limit: Limit
     text: str
 
 
-def advise_run(models: Sequence[Entry], starts: Sequence[float] = (0,)) -> Advice:
-    """The advice for the model that ran last."""
-    if not models:
-        return Advice(limit="unknown", text="No paged model is loaded.")
-    last = max(models, key=lambda model: model["steps"][-1]["time"] if model["steps"] else 0)
-    if last["steps"] and not _last_run(last, starts):
-        return Advice(limit="unknown", text="No paged model has run a step in this prompt.")
-    return advise(last, starts)
+class _Cause(NamedTuple):
+    seconds: float
+    advice: Advice
 
 
-def advise(model: Entry, starts: Sequence[float] = (0,)) -> Advice:
-    """`starts` has the times at which the nodes of this prompt began to use models."""
+def advise_run(turns: Sequence[Entry], is_earlier: bool = False) -> Advice:
+    """The cause that cost the most time. With none, what there is to say of the longest turn."""
+    timed = [turn for turn in turns if turn["steps"]]
+    if not timed:
+        return Advice(limit="unknown", text="No paged model has run a step yet.")
+    least = _NOTICEABLE_COST * sum(map(_seconds, timed))
+    causes = [cause for turn in timed for cause in _causes(turn) if cause.seconds >= least]
+    advice = (
+        max(causes, key=lambda cause: cause.seconds).advice if causes else _calm(max(timed, key=_seconds))
+    )
+    if is_earlier:
+        advice["text"] += " That was an earlier prompt: no paged model has run since."
+    return advice
+
+
+def advise(model: Entry, turns: Sequence[Entry] = ()) -> Advice:
+    """For one entry of the statistics."""
     name = _title(model)
     if model["owner"] == "comfy":
-        return Advice(
-            limit="unknown",
-            text=f"ComfyUI's own pager keeps no timings for {name}; run it on PagedQuant to see its limit.",
-        )
-    if not model["steps"]:
-        return Advice(limit="unknown", text=f"{name} has run no step yet; queue a prompt to see its limit.")
-    steps = _last_run(model, starts)
-    if not steps:
-        return Advice(limit="unknown", text=f"{name} has run no step in this prompt.")
-
-    # A run's first step may also fill pages or compile kernels, so it is judged only until there is another.
-    later = steps[1:] or steps
-    recent = sorted(later[-_STEPS_JUDGED:], key=_stall_share)
-    step = recent[(len(recent) - 1) // 2]
-    copied = step["ram_bytes"] + step["disk_bytes"]
-    # Once every page is resident, whatever the last steps copied will not be copied again.
-    streams = copied > 0 and not all(model["pages"])
-    if streams and not step["seconds"]:
-        return Advice(
-            limit="unknown", text=f"This driver cannot time the steps of {name}; update it to see the limit."
-        )
-    stalls = streams and _stall_share(step) >= _NOTICEABLE_STALL
-    if stalls and step["index"] == 0 and any(model["pages"]):
-        text = f"The first step of {name} also filled its pages; the next shows the limit."
-        return Advice(limit="unknown", text=text)
-    if stalls:
-        return _advise_on_stall(model, step)
-    if model["fallback_layers"]:
-        count = model["fallback_layers"]
-        layers = "1 layer runs" if count == 1 else f"{count} layers run"
-        reason = str(model["fallback_reason"]).rstrip(".")
-        return Advice(
-            limit="kernel",
-            text=f"A fallback kernel limits this run of {name}: {layers} in plain torch ({reason}); "
-            "paged-quant doctor says what to install.",
-        )
-    cost = f"{_stall_share(step):.0%}" if _stall_share(step) >= 0.01 else "under 1%"
-    detail = (
-        f"a step streams {size_text(copied)} and waits {cost} of its time"
-        if streams
-        else "no weight is streamed"
-    )
-    return Advice(limit="nothing", text=f"Nothing but compute limits this run of {name}: {detail}.")
+        text = f"ComfyUI's own pager keeps no timings for {name}; run it on PagedQuant to see its limit."
+    elif own := [turn for turn in turns if turn["id"] == model["id"] and turn["steps"]]:
+        return advise_run(own)
+    elif model["steps"]:
+        text = f"{name} has run no step in this prompt."
+    else:
+        text = f"{name} has run no step yet; queue a prompt to see its limit."
+    return Advice(limit="unknown", text=text)
 
 
 def _title(model: Entry) -> str:
     return str(model.get("title", model["name"]))
 
 
-def _last_run(model: Entry, starts: Sequence[float]) -> list[Entry]:
-    """The steps of the last node that ran the model in this prompt. Other nodes may have other limits."""
-    end = model["steps"][-1]["time"]
-    start = max((time for time in starts if time <= end), default=math.inf)
-    return [step for step in model["steps"] if step["time"] >= start]
+def _subject(turn: Entry) -> str:
+    return f"{_title(turn)} in {turn['node']}" if turn["node"] else _title(turn)
+
+
+def _usual_step(turn: Entry) -> Entry:
+    """A first step may also fill pages or compile kernels, so it counts only until there is another."""
+    recent = sorted((turn["steps"][1:] or turn["steps"])[-_STEPS_JUDGED:], key=_stall_share)
+    return dict(recent[(len(recent) - 1) // 2])
+
+
+def _seconds(turn: Entry) -> float:
+    return float(_usual_step(turn)["seconds"] * turn["step_count"])
 
 
 def _stall_share(step: Entry) -> float:
     return min(step["stall_seconds"] / step["seconds"], 1.0) if step["seconds"] > 0 else 0.0
 
 
-def _advise_on_stall(model: Entry, step: Entry) -> Advice:
-    on_cpu, share = model["device"] == "cpu", _stall_share(step)
-    capped = model["cap_pages"] is not None and model["cap_pages"] <= model["watermark_pages"]
-    pages = "more in watermark_gb" if capped else f"more free {'RAM' if on_cpu else 'VRAM'}"
+def _streamed(turn: Entry) -> int:
+    """Once every page is resident, whatever the last steps copied will not be copied again."""
+    step = _usual_step(turn)
+    return 0 if all(turn["pages"]) else int(step["ram_bytes"] + step["disk_bytes"])
 
-    def advice(limit: Literal["disk", "link"], cause: str, size: int, source: str, room: str) -> Advice:
-        # What arrives while the step computes costs nothing. Only the share that it waits for has to go.
+
+def _stalls(turn: Entry) -> bool:
+    return _streamed(turn) > 0 and _stall_share(_usual_step(turn)) >= _NOTICEABLE_STALL
+
+
+def _only_loaded(turn: Entry) -> bool:
+    step = _usual_step(turn)
+    return bool(step["index"] == 0 and (any(turn["pages"]) or step["uncached_bytes"]))
+
+
+def _calm(turn: Entry) -> Advice:
+    name, step = _subject(turn), _usual_step(turn)
+    if _streamed(turn) and not step["seconds"]:
+        text = f"This driver cannot time the steps of {name}; update it to see the limit."
+        return Advice(limit="unknown", text=text)
+    if _stalls(turn) and _only_loaded(turn):
         return Advice(
-            limit=limit,
-            text=f"{cause} limits this run of {_title(model)}: {share:.0%} of a step waits for "
-            f"{size_text(size)} from {source}; about {size_text(size * share)} {room} would remove the wait, "
-            "and a smaller format would shorten it.",
+            limit="unknown", text=f"The first step of {name} also loaded it; the next shows the limit."
         )
+    detail = "no weight is streamed"
+    if _streamed(turn):
+        cost = f"{_stall_share(step):.0%}" if _stall_share(step) >= 0.01 else "under 1%"
+        detail = f"a step streams {size_text(_streamed(turn))} and waits {cost} of its time"
+    return Advice(limit="nothing", text=f"Nothing but compute limits this run of {name}: {detail}.")
 
+
+def _causes(turn: Entry) -> Iterator[_Cause]:
+    seconds, share = _seconds(turn), _stall_share(_usual_step(turn))
+    if _stalls(turn) and not _only_loaded(turn):
+        yield _Cause(seconds * share, _on_stall(turn))
+    computing = seconds * (1 - share)
+    if count := turn["fallback_layers"]:
+        layers = "1 layer runs" if count == 1 else f"{count} layers run"
+        finding = f"{layers} in plain torch ({str(turn['fallback_reason']).rstrip('.')})"
+        advice = _on_kernels(turn, "A fallback kernel limits", finding, "Run doctor to see what to install.")
+        yield _Cause(computing * _COST_OF_FALLBACK * count / turn["layer_count"], advice)
+    if unfused := [group for group in turn["blocks"] if not group["fused"]]:
+        count, total = (sum(group["count"] for group in groups) for groups in (unfused, turn["blocks"]))
+        reason = str(max(unfused, key=lambda group: group["count"])["reason"]).rstrip(".")
+        finding = f"{count} of {total} {'is' if count == 1 else 'are'} not fused ({reason})"
+        remedy = "Bypass that pack's node, if you can do without it." if "another pack" in reason else ""
+        advice = _on_kernels(turn, "Unfused blocks limit", finding, remedy)
+        yield _Cause(computing * _COST_UNFUSED * count / total, advice)
+
+
+def _on_kernels(turn: Entry, cause: str, finding: str, remedy: str) -> Advice:
+    if turn["kernels"] in ("torch", "kitchen"):
+        remedy = f"Set kernels to auto on {turn['loader'] or 'its loader'}."
+    return Advice(limit="kernel", text=f"{cause} this run of {_subject(turn)}: {finding}. {remedy}".rstrip())
+
+
+def _on_stall(turn: Entry) -> Advice:
+    step, on_cpu = _usual_step(turn), turn["device"] == "cpu"
+    share = _stall_share(step)
+    limit: Limit = "disk"
     # Each tier is several times slower than the next, so it is the limit well before it has half the bytes.
-    uncached = step.get("uncached_bytes", 0)
-    if uncached * 16 > step["ram_bytes"] + step["disk_bytes"]:
-        rate = model.get("disk_bytes_per_second")
-        source = f"disk, at {size_text(rate)}/s" if rate else "disk"
-        ram_too = pages if on_cpu and not capped else f"more free RAM, or {pages},"
-        return advice("disk", "Reading the file", uncached, source, ram_too)
-    if step["disk_bytes"] * 4 > step["ram_bytes"]:
-        return advice("disk", "Reading the file", step["disk_bytes"], "RAM that is not locked", pages)
-    return advice("link", "Copying" if on_cpu else "The link to the card", step["ram_bytes"], "RAM", pages)
+    if from_disk := step["uncached_bytes"] * 16 > _streamed(turn):
+        rate = turn.get("disk_bytes_per_second")
+        size, source = step["uncached_bytes"], f"disk, at {size_text(rate)}/s" if rate else "disk"
+    elif step["disk_bytes"] * 4 > step["ram_bytes"]:
+        size, source = step["disk_bytes"], "RAM that is not locked"
+    else:
+        size, source, limit = step["ram_bytes"], "RAM", "link"
+    cause = "Reading the file" if limit == "disk" else "Copying" if on_cpu else "The link to the card"
+
+    # What arrives while a card computes costs nothing, and may stay streamed. A CPU cannot do both at once.
+    excess = size if on_cpu else size * (1 - _EVENNESS * (1 - share))
+    others = f"{size_text(excess)} more free RAM, or a smaller format," if from_disk else "A smaller format"
+    return Advice(
+        limit=limit,
+        text=f"{cause} limits this run of {_subject(turn)}: {share:.0%} of a step waits for "
+        f"{size_text(size)} from {source}. {_more_pages(turn, excess)} {others} would help too.",
+    )
+
+
+def _more_pages(turn: Entry, size: float) -> str:
+    """How the model gets `size` bytes more of them."""
+    page, memory = turn["page_bytes"], "RAM" if turn["device"] == "cpu" else "VRAM"
+    pages = math.ceil(size / page)
+    if turn["cap_pages"] is not None and turn["cap_pages"] <= turn["watermark_pages"]:
+        cap = min(turn["cap_pages"] + pages, len(turn["pages"])) * page
+        lack = pages * page - turn["free_bytes"]
+        also = f", and free {size_text(lack)} of {memory}" if lack > 0 else ""
+        return (
+            f"Raise watermark_gb to {_in_gib(cap)} on {turn['watermark_node'] or 'its watermark node'}{also}."
+        )
+    need = f"It needs about {size_text(pages * page)} more {memory}"
+    if holder := max(turn["holders"], key=lambda holder: holder["bytes"], default=None):
+        keeps = f"{need}, and {holder['name']} keeps {size_text(holder['bytes'])}"
+        if holder["setting"] == "keep_gb":
+            return f"{keeps}: set keep_gb to 0 on {holder['node'] or 'its watermark node'}."
+        node = holder["node"] if holder["priority"] == "high" else turn["watermark_node"]
+        return f"{keeps}: set priority to normal on {node or 'the watermark node'}."
+    return f"{need}, from other programs or by a smaller picture."
+
+
+def _in_gib(size: int) -> str:
+    """Rounded up, to what one would type."""
+    scale = 10 if size >= GIB else 1000
+    return f"{math.ceil(size / GIB * scale) / scale:g}"

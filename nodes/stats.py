@@ -14,10 +14,12 @@ from comfy_api.latest import io
 from .. import aimdo, runtime
 from ..aimdo.ram import system_ram
 from ..runtime.budget import torch_memory
+from ..workflows import PAGED_LOADERS
 from . import commands, stand_ins, switch, take_over
 from .advice import advise, advise_run
 from .host import stock_pager
-from .host.server import runs
+from .host.server import latest_prompt
+from .host.step import turns
 from .page_image import draw_pages
 from .titles import noted_part, titled
 
@@ -27,20 +29,28 @@ SCHEMA = 1
 def snapshot() -> dict[str, Any]:
     """Everything the panel shows. Any thread: it takes no lock of the pager's and never syncs a device."""
     ours, census = runtime.live_models(), stock_pager.census()
-    entries, starts = titled([*map(_our_entry, ours), *census.models]), runs.starts()
+    entries = titled([*map(_our_entry, ours), *census.models])
+    titles, (notes, is_earlier) = {entry["id"]: entry["title"] for entry in entries}, turns.notes()
+    notes = [{**note, "title": titles.get(note["id"], note["name"])} for note in notes]
     models = [
-        {**entry, "advice": advise(entry, starts), "command": commands.last(entry["id"])} for entry in entries
+        {**entry, "advice": advise(entry, notes), "command": commands.last(entry["id"])} for entry in entries
     ]
     devices = {stock_pager.main_device(), *(model["device"] for model in models)}
     return {
         "schema": SCHEMA,
         "time": time.time(),
-        "advice": advise_run(models, starts),
+        "advice": advise_run(notes, is_earlier),
+        "failure": latest_prompt.failure(),
         "devices": [_device_entry(name, ours, census) for name in sorted(devices)],
         "ram": _ram_entry(ours),
         "models": models,
         "unpaged_models": titled(census.unpaged),
-        "switch": {**switch.current(), **take_over.last_prompt(), "declined": stand_ins.declined()},
+        "switch": {
+            **switch.current(),
+            **take_over.last_prompt(),
+            "declined": stand_ins.declined(),
+            "has_own_loaders": not latest_prompt.node_types().isdisjoint(PAGED_LOADERS),
+        },
     }
 
 
@@ -50,7 +60,7 @@ def _our_entry(model: runtime.PagedModel) -> dict[str, Any]:
     if entry["cap_pages"] is not None:
         entry["floor_pages"] = min(entry["floor_pages"], entry["cap_pages"])
     place = 1 + sum(other.rank > model.rank for other in model.arbiter.lowest_first())
-    return {**entry, "part": noted_part(model), "place": place}
+    return {**entry, "part": noted_part(model), "place": place, "matmul": model.matmul}
 
 
 def _ram_entry(ours: list[runtime.PagedModel]) -> dict[str, int]:

@@ -39,6 +39,16 @@ class ProbeTakeOnePage(Probe):
         return ()
 
 
+class ProbeTurns(Probe):
+    """What the pack has noted of this prompt. Which of it the verdict quotes depends on timings."""
+
+    INPUTS = {"after": ("LATENT", {})}
+
+    def run(self, after):
+        (turns,) = [module for name, module in sys.modules.items() if name.endswith(".nodes.host.step.turns")]
+        return {"ui": {"turns": turns.notes()[0]}}
+
+
 class ProbeFaultyOutputs(Probe):
     """Another pack's mistake."""
 

@@ -39,6 +39,16 @@ def model(pages=40, resident=24, **changes):
         "fallback_reason": None,
         "steps": [],
         "recent_evictions": [],
+        "blocks": [],
+        # With these, it is also the note of a turn.
+        "step_count": len(changes.get("steps", ())),
+        "layer_count": 100,
+        "kernels": "auto",
+        "free_bytes": 8 * GIB,
+        "node": None,
+        "loader": None,
+        "watermark_node": None,
+        "holders": [],
         **changes,
     }
 

@@ -80,7 +80,7 @@ class Bench:
             "time": NOW,
             "advice": advise_run(self.models),
             "devices": [CARD],
-            "models": [{**entry, "advice": advise(entry)} for entry in self.models],
+            "models": [{**entry, "advice": advise(entry, self.models)} for entry in self.models],
             "unpaged_models": [],
             "switch": self.switch,
             **self.changes,
@@ -185,7 +185,7 @@ def test_names_stay_text(bench):
     bench.layers = [layer(name, 0, 1)]
     bench.changes = {"unpaged_models": [{"name": name, "device": "cpu", "loaded_bytes": MIB}]}
     eviction = {"time": NOW, "bytes": MIB, "cause": name}
-    slow = {"steps": [step()], "fallback_layers": 1, "fallback_reason": name}
+    slow = {"steps": [step()], "fallback_layers": 50, "fallback_reason": name}
     page = bench.open(model(name=name, recent_evictions=[eviction], **slow))
     cells(page).first.hover()
     for place in (".pq-model h3", ".pq-layer", ".pq-evictions", ".pq-callout", ".pq-unpaged"):

@@ -100,25 +100,6 @@ def test_a_bad_id_is_refused_with_the_fix(cpu_server, action, model_id, status):
     assert "/paged_quant/stats" in json.load(refusal.value)["error"]
 
 
-def test_the_sentence_judges_this_prompt_and_names_its_model(harness, server, models):
-    name = models.model("flux_tiny", "fp8")
-
-    def sentence(gb, steps):
-        graph = harness.Graph()
-        graph.stats(
-            graph.sample(graph.watermark(graph.model(name), gb), harness.Sampling(32, 32, steps=steps))
-        )
-        return server.run(graph).ui("vbar_stats")[0]["advice"]["text"]
-
-    assert f"{name}: no weight is streamed" in sentence(-1, steps=4)
-    streamed = sentence(0, steps=1)
-    assert name in streamed and "MiB" in streamed and "no weight" not in streamed
-    graph = harness.Graph()
-    graph.stats(graph.model(name))
-    server.run(graph)
-    assert server.stats()["advice"]["text"] == "No paged model has run a step in this prompt."
-
-
 def test_an_equal_cap_and_floor_are_the_same_page(harness, server, models):
     graph = harness.Graph()
     limited = graph.watermark(graph.model(models.model("flux_tiny", "fp8")), gb=0.004, keep_gb=0.004)

@@ -18,6 +18,7 @@ from ..memory import HostSurroundings
 from ..options import LoadOptions
 from ..patch.patcher import Paging, install
 from ..server.progress import progress
+from ..step import turns
 from ..step.logits import page_in_pieces
 from . import compute_type, refusals
 from .completeness import Audit
@@ -60,6 +61,7 @@ def page(patcher: Any, files: Sequence[quant.Checkpoint], options: LoadOptions) 
     if not patcher.is_clip:
         model.paged_attention = Attention(model.diffusion_model, paged, options.attention, files)
     install(patcher, Paging(paged, loaded, files[0].metadata, unpaged_bytes))
+    turns.watch(patcher)
     if patcher.is_clip:
         placeholders.watch_tail(model)
 

@@ -1,0 +1,223 @@
+"""Brings about each limit that the panel can name, does what its sentence says, and times both runs.
+
+    python benchmarks/advice.py
+
+It exits with 1 if a sentence names another limit, or if following it does not help. On the CPU there is no
+link and no kernel, so only the disk's sentence and Prioritize's first half are tried.
+"""
+
+from __future__ import annotations
+
+import re
+import statistics
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+import safetensors.torch
+import torch
+from harness import Graph, Link, Sampling, Server
+from harness.card import GIB
+from harness.machine import chill
+from harness.tensor_file import write_tensors
+from harness.testbed import Testbed, temporary_testbed
+
+SINGLE_BLOCKS = 12
+# A step that is not this much faster may only have been luckier.
+CLEAR_GAIN = 1.1
+
+Json = dict[str, Any]
+
+
+class Run(NamedTuple):
+    limit: str
+    text: str
+    seconds: float
+
+
+class Bench:
+    def __init__(self, testbed: Testbed) -> None:
+        self.on_gpu = testbed.on_gpu
+        self.size = (
+            Sampling(768, 768, steps=4, context_dim=4096) if self.on_gpu else Sampling(16, 16, steps=4)
+        )
+        self.first, self.second = _write_models(testbed)
+        self.failures = 0
+
+    def check(self, holds: bool, claim: str) -> None:
+        print(f"  {'ok' if holds else 'FAILED':<7}{claim}", flush=True)
+        self.failures += not holds
+
+    def run(self, server: Server, graph: Graph) -> Run:
+        result = server.run(graph)
+        (snapshot,), seconds = result.ui("vbar_stats"), statistics.median(result.timing["step_seconds"][-2:])
+        print(f"  {1e3 * seconds:.1f} ms a step. {snapshot['advice']['text']}", flush=True)
+        return Run(**snapshot["advice"], seconds=seconds)
+
+    def follow(self, server: Server, build: Callable[[Graph], Link], limit: str, words: str) -> None:
+        """Runs a workflow, sets the input that the sentence names, and runs it again."""
+
+        def workflow() -> Graph:
+            graph = Graph()
+            graph.stats(build(graph))
+            return graph
+
+        before = self.run(server, workflow())
+        told = re.search(r"(?:Raise|[Ss]et) (\w+) to ([\w.]+) on [^(]+\(node (\w+)\)", before.text)
+        self.check(before.limit == limit and words in before.text and bool(told), f"it names the {limit}")
+        if told:
+            setting, value, node = told.groups()
+            graph = workflow()
+            graph.nodes[node]["inputs"][setting] = float(value) if setting.endswith("_gb") else value
+            after = self.run(server, graph)
+            gain = before.seconds / after.seconds
+            self.check(gain > CLEAR_GAIN, f"with {setting} at {value}, a step is {gain:.2f} times as fast")
+            self.check(after.limit == "nothing", "and nothing but compute limits it")
+
+    def capped(self, graph: Graph, path: Path) -> Link:
+        return graph.sample_timed(graph.watermark(graph.model(path.name), gb=0), self.size)
+
+
+def _write_models(testbed: Testbed) -> tuple[Path, Path]:
+    """Two files of a Flux with enough blocks for the copies to lie under the compute."""
+    source = testbed.models.root / "diffusion_models"
+    source /= testbed.models.model(*(("flux_shallow", "fp8") if testbed.on_gpu else ("flux_tiny", "bf16")))
+    tensors = safetensors.torch.load_file(source)
+    block = {key: value for key, value in tensors.items() if key.startswith("single_blocks.0.")}
+    for number in range(1, SINGLE_BLOCKS):
+        tensors |= {key.replace(".0.", f".{number}.", 1): value for key, value in block.items()}
+    paths = source.with_name("first.safetensors"), source.with_name("second.safetensors")
+    for path in paths:
+        write_tensors(path, tensors, {})
+    return paths
+
+
+@contextmanager
+def _card_with(free_bytes: int) -> Iterator[None]:
+    """To the server, this process is another program on the card."""
+    ballast = torch.empty(torch.cuda.mem_get_info()[0] - free_bytes, dtype=torch.uint8, device="cuda")
+    try:
+        yield
+    finally:
+        del ballast
+        torch.cuda.empty_cache()
+
+
+def _set_pins(server: Server, size: int | None) -> None:
+    graph, nonce = Graph(), uuid.uuid4().hex
+    if size is None:
+        graph.add("ProbeRestore", nonce=nonce)
+    else:
+        graph.add("ProbeSetNumber", name="comfy.model_management:MAX_PINNED_MEMORY", value=size, nonce=nonce)
+    server.run(graph)
+    server.free()
+
+
+def _prioritize(bench: Bench, server: Server) -> None:
+    """Two models take turns in one node. The button is pressed for the one that is last in line."""
+    graph = Graph()
+    positive, negative = (graph.model(path.name) for path in (bench.first, bench.second))
+    texts = {side: graph.conditioning(bench.size, seed) for seed, side in enumerate(("positive", "negative"))}
+    latent = graph.add(
+        "SamplerCustomAdvanced",
+        guider=graph.add("DualModelGuider", model=positive, model_negative=negative, cfg=2.0, **texts),
+        noise=graph.add("RandomNoise", noise_seed=1),
+        sampler=graph.add("KSamplerSelect", sampler_name="euler"),
+        sigmas=graph.add("BasicScheduler", model=positive, scheduler="simple", steps=5000, denoise=1.0),
+        latent_image=graph.empty_latent(bench.size),
+    )
+    graph.stats(latent)
+    prompt_id = server.queue(graph)
+
+    def after_steps(count: int) -> list[Json]:
+        """Both models, the first in line first."""
+        while not server.get(f"/history/{prompt_id}"):
+            models = sorted(server.stats()["models"], key=lambda model: model["place"])
+            if len(models) == 2 and all(m["steps"] and m["steps"][-1]["index"] >= count for m in models):
+                sizes = (f"{model['name']} {model['resident_bytes'] / GIB:.2f} GiB" for model in models)
+                print(f"  resident, in the order of the line: {', '.join(sizes)}", flush=True)
+                return models
+            time.sleep(0.1)
+        server.wait(prompt_id)
+        raise RuntimeError("The prompt ended before its models had stepped.")
+
+    try:
+        _, last = after_steps(12)
+        server.post(f"/paged_quant/prioritize/{last['id']}", {})
+        first, other = after_steps(last["steps"][-1]["index"] + 24)
+    finally:
+        server.interrupt()
+    bench.check(first["id"] == last["id"], "the model is first in line")
+    if bench.on_gpu:
+        bench.check(not all(last["pages"]), "it was streaming")
+        bench.check(
+            first["resident_bytes"] > max(last["resident_bytes"], other["resident_bytes"]), "it has the pages"
+        )
+        before, after = (statistics.median(s["seconds"] for s in m["steps"][-5:]) for m in (last, first))
+        bench.check(before / after > CLEAR_GAIN, f"its step is {before / after:.2f} times as fast")
+
+
+def _on_the_card(bench: Bench, server: Server) -> None:
+    first, second = bench.first, bench.second
+    print("The link")
+    bench.follow(server, lambda graph: bench.capped(graph, first), "link", "from RAM.")
+
+    def in_torch(graph: Graph) -> Link:
+        return graph.sample_timed(graph.model(first.name, kernels="torch"), bench.size)
+
+    print("A fallback kernel")
+    bench.follow(server, in_torch, "kernel", "plain torch")
+    print("RAM that is not locked")
+    _set_pins(server, 0)
+    bench.follow(server, lambda graph: bench.capped(graph, first), "disk", "not locked")
+    _set_pins(server, None)
+
+    def after_a_floor(graph: Graph) -> Link:
+        latent = graph.sample(
+            graph.watermark(graph.model(first.name), keep_gb=64), replace(bench.size, steps=2)
+        )
+        timed = graph.sample_timed(graph.model(second.name), replace(bench.size, steps=12))
+        graph.nodes[timed.node]["inputs"]["latent_image"] = latent
+        return timed
+
+    # One model, the host's reserve, the activations and the ring fit, with little of the second model.
+    with _card_with(first.stat().st_size + 3 * GIB // 2):
+        print("Another model's floor")
+        bench.follow(server, after_a_floor, "link", "keep_gb")
+        server.free()
+        print("Prioritize, on a full card")
+        _prioritize(bench, server)
+
+
+def main() -> int:
+    with temporary_testbed() as testbed, ExitStack() as stack:
+        # ComfyUI is told to keep all the RAM free, so that there is none for a file.
+        no_ram = ["--cache-ram", str(psutil.virtual_memory().total / GIB)]
+        env = {} if testbed.on_gpu else testbed.small_pages
+        usual, short = testbed.server("usual", env=env), testbed.server("short", args=no_ram, env=env)
+        for server in (usual, short):
+            server.start()
+            stack.callback(server.stop)
+        bench = Bench(testbed)
+        short.wait_ready()
+        print("The disk")
+        chill(bench.second)
+        bench.follow(short, lambda graph: bench.capped(graph, bench.second), "disk", "disk")
+        short.stop()
+        usual.wait_ready()
+        if bench.on_gpu:
+            _on_the_card(bench, usual)
+        else:
+            print("Prioritize")
+            _prioritize(bench, usual)
+    return int(bench.failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
