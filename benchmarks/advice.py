@@ -19,7 +19,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
 import safetensors.torch
 import torch
 from harness import Graph, Link, Sampling, Server
@@ -31,6 +30,8 @@ from harness.testbed import Testbed, temporary_testbed
 SINGLE_BLOCKS = 12
 # A step that is not this much faster may only have been luckier.
 CLEAR_GAIN = 1.1
+PINS = "comfy.model_management:MAX_PINNED_MEMORY"
+RAM_FOR_FILES = ".nodes.host.memory:HostSurroundings.lock_budget._ram"
 
 Json = dict[str, Any]
 
@@ -109,14 +110,17 @@ def _card_with(free_bytes: int) -> Iterator[None]:
         torch.cuda.empty_cache()
 
 
-def _set_pins(server: Server, size: int | None) -> None:
-    graph, nonce = Graph(), uuid.uuid4().hex
-    if size is None:
-        graph.add("ProbeRestore", nonce=nonce)
-    else:
-        graph.add("ProbeSetNumber", name="comfy.model_management:MAX_PINNED_MEMORY", value=size, nonce=nonce)
-    server.run(graph)
-    server.free()
+@contextmanager
+def _none_of(server: Server, limit: str) -> Iterator[None]:
+    """Sets one of the server's limits to 0, since a large machine cannot be made short of RAM in seconds."""
+
+    def run(node: str, **inputs: Any) -> None:
+        server.run({"1": {"class_type": node, "inputs": {"nonce": uuid.uuid4().hex, **inputs}}})
+        server.free()
+
+    run("ProbeSetNumber", name=limit, value=0)
+    yield
+    run("ProbeRestore")
 
 
 def _prioritize(bench: Bench, server: Server) -> None:
@@ -174,9 +178,8 @@ def _on_the_card(bench: Bench, server: Server) -> None:
     print("A fallback kernel")
     bench.follow(server, in_torch, "kernel", "plain torch")
     print("RAM that is not locked")
-    _set_pins(server, 0)
-    bench.follow(server, lambda graph: bench.capped(graph, first), "disk", "not locked")
-    _set_pins(server, None)
+    with _none_of(server, PINS):
+        bench.follow(server, lambda graph: bench.capped(graph, first), "disk", "not locked")
 
     def after_a_floor(graph: Graph) -> Link:
         latent = graph.sample(
@@ -197,25 +200,20 @@ def _on_the_card(bench: Bench, server: Server) -> None:
 
 def main() -> int:
     with temporary_testbed() as testbed, ExitStack() as stack:
-        # ComfyUI is told to keep all the RAM free, so that there is none for a file.
-        no_ram = ["--cache-ram", str(psutil.virtual_memory().total / GIB)]
-        env = {} if testbed.on_gpu else testbed.small_pages
-        usual, short = testbed.server("usual", env=env), testbed.server("short", args=no_ram, env=env)
-        for server in (usual, short):
-            server.start()
-            stack.callback(server.stop)
+        server = testbed.server("advice", env={} if testbed.on_gpu else testbed.small_pages)
+        server.start()
+        stack.callback(server.stop)
         bench = Bench(testbed)
-        short.wait_ready()
+        server.wait_ready()
         print("The disk")
-        chill(bench.second)
-        bench.follow(short, lambda graph: bench.capped(graph, bench.second), "disk", "disk")
-        short.stop()
-        usual.wait_ready()
+        with _none_of(server, RAM_FOR_FILES):
+            chill(bench.second)
+            bench.follow(server, lambda graph: bench.capped(graph, bench.second), "disk", "from disk")
         if bench.on_gpu:
-            _on_the_card(bench, usual)
+            _on_the_card(bench, server)
         else:
             print("Prioritize")
-            _prioritize(bench, usual)
+            _prioritize(bench, server)
     return int(bench.failures > 0)
 
 

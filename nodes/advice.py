@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
+from ..aimdo.policy.tiers import Tier
 from ..runtime import size_text
 from ..runtime.limits import GIB
 
@@ -160,13 +161,19 @@ def _on_stall(turn: Entry) -> Advice:
     cause = "Reading the file" if limit == "disk" else "Copying" if on_cpu else "The link to the card"
 
     # What arrives while a card computes costs nothing, and may stay streamed. A CPU cannot do both at once.
-    excess = size if on_cpu else size * (1 - _EVENNESS * (1 - share))
+    excess = max(size, _left_to_the_disk(turn) if from_disk else 0)
+    excess *= 1 if on_cpu else 1 - _EVENNESS * (1 - share)
     others = f"{size_text(excess)} more free RAM, or a smaller format," if from_disk else "A smaller format"
     return Advice(
         limit=limit,
         text=f"{cause} limits this run of {_subject(turn)}: {share:.0%} of a step waits for "
         f"{size_text(size)} from {source}. {_more_pages(turn, excess)} {others} would help too.",
     )
+
+
+def _left_to_the_disk(turn: Entry) -> int:
+    """Bytes that have no room in RAM. A step reads fewer, if the system's cache happens to hold some."""
+    return int(turn["page_tiers"][turn["watermark_pages"] :].count(Tier.DISK) * turn["page_bytes"])
 
 
 def _more_pages(turn: Entry, size: float) -> str:

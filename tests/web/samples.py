@@ -40,6 +40,7 @@ def model(pages=40, resident=24, **changes):
         "steps": [],
         "recent_evictions": [],
         "blocks": [],
+        "page_tiers": [2] * pages,
         # With these, it is also the note of a turn.
         "step_count": len(changes.get("steps", ())),
         "layer_count": 100,

@@ -43,6 +43,7 @@ def holder(setting, priority):
         (model(steps=[step(stall=0.1, ram=2 * GIB, disk=GIB)]), "disk", "1.0 GiB from RAM that is not"),
         (model(steps=[READING], disk_bytes_per_second=2 * GIB), "disk", "1.0 GiB from disk, at 2.0 GiB/s"),
         (model(steps=[READING]), "disk", "448.0 MiB more free RAM, or a smaller format, would help too"),
+        (model(steps=[READING], pages=88, page_tiers=[0] * 88), "disk", "896.0 MiB more free RAM"),
         (model(steps=[{**READING, "index": 0}], resident=0), "unknown", "first step"),
         (model(steps=[step(seconds=0, ram=GIB)]), "unknown", "cannot time"),
         (model(steps=[FILL, HIDDEN]), "nothing", "4.0 GiB and waits 2%"),
