@@ -41,12 +41,14 @@ def _record_files(folder, scratch, surface):
 def record(tree, target, scratch):
     runpy.run_path(str(tree / "tests" / "conftest.py"))  # The release is now `paged_quant`.
     sys.path[0] = str(HERE.parent)
-    served, surface = (importlib.import_module(f"released.{name}") for name in ("served", "surface"))
+    manual, served, surface = (
+        importlib.import_module(f"released.{name}") for name in ("documented", "served", "surface")
+    )
     from paged_quant.benchmarks.harness import ModelFolder, Server
     from paged_quant.benchmarks.harness.launcher import find_comfy
 
     shutil.copytree(tree / "example_workflows", target / "workflows", ignore=shutil.ignore_patterns("*.jpg"))
-    _write_json(target / "python.json", surface.python_names())
+    _write_json(target / "python.json", manual.documented(surface.python_names()))
     _write_json(target / "command_line.json", surface.command_line())
     _record_files(target / "files", scratch, surface)
     comfy, pages = find_comfy(), {"PAGED_QUANT_PAGE_SIZE": "65536"}

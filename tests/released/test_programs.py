@@ -6,17 +6,15 @@ from paged_quant.tests.released import surface
 from paged_quant.tests.released.releases import RELEASES, label, recorded
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=label)
-# The recorder takes every attribute. This one held a step's bookkeeping, in a class that was never exported.
-INTERNAL = {"/runtime.PagedModel/share is gone"}
 
 
-def test_the_first_release_is_recorded():
-    assert "d85cd24" in map(label, RELEASES)
+def test_the_releases_are_recorded():
+    assert {"d85cd24", "301aa56"} <= set(map(label, RELEASES))
 
 
 @each_release
 def test_its_python_names_take_the_same_calls(release):
-    assert set(surface.losses(recorded(release / "python.json"), surface.python_names())) <= INTERNAL
+    assert surface.losses(recorded(release / "python.json"), surface.python_names()) == []
 
 
 @each_release
