@@ -4,11 +4,9 @@ from .allocator import get_torch_allocator
 from .arena import set_device_budget
 from .backends import Backend, device_memory, get_backend, resolve_device
 from .errors import AimdoError, CorruptPage, DriverError, OutOfDeviceMemory, ReadError, UnsupportedDevice
-from .file_ahead import FileAhead
 from .pager import Pager
-from .policy.tiers import Tier
-from .ram import DEFAULT_LOCK_BUDGET, LockBudget
-from .ram_arbiter import arbiter_of_ram
+from .policy.ram import Tier
+from .ram import DEFAULT_LOCK_BUDGET, FileAhead, LockBudget
 from .sources import Block, Extent
 from .tensors import HostBuffer, aimdo_to_tensor, get_tensor_from_raw_ptr, hostbuf_to_tensor
 from .vbar import (
@@ -42,7 +40,6 @@ __all__ = [
     "Tier",
     "UnsupportedDevice",
     "aimdo_to_tensor",
-    "arbiter_of_ram",
     "device_memory",
     "get_backend",
     "get_tensor_from_raw_ptr",

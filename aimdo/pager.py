@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import threading
 import weakref
@@ -10,16 +11,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 
 from .backends import DeviceLike, get_backend
 from .errors import AimdoError, CorruptPage, OutOfDeviceMemory
-from .locking import Locker
 from .meter import Meter
 from .policy import placement
 from .policy.loops import Loop, find_loops, number_loops
 from .policy.order import ExecutionOrder, first_rounds, without_repeats
 from .policy.pages import round_up
-from .policy.tiers import Need, Tier
+from .policy.ram import Need, Tier
 from .prefetch import Prefetcher
-from .ram import DEFAULT_LOCK_BUDGET, LockBudget
-from .ram_arbiter import Holding, arbiter_of_ram
+from .ram import DEFAULT_LOCK_BUDGET, LockBudget, RamClient, Use
 from .sources import Block
 from .vbar import PAGE_SIZE, ModelVBAR, Signature
 from .verifier import Verifier
@@ -33,13 +32,13 @@ _HALF_EDITED = object()
 _LEAST_FILLED = 7 / 8
 
 
-def _give_back(prefetcher: Prefetcher, meter: Meter, locker: Locker, write_back: WriteBack) -> None:
+def _give_back(prefetcher: Prefetcher, meter: Meter, ram: RamClient, write_back: WriteBack) -> None:
     try:
         write_back.close()
         prefetcher.close()
         meter.close()
     finally:
-        locker.close()
+        ram.close()
 
 
 class Pager:
@@ -71,7 +70,6 @@ class Pager:
             self.vbar = ModelVBAR(0, device, page_size)
         self.vbar.alloc(self.vbar.max_size)
         self.meter = Meter(self.backend)
-        self.locker = Locker(self.backend, lock_budget)
         self._prefetcher = Prefetcher(self.backend, self.blocks, self.meter, lock_budget)
         self._ready = self._prefetcher.ready
         #: For an acquired block, the name of the `edit` that its bytes have had, or None.
@@ -99,8 +97,8 @@ class Pager:
         self._pinned_bytes = 0
         #: The pages of the latest step, which the next will probably have too.
         self._kept_bytes = self.page_bytes
-        self._arbiter = arbiter_of_ram(lock_budget)
-        self._tenant = self._arbiter.admit(self.locker, self._holdings)
+        self._unfilled = len(self.blocks)
+        self.ram = RamClient(self.backend, lock_budget, self._uses(), self.vbar.loaded_size_gauge())
         self._trace: list[int] = []
         #: What the step had used when its first part became a graph. What follows would mislead.
         self._lesson: list[int] | None = None
@@ -110,16 +108,17 @@ class Pager:
         self._current_loop = 0
         self._last_stream: int | None = None
         # RAM that stayed locked after its owner went would give stale bytes to whatever lay there next.
-        self._cleanup = weakref.finalize(
-            self, _give_back, self._prefetcher, self.meter, self.locker, self._write_back
+        self._give_back = functools.partial(
+            _give_back, self._prefetcher, self.meter, self.ram, self._write_back
         )
+        self._cleanup = weakref.finalize(self, run_off_workers, self._give_back)
         self._cleanup.atexit = False
         self._closing = threading.RLock()  # a close that a worker began may still be under way
 
     @property
     def address_version(self) -> int:
         """Changes when any block's address, in the pages, the ring or locked RAM, may have."""
-        return self._address_changes + self.locker.unlocks
+        return self._address_changes + self.ram.unlocks
 
     @property
     def ring_bytes(self) -> int:
@@ -142,23 +141,7 @@ class Pager:
         """
         if resident_bytes is not None:
             self._kept_bytes = resident_bytes
-        self._arbiter.share(self._tenant)
-
-    def unlock_sources(self) -> None:
-        """Between steps: gives the locked RAM back, until the next step."""
-        self._arbiter.release(self._tenant)
-
-    def retire(self) -> None:
-        """As `unlock_sources`, for a pager that is not expected to work again soon."""
-        self._arbiter.stop_expecting(self._tenant)
-        self.unlock_sources()
-
-    def take_turn(self, prompt: Hashable = None) -> None:
-        """The coming steps are this pager's. Where RAM is short, the others' goes to it.
-
-        Pagers that take their turns for the same `prompt` are expected to do so again.
-        """
-        self._arbiter.take_turn(self._tenant, prompt)
+        self.ram.share(self._uses())
 
     def block_tiers(self) -> list[Tier]:
         """Where each block waits now, going by its first extent. Any thread may call."""
@@ -170,7 +153,7 @@ class Pager:
     ) -> None:
         """Starts a step with at most `resident_bytes` in pages. `end` follows even if this raises."""
         self._trace, self._lesson, self._taken = [], None, False
-        self._arbiter.begin_step(self._tenant)
+        self.ram.begin_step()
         self._follow_last_step()
         if timed:
             self.meter.begin_step()
@@ -198,7 +181,7 @@ class Pager:
             moved, self._kept_bytes = signature != self._signature, self._pinned_bytes
             if moved:
                 self._rehome(signature)
-            self._arbiter.settle(self._tenant, moved or self._needs_changed)
+            self.ram.settle(self._uses() if moved or self._needs_changed else None)
             self._needs_changed = False
             if self._in_prelude:
                 self._follow_prelude()
@@ -242,12 +225,8 @@ class Pager:
 
     def fetch(self, block: int, address: int) -> None:
         """Copies a block from its source to any place on the device, for work on the current stream."""
-        # Between steps, another thread may unlock the RAM at any moment. It is not kept waiting for a disk.
-        with self._arbiter.keeping_locks():
-            if self._prefetcher.is_locked(block):
-                self._prefetcher.fetch(block, address, from_locked=True)
-                return
-        self._prefetcher.fetch(block, address, from_locked=self._tenant.stepping)
+        with contextlib.nullcontext() if self.ram.stepping else self.ram.keeping_locks():
+            self._prefetcher.fetch(block, address)
 
     def is_called(self, block: int) -> bool:
         """Whether steps are expected to use the block, so that acquiring it disturbs nothing."""
@@ -271,14 +250,10 @@ class Pager:
         prefetcher.drain()
         # Queued kernels may still read what lies in their pages.
         prefetcher.follow(self.backend.copy_stream, self.backend.current_stream())
-        gone = [self.blocks[index] for index in blocks]
-        with self._arbiter.keeping_locks():  # or they could be locked again before they have left
-            formers = {index: self._former.get(index, block) for index, block in blocks.items()}
-            gone += [each for index, each in formers.items() if not each.has_sources_of(blocks[index])]
-            self.locker.forget(extent for block in gone for _, extent in block.parts)
-            for index, block in blocks.items():
-                self._former.pop(index, None)
-                self._put(index, formers[index] if formers[index].has_sources_of(block) else block)
+        for index, block in blocks.items():
+            former = self._former.pop(index, block)
+            self._put(index, former if former.has_sources_of(block) else block)
+        self.lock_sources()
 
     def adopt(self, index: int, block: Block, addresses: Sequence[int], owner: object) -> None:
         """After `expect_once`: pages a block that fits, whose parts the current stream has just made.
@@ -330,8 +305,8 @@ class Pager:
             try:
                 self._unpin()
             finally:
-                self.locker.streams.add(self.backend.current_stream())
-                self._arbiter.end_step(self._tenant)
+                has_changed = self._needs_changed or self._unfilled != self._ready.count(0)
+                self.ram.end_step(self._uses() if has_changed else None)
 
     def in_loop(self, block: int) -> bool:
         return bool(self._prefetcher.loops[block])
@@ -450,7 +425,7 @@ class Pager:
     def _close(self) -> None:
         with self._closing:
             self._address_changes += 1
-            _give_back(self._prefetcher, self.meter, self.locker, self._write_back)
+            self._give_back()
             self._former.clear()
             self.vbar.close()
             self._cleanup.detach()
@@ -484,12 +459,10 @@ class Pager:
             self._prefetcher.follow(stream, self._last_stream)
         self._last_stream = stream
 
-    def _holdings(self) -> list[Holding]:
-        if not self._cleanup.alive:
-            return []
+    def _uses(self) -> list[Use]:
         positions = {block: position for position, block in enumerate(self._prefetcher.order.blocks)}
-        loaded, once = self.vbar.loaded_size(), self._of_preludes_alone()
-        holdings: list[Holding] = []
+        once, self._unfilled = self._of_preludes_alone(), self._ready.count(0)
+        uses: list[Use] = []
         for index, block in sorted(enumerate(self.blocks), key=lambda pair: self.offsets[pair[0]]):
             end = self.offsets[index] + block.size
             if index not in self._called:
@@ -497,15 +470,14 @@ class Pager:
             elif end > self._kept_bytes:
                 need = Need.TO_FILL if index in once else Need.STREAMED
             else:
-                need = Need.RESIDENT if self._ready[index] and end <= loaded else Need.TO_FILL
-            extents = [extent for _, extent in block.parts if not extent.finish_writing]
+                need = Need.RESIDENT if self._ready[index] else Need.TO_FILL
             # Locking and unlocking hold up the steps. So what no step will copy stays as it is, if it may.
             if former := self._former.get(index):
-                holdings += (Holding(each, Need.UNUSED, 0) for _, each in former.parts if each.locked_address)
-                extents = [each for each in extents if each.locked_address or need < Need.RESIDENT]
+                uses += (Use(extent, Need.UNUSED, only_if_locked=True) for _, extent in former.parts)
             if block.streamable:
-                holdings += (Holding(extent, need, positions.get(index, 0)) for extent in extents)
-        return holdings
+                position = positions.get(index, 0)
+                uses += (Use(extent, need, position, end, bool(former)) for _, extent in block.parts)
+        return uses
 
     def _of_preludes_alone(self) -> set[int]:
         """They are copied once for many steps, so they must not take RAM from those that each step copies."""

@@ -12,7 +12,7 @@ from .meter import Meter
 from .policy.loops import visits
 from .policy.order import ExecutionOrder, first_guess
 from .policy.placement import ring_offsets
-from .policy.tiers import Tier
+from .policy.ram import Tier
 from .ram import LockBudget
 from .reader import DiskReader
 from .sources import Block
@@ -186,12 +186,12 @@ class Prefetcher:
                 self._send(block, self._cursor, address)
             self._cursor += 1
 
-    def fetch(self, block: int, address: int, from_locked: bool) -> None:
+    def fetch(self, block: int, address: int) -> None:
         """A copy apart from the queue, in the order of the current stream."""
         backend = self._backend
         self.follow(backend.copy_stream, backend.current_stream())
         try:
-            self._copy(block, address, from_locked)
+            self._copy(block, address)
         finally:
             self.follow(backend.current_stream(), backend.copy_stream)
 
@@ -278,10 +278,10 @@ class Prefetcher:
             self._queue.remove(transfer)
             self._meter.recycle(transfer.arrived)
 
-    def _copy(self, block: int, address: int, from_locked: bool = True) -> None:
+    def _copy(self, block: int, address: int) -> None:
         backend, meter = self._backend, self._meter
         for offset, extent in self._blocks[block].parts:
-            source, uncached = extent.locked_address if from_locked else 0, 0
+            source, uncached = extent.locked_address, 0
             blocking = meter.timing and not (source and backend.asynchronous)
             since = meter.stamp(backend.current_stream()) if blocking else 0
             if source and extent.is_locked_in_file and not backend.asynchronous:

@@ -17,7 +17,7 @@ from .backends.file_calls import SECTOR
 from .errors import DriverError
 from .meter import DiskMeter
 from .policy.pages import round_up
-from .policy.tiers import Tier
+from .policy.ram import Tier
 from .ram import LockBudget
 from .sources import Extent
 from .workers import READING, run_off_workers

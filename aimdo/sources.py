@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from .backends import file_calls
 from .files import OpenFile, reads_of
 from .policy.pages import round_up
-from .policy.tiers import Tier
+from .policy.ram import Tier
 from .vbar import ALIGNMENT
 
 

@@ -127,6 +127,11 @@ class ModelVBAR:
     def loaded_size(self) -> int:
         return self._range.resident_pages * self.page_size
 
+    def loaded_size_gauge(self) -> Callable[[], int]:
+        """`loaded_size` as a function that does not keep the VBAR alive."""
+        books = self._range
+        return lambda: books.resident_pages * books.page_size
+
     def get_nr_pages(self) -> int:
         return len(self._range.pins)
 

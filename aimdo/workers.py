@@ -6,8 +6,8 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-READING, LOCKING, CLOSING = "paged-quant-read", "paged-quant-lock", "paged-quant-close"
-WRITING = "paged-quant-write"
+READING, WRITING, CLOSING = "paged-quant-read", "paged-quant-write", "paged-quant-close"
+RAM, FETCHING = "paged-quant-ram", "paged-quant-fetch"
 
 _helping = threading.local()
 
@@ -22,30 +22,17 @@ def as_a_worker() -> Iterator[None]:
         _helping.now = before
 
 
+def is_worker() -> bool:
+    name = threading.current_thread().name
+    return getattr(_helping, "now", False) or name.startswith((READING, WRITING, RAM, FETCHING))
+
+
 def run_off_workers(action: Callable[[], None]) -> None:
     """Runs something that waits for the workers: here, unless this is one of them.
 
     The collector may close a pager on any thread, even inside a read that the closing must wait for.
     """
-    if getattr(_helping, "now", False) or threading.current_thread().name.startswith(
-        (READING, LOCKING, WRITING)
-    ):
+    if is_worker():
         threading.Thread(target=action, name=CLOSING, daemon=True).start()
     else:
         action()
-
-
-@contextlib.contextmanager
-def side_by_side(work: Callable[[], None], count: int) -> Iterator[None]:
-    """Runs `work` on `count` threads beside the body, and then waits for them.
-
-    They are plain threads, because a pool would finish all its work before the process could end.
-    """
-    threads = [threading.Thread(target=work, name=LOCKING, daemon=True) for _ in range(count)]
-    for thread in threads:
-        thread.start()
-    try:
-        yield
-    finally:
-        for thread in threads:
-            thread.join()

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from ..aimdo.policy.tiers import Tier
+from ..aimdo import Tier
 from ..runtime import size_text
 from ..runtime.limits import GIB
 

@@ -61,9 +61,11 @@ class Tenant(Protocol):
     surroundings: Surroundings
     replayer: Replayer
     account: Account
-    stepping: bool
     adapter_bytes: int
     constant_bytes: int
+
+    @property
+    def stepping(self) -> bool: ...
 
     @property
     def held_bytes(self) -> int: ...
@@ -113,7 +115,7 @@ class DeviceArbiter(Generic[Model]):
         fresh, account.fresh = account.fresh, False
         if fresh:
             account.rooms.clear()
-            pager.take_turn(model.surroundings.prompt())
+            pager.ram.take_turn(model.surroundings.prompt())
 
         need = account.activations.expected(shape, estimate)
         # Torch cannot measure what the application allocates. From the second step on, free memory shows it.

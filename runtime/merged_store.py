@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from .. import aimdo, quant
-from ..aimdo.ram import system_ram
+from ..aimdo import ram
 from .layer import PagedLayer
 from .layer_state import paged_tensors
 from .scratch import ScratchFile, room_for
@@ -50,7 +50,7 @@ _latest_files: weakref.WeakKeyDictionary[object, Callable[[], ScratchFile | None
 
 def room_for_merged() -> int:
     """The most that one model may merge. It ignores free RAM, which must not change the arithmetic."""
-    return int(system_ram()[1] * _SHARE_OF_RAM)
+    return int(ram.system_ram()[1] * _SHARE_OF_RAM)
 
 
 def now() -> int:
@@ -92,7 +92,7 @@ class Store:
 
     def __exit__(self, *_: object) -> None:
         self._budget.note_promised(-self._promised)
-        aimdo.arbiter_of_ram(self._budget).relieve()  # `_room` counts on locked RAM giving way
+        ram.relieve(self._budget)  # `_room` counts on locked RAM giving way
 
     def keep(self, layer: PagedLayer, placed: quant.PackedWeight) -> quant.PackedWeight:
         """A place for the weight where the layer's pager can read it. In RAM, `take_in` has to fill it."""

@@ -87,7 +87,6 @@ class PagedModel:
         self.token_report: dict[str, Any] | None = None
         #: Whether the model is in use, so that reading a weight may bring pages in.
         self.active = False
-        self.stepping = False
         #: Whether a patch has changed since the first step of this turn, as those of hooks do all the time.
         self.patches_vary = False
         self.adapter_bytes = 0
@@ -167,7 +166,6 @@ class PagedModel:
             for layer in displaced:
                 layer.enter_pages(layer.weight_in_use)
             self._plans_are_current = False
-            self.pager.lock_sources()
         if not self._plans_are_current:
             self._wait_for_kernels()
             self._plan_ahead()
@@ -179,7 +177,7 @@ class PagedModel:
         """`follow_sources` for a model that is not expected to work soon. Stale pages are freed."""
         self._needs_new_pager |= any(layer.is_displaced for layer in self.paged_layers)
         self.follow_sources()
-        self.pager.retire()  # a new pager would count as a model that was just loaded to be used
+        self.pager.ram.retire()  # a new pager would count as a model that was just loaded to be used
 
     def sweep(self, layers: Sequence[PagedLayer], visit: Callable[[PagedLayer], None], estimate: int) -> None:
         """Between steps: visits each layer as its weight arrives, and leaves `estimate` bytes for that work.
@@ -268,6 +266,10 @@ class PagedModel:
         return arbiter_of(self.device)
 
     @property
+    def stepping(self) -> bool:
+        return self.pager.ram.stepping
+
+    @property
     def has_foreign_activations(self) -> bool:
         return self.account.has_foreign_activations
 
@@ -290,12 +292,12 @@ class PagedModel:
 
     @property
     def locked_bytes(self) -> int:
-        return self.pager.locker.locked_bytes
+        return self.pager.ram.locked_bytes
 
     @property
     def locked_file_bytes(self) -> int:
         """The part of the locked RAM that is the files' own cached pages."""
-        return self.pager.locker.locked_in_files
+        return self.pager.ram.locked_in_files
 
     @property
     def paths(self) -> set[Path]:
@@ -323,7 +325,7 @@ class PagedModel:
 
     def unlock_ram(self) -> None:
         """Between steps: gives the locked RAM back, until the next step."""
-        self.pager.unlock_sources()
+        self.pager.ram.unlock()
 
     def wait_for_timings(self) -> None:
         """Waits for the last step to end on the device, so that the statistics include it."""
@@ -490,7 +492,6 @@ class PagedModel:
         cause = "watermark" if resident == cap_of(self) else "activations or another program"
         try:
             pager.begin(resident, cause, prefetch=whole and not self.replayer.graphs, timed=whole)
-            self.stepping = True
             if prelude:
                 pager.expect_prelude()
             self._retrying(self.stage, lambda: None)
@@ -503,7 +504,6 @@ class PagedModel:
         except aimdo.OutOfDeviceMemory as error:
             raise self.arbiter.explain(self) from error
         finally:
-            self.stepping = False
             pager.end(learn=completed and (whole or prelude))
             self.rewrites.end_step()
             account.has_foreign_activations |= self.surroundings.allocates_activations()

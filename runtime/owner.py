@@ -25,8 +25,10 @@ class Owner(Protocol):
     rewrites: Rewrites
     few_rows: FewRows | None
     active: bool
-    stepping: bool
     patches_vary: bool
+
+    @property
+    def stepping(self) -> bool: ...
 
     @property
     def capturing(self) -> bool: ...

@@ -54,7 +54,7 @@ def describe(model: _Described) -> dict[str, Any]:
         "loaded": model.active,
         "adapter_bytes": model.adapter_bytes,
         "merged_bytes": sum(layer.merged_bytes for layer in list(model.paged_layers)),
-        "locked_bytes": pager.locker.locked_bytes,
+        "locked_bytes": pager.ram.locked_bytes,
         "page_tiers": _page_tiers(pager),
         "disk_bytes_per_second": meter.disk.bytes_per_second,
         "layout": pager.layout_version,

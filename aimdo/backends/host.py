@@ -10,9 +10,9 @@ from collections.abc import Iterable
 
 import torch
 
-from ..ram import system_ram
 from . import address_space
 from .base import Backend
+from .machine import system_ram
 
 
 class HostBackend(Backend):

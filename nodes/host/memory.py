@@ -13,6 +13,7 @@ import torch
 from comfy.cli_args import args
 
 from ... import aimdo
+from ...aimdo import ram
 from ...runtime import Surroundings, merged_store
 from ...runtime.limits import GIB
 from .server import runs
@@ -133,7 +134,7 @@ class PagedEntry(management.LoadedModel):
             if freed >= memory_to_free or patcher.paged.limits.floor_bytes or patcher.paged.stepping:
                 return False
         elif not management.DISABLE_SMART_MEMORY:  # that asks for everything at each load, and means the card
-            aimdo.arbiter_of_ram(HostSurroundings.lock_budget).release()
+            ram.unlock_all(HostSurroundings.lock_budget)
             # A node that unloads models does so in every prompt, and each would have to merge again.
             is_for_good = runs.prompt_id() is None
         unloaded = bool(super().model_unload(None, *args, **kwargs))

@@ -39,6 +39,16 @@ def ledger(backend, monkeypatch):
 
 
 @pytest.fixture
+def collecting(ledger):
+    """Forces a collection at every backend call."""
+    gc.freeze()  # collections then look only at what the test makes
+    ledger.collects = True
+    yield
+    ledger.collects = False
+    gc.unfreeze()
+
+
+@pytest.fixture
 def page(backend):
     return small_page(backend)
 

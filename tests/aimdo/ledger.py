@@ -1,8 +1,11 @@
 """Wraps a real backend, to list what it has handed out and to make any one call fail."""
 
+import gc
 import threading
 
-from paged_quant.aimdo import Backend
+from paged_quant.aimdo import Backend, ram
+from paged_quant.aimdo.ram import client
+from paged_quant.aimdo.workers import CLOSING
 
 # The call that makes a resource, and the call that gives it back.
 UNDO = {
@@ -22,12 +25,16 @@ class Ledger:
         self.held = set()
         #: Called with the name of each call before it is made. It may raise.
         self.before = lambda call: None
+        #: Whether the collector runs before each call, and so on every thread that makes one.
+        self.collects = False
         self._guard = threading.RLock()
         for call in CALLS:
             monkeypatch.setitem(vars(backend), call, self._wrap(call, getattr(backend, call)))
 
     def _wrap(self, call, real):
         def wrapped(*args, **kwargs):
+            if self.collects:
+                gc.collect()
             with self._guard:
                 self.before(call)
                 result = real(*args, **kwargs)
@@ -43,4 +50,9 @@ class Ledger:
         return sum(made_by == call for made_by, _ in self.held)
 
     def assert_empty(self):
+        """A pager is closed in the background, so this waits for that first."""
+        for closing in [each for each in threading.enumerate() if each.name == CLOSING]:
+            closing.join()
+        for owner in list(client._owners.values()):
+            ram.wait(owner._budget)
         assert not self.held, f"left behind: {sorted(call for call, _ in self.held)}"

@@ -13,7 +13,6 @@ import torch
 
 from paged_quant import aimdo
 from paged_quant.aimdo.backends import address_space, file_calls
-from paged_quant.aimdo.workers import CLOSING, LOCKING
 from paged_quant.quant import MappedFile
 from paged_quant.tests.aimdo.support import finish, hold_up, small_page, snapshot
 
@@ -69,7 +68,8 @@ class Model:
         finish(self.backend)
         self.pager.close()
         if failure is None:
-            assert self.reads and not self.pager.locker.charged
+            self.pager.ram.wait()
+            assert self.reads and not self.pager.ram.locked_bytes
             assert self.shares_budget or self.lock_budget.used == self.lock_budget.copied == 0
             for name, extent, seen in self.reads:
                 assert torch.equal(seen, self.expected[extent.file_offset :][: extent.size]), name
@@ -119,7 +119,7 @@ def test_acquired_blocks_hold_their_bytes(backend, ledger, tmp_path, monkeypatch
                 backend.fill(rival.base_addr, 0xEE, size, backend.current_stream())
                 rival.unpin(rival.base_addr, size)
 
-        between_steps = [let_the_rival_in, pager.drop_staging, pager.unlock_sources, pager.locker.wait]
+        between_steps = [let_the_rival_in, pager.drop_staging, pager.ram.unlock, pager.ram.wait]
         between_steps += [pager.vbar.prioritize, pager.lock_sources, lambda: pager.vbar.free_memory(page)]
         order, resident = chance.sample(range(count), count), watermark()
         for _ in range(30):
@@ -142,7 +142,7 @@ def test_acquired_blocks_hold_their_bytes(backend, ledger, tmp_path, monkeypatch
                     chance.choice([pager.repeat_step, let_the_rival_in])()
             pager.end(learn=chance.random() < 0.9)
             assert 3 not in pager.vbar.get_residency()
-            assert pager.locker.locked_bytes <= model.lock_budget.limit()
+            assert pager.ram.locked_bytes <= model.lock_budget.limit()
             aimdo.vbars_analyze(backend.device)
     rival.close()
     assert budget.used == budget.copied == 0
@@ -154,7 +154,7 @@ def test_a_steady_step_copies_each_streamed_byte_once_and_no_resident_one(backen
         pager, meter = model.pager, model.pager.meter
         for _ in range(4):
             model.step(10 * page, order)
-            pager.locker.wait()
+            pager.ram.wait()
         loaded, streamed = meter.bytes_loaded, meter.bytes_streamed
         for _ in range(3):
             model.step(10 * page, order)
@@ -188,7 +188,7 @@ def test_blocks_move_to_better_pages_only_after_the_kernels_that_read_the_old_on
     with Model(backend, tmp_path, [[page]] * 24, PLENTY) as model:
         pager = model.pager
         pager.lock_sources()
-        pager.locker.wait()
+        pager.ram.wait()
         by_address = sorted(range(24), key=pager.offsets.__getitem__)
         # Half of the first pages are never used. The step ends on reads that no copy has reason to wait for.
         order = by_address[16:] + 2 * by_address[4:12]
@@ -228,7 +228,7 @@ def test_bytes_stay_right_when_calls_keep_failing_under_queued_work(backend, led
                 slow = chance.choice([backend.current_stream(), backend.copy_stream])
                 model.step(chance.choice([0, 4, 4, 4, 9]) * page, order, slow)
                 if chance.random() < 0.2:
-                    chance.choice([model.pager.drop_staging, model.pager.unlock_sources])()
+                    chance.choice([model.pager.drop_staging, model.pager.ram.unlock])()
             except aimdo.DriverError:
                 failed += 1
             assert 3 not in model.pager.vbar.get_residency()
@@ -241,7 +241,7 @@ def test_a_pager_that_is_dropped_gives_everything_back(backend, ledger, tmp_path
     page = small_page(backend)
     model = Model(backend, tmp_path, [[page]] * 8, lock_limit=4 * page)
     model.step(2 * page, range(8))
-    model.pager.locker.wait()
+    model.pager.ram.wait()
     assert all(ledger.count(call) for call in ("map", "allocate", "allocate_host", "create_event"))
     finish(backend)
     del model.pager
@@ -249,7 +249,7 @@ def test_a_pager_that_is_dropped_gives_everything_back(backend, ledger, tmp_path
     assert model.lock_budget.used == 0
 
 
-def test_a_pager_may_be_collected_on_its_own_locking_thread(backend, ledger, tmp_path):
+def test_a_pager_may_be_collected_on_the_ram_thread(backend, ledger, tmp_path):
     model, dropped = Model(backend, tmp_path, [[small_page(backend)]] * 8, PLENTY), threading.Event()
     last_reference = [model.pager]
 
@@ -261,8 +261,7 @@ def test_a_pager_may_be_collected_on_its_own_locking_thread(backend, ledger, tmp
     model.pager.lock_sources()
     del model.pager
     dropped.set()
-    while threads := [thread for thread in threading.enumerate() if thread.name in (LOCKING, CLOSING)]:
-        threads[0].join()
+    aimdo.ram.wait(model.lock_budget)
     ledger.assert_empty()
     assert not last_reference and model.lock_budget.used == 0
 
@@ -292,6 +291,6 @@ def test_a_cold_file_is_read_before_the_driver_locks_it(
             pytest.skip("this file system keeps everything in RAM")
         ledger.before = lambda call: call == "lock" and cached_when_locked.append(cached())
         model.pager.lock_sources()
-        model.pager.locker.wait()
+        model.pager.ram.wait()
         model.step(0, [0])
     assert cached_when_locked == [True]

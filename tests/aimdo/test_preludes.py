@@ -2,7 +2,7 @@
 
 import pytest
 
-from paged_quant.aimdo.policy.tiers import Need
+from paged_quant.aimdo.policy.ram import Need
 from paged_quant.aimdo.prefetch import Prefetcher
 from paged_quant.tests.aimdo.support import hold_up
 from paged_quant.tests.aimdo.test_pager import Model
@@ -16,7 +16,7 @@ STEP = [*range(10), *range(50, 70)]
 def model(backend, ledger, tmp_path, page):
     with Model(backend, tmp_path, [[page]] * 70, in_files=True) as model:
         model.pager.lock_sources(0)
-        model.pager.locker.wait()
+        model.pager.ram.wait()
         yield model
 
 
@@ -69,7 +69,7 @@ def test_a_prelude_moves_nothing_that_a_graph_reads(model, page):
     prelude(model, 20 * page)
     for _ in range(3):
         model.step(20 * page, STEP)
-    pager.locker.wait()
+    pager.ram.wait()
 
     def state():
         ring = pager._prefetcher.ring, list(pager._prefetcher._ring_offsets)
@@ -83,7 +83,7 @@ def test_a_prelude_moves_nothing_that_a_graph_reads(model, page):
 def test_the_steps_come_first_for_ram(model):
     prelude(model, 0)
     model.step(0, STEP)
-    needs = {holding.extent: holding.need for holding in model.pager._holdings()}
+    needs = {holding.extent: holding.need for holding in model.pager._uses()}
     for order, need in ((STEP, Need.STREAMED), (PRELUDE, Need.TO_FILL)):
         assert {needs[model.pager.blocks[index].parts[0][1]] for index in order} == {need}
 

@@ -1,6 +1,7 @@
 import pytest
 
-from paged_quant.aimdo import LockBudget, ram
+from paged_quant.aimdo import LockBudget
+from paged_quant.aimdo.backends import machine
 
 GIB = 1 << 30
 VERSION_2 = {"memory.max": 8 * GIB, "memory.current": 7 * GIB, "memory.stat": f"file {5 * GIB}\nshmem {GIB}"}
@@ -36,18 +37,18 @@ def test_the_tightest_container_limit_counts_and_only_reclaimable_cache_is_avail
             (tmp_path / folder / name).write_text(f"{text}\n")
     if membership:
         (tmp_path / "membership").write_text(membership)
-    assert ram.container_ram(tmp_path, tmp_path / "membership") == expected
+    assert machine.container_ram(tmp_path, tmp_path / "membership") == expected
 
 
 def test_the_lock_budget_stays_inside_the_container(monkeypatch):
-    monkeypatch.setattr(ram, "container_ram", lambda: (GIB, 2 * GIB))
+    monkeypatch.setattr(machine, "container_ram", lambda: (GIB, 2 * GIB))
     budget = LockBudget()
     assert 0 < budget.limit() < 2 * GIB
     assert budget.room() == 0, "too little is free to lock any"
 
 
 def test_a_budget_is_bounded_by_its_limit_and_by_the_free_ram(monkeypatch):
-    monkeypatch.setattr(ram, "system_ram", lambda: (10 * GIB, 64 * GIB))
+    monkeypatch.setattr(machine, "system_ram", lambda: (10 * GIB, 64 * GIB))
     tight, loose = LockBudget(4 * GIB), LockBudget(32 * GIB)
     for budget in (tight, loose):
         budget.charge(3 * GIB)
@@ -56,8 +57,8 @@ def test_a_budget_is_bounded_by_its_limit_and_by_the_free_ram(monkeypatch):
 
 def test_a_pinned_copy_is_counted_once(monkeypatch):
     budget = LockBudget(32 * GIB)
-    monkeypatch.setattr(ram, "system_ram", lambda: (10 * GIB - budget.copied, 64 * GIB))
+    monkeypatch.setattr(machine, "system_ram", lambda: (10 * GIB - budget.copied, 64 * GIB))
     budget.charge(3 * GIB)
     promised = budget.room()
-    budget.note_copied(3 * GIB)
+    budget.copied += 3 * GIB
     assert promised == budget.room() == 5 * GIB

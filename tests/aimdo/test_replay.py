@@ -19,7 +19,7 @@ def model_with_a_known_order(backend, folder, resident_bytes, **options):
     assert not model.pager.can_capture()
     for _ in range(3):
         model.step(resident_bytes, ORDER)
-        model.pager.locker.wait()
+        model.pager.ram.wait()
     return model
 
 
@@ -75,7 +75,7 @@ MOVES = {
     "a lower watermark": lambda model: model.step(model.page, ORDER),
     "pages taken by another": lambda model: model.pager.vbar.set_watermark(0),
     "the ring freed": lambda model: model.pager.drop_staging(),
-    "the RAM unlocked": lambda model: model.pager.unlock_sources(),
+    "the RAM unlocked": lambda model: model.pager.ram.unlock(),
 }
 
 

@@ -1,16 +1,19 @@
-"""What the locker and the watch on RAM do when a plan cannot be carried out."""
+"""What the RAM thread does when a plan cannot be carried out."""
 
 import threading
 
 import pytest
 
 from paged_quant import aimdo
-from paged_quant.aimdo import locking, ram
-from paged_quant.aimdo.backends import file_calls
+from paged_quant.aimdo import ram
+from paged_quant.aimdo.backends import file_calls, machine
+from paged_quant.aimdo.ram import fetcher
 from paged_quant.quant import MappedFile
 from paged_quant.tests.aimdo.support import small_page
 from paged_quant.tests.aimdo.test_pager import PLENTY, Model
 from paged_quant.tests.aimdo.turns import BLOCKS, extents, in_ram, tiers, until, work
+
+pytestmark = pytest.mark.usefixtures("collecting")
 
 
 def build(backend, folder, budget):
@@ -35,7 +38,7 @@ def test_copies_stop_when_the_ram_that_they_were_given_has_gone(
     budget = aimdo.LockBudget(PLENTY)
     room = budget.measure()
     monkeypatch.setattr(budget, "measure", lambda: room)
-    monkeypatch.setattr(ram, "system_ram", lambda: (budget.kept_free() // 4, PLENTY))
+    monkeypatch.setattr(machine, "system_ram", lambda: (budget.kept_free() // 4, PLENTY))
     with build(backend, tmp_path, budget) as model:
         assert work(model, 0).ram_bytes == budget.copied == budget.used == 0
     assert "the machine has run short" in caplog.text
@@ -59,18 +62,17 @@ def test_only_the_files_own_pages_count_as_locked_in_files(backend, ledger, tmp_
     # Every fifth block has no file, and an extent of a few bytes is always copied.
     with Model(backend, tmp_path, [[page, 64]] * 5) as model:
         model.step(0, range(5))
-        locker = model.pager.locker
-        locker.wait()
-        assert locker.locked_in_files == 4 * page * backend.locks_files
-        model.pager.unlock_sources()
-        assert locker.locked_in_files == 0
+        model.pager.ram.wait()
+        assert model.pager.ram.locked_in_files == 4 * page * backend.locks_files
+        model.pager.ram.unlock()
+        assert model.pager.ram.locked_in_files == 0
 
 
 def test_a_file_is_read_ahead_only_into_the_ram_that_the_working_model_leaves(
     backend, ledger, tmp_path, monkeypatch
 ):
     page, reads, real = small_page(backend), [], file_calls.read
-    monkeypatch.setattr(aimdo.file_ahead, "_PART", page)
+    monkeypatch.setattr(ram.file_ahead, "_PART", page)
     monkeypatch.setattr(file_calls, "shows_cache", lambda _: False)
     budget = aimdo.LockBudget(PLENTY, ram=(BLOCKS + 3) * page)
     (tmp_path / "next").write_bytes(bytes(8 * page))
@@ -85,7 +87,7 @@ def test_a_file_is_read_ahead_only_into_the_ram_that_the_working_model_leaves(
 
         monkeypatch.setattr(file_calls, "read", read)
         assert work(model, 0).ram_bytes == BLOCKS * page
-        ahead.locker.wait()
+        ram.wait(budget)
         ahead.close()
         assert reads == [(index * page, False) for index in range(3)] and budget.used == BLOCKS * page
 
@@ -93,12 +95,12 @@ def test_a_file_is_read_ahead_only_into_the_ram_that_the_working_model_leaves(
 def test_a_short_machine_keeps_several_reads_ahead_in_flight(
     backend, ledger, tmp_path, unseen_cache, monkeypatch
 ):
-    together, real = threading.Barrier(locking._CACHING_THREADS, timeout=30), aimdo.Extent.read
+    together, real = threading.Barrier(fetcher._MOST_THREADS, timeout=30), aimdo.Extent.read
     with build(backend, tmp_path, aimdo.LockBudget(0, ram=8 * small_page(backend))) as model:
         with monkeypatch.context() as patch:
             patch.setattr(aimdo.Extent, "read", lambda *call: (together.wait(), real(*call)))
             model.pager.lock_sources(0)
-            model.pager.locker.wait()
+            model.pager.ram.wait()
         assert together.parties > 1 and in_ram(model) == 8
         work(model, 0)
 
@@ -112,19 +114,19 @@ def test_the_disk_goes_on_while_what_it_has_brought_is_locked(backend, ledger, t
         model.pager.lock_sources(0)
         try:
             until(lambda: sum(extent.was_cached for extent in extents(model)) == 8)
-            assert model.pager.locker.locked_bytes == 0
+            assert model.pager.ram.locked_bytes == 0
         finally:
             go_on.set()
         work(model, 0)
 
 
-@pytest.mark.parametrize(("streamed", "given_ram"), [(2, 5), (6, 6), (BLOCKS, 8)])
+@pytest.mark.parametrize(("streamed", "given_ram"), [(2, 4), (6, 6), (BLOCKS, 8)])
 def test_only_what_every_step_reads_takes_the_last_of_the_ram(
     backend, ledger, tmp_path, unseen_cache, monkeypatch, streamed, given_ram
 ):
     page = small_page(backend)
-    monkeypatch.setattr(ram, "_LEFT_BETWEEN_STEPS", 3 * page)
-    monkeypatch.setattr(ram, "system_ram", lambda: (ram._LEFT_OF_CACHE + 8 * page, PLENTY))
+    monkeypatch.setattr(ram.budget, "MARGIN", 6 * page)
+    monkeypatch.setattr(machine, "system_ram", lambda: (10 * page, PLENTY))
     with build(backend, tmp_path, aimdo.LockBudget(0)) as model:
         work(model, BLOCKS - streamed)
         assert BLOCKS - tiers(model)[2] == given_ram

@@ -24,6 +24,8 @@ from paged_quant.tests.aimdo.turns import (
     work,
 )
 
+pytestmark = pytest.mark.usefixtures("collecting")
+
 
 def test_a_step_takes_a_fixed_share_from_each_tier(build, page, locking, unseen_cache, reads):
     with build(aimdo.LockBudget(3 * page, ram=5 * page)) as model:

@@ -79,16 +79,16 @@ def test_resident_blocks_are_not_copied_again_and_no_ram_is_locked_or_unlocked(b
     with build(aimdo.LockBudget(PLENTY)) as model:
         work(model, BLOCKS)
         pager, own = model.pager, list(model.pager.blocks)
-        before = pager.meter.bytes_loaded, pager.locker.locked_bytes, pager.locker.unlocks
+        before = pager.meter.bytes_loaded, pager.ram.locked_bytes, pager.ram.unlocks
         invert(model, BLOCKS)
         work(model, BLOCKS)
-        assert (pager.meter.bytes_loaded, pager.locker.locked_bytes, pager.locker.unlocks) == before
+        assert (pager.meter.bytes_loaded, pager.ram.locked_bytes, pager.ram.unlocks) == before
 
         parts = [block.parts[0][1] for block in own]
         anew = [aimdo.Extent(e.address, e.size, e.owner, e.file, e.file_offset) for e in parts]
         pager.replace({index: aimdo.Block("own", [extent]) for index, extent in enumerate(anew)})
         work(model, BLOCKS)
-        assert pager.blocks == own and pager.locker.unlocks == before[2]
+        assert pager.blocks == own and pager.ram.unlocks == before[2]
 
 
 def test_the_threads_finish_by_themselves(build):
@@ -151,5 +151,5 @@ def test_a_pager_may_be_closed_from_inside_one_of_its_own_copies(build, ledger):
             ram = invert(model, BLOCKS)
             swept.set()
             until(lambda: closed and all(thread.name != CLOSING for thread in threading.enumerate()))
-        assert not ledger.held
+        ledger.assert_empty()
         assert torch.equal(ram, ~model.data)

@@ -15,11 +15,11 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="asks Linux what i
 
 def work(model, resident_pages, *others, steps=3, prompt=None):
     """A turn, with the background at rest after each step."""
-    model.pager.take_turn(prompt)
+    model.pager.ram.take_turn(prompt)
     for _ in range(steps):
         model.step(resident_pages * model.page, range(BLOCKS))
         for each in (model, *others):
-            each.pager.locker.wait()
+            each.pager.ram.wait()
     model.pager.meter.collect(wait=True)
     return model.pager.meter.history[-1]
 

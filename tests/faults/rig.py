@@ -2,7 +2,6 @@
 
 import functools
 import math
-import threading
 
 import torch
 from safetensors.torch import save_file
@@ -10,7 +9,6 @@ from torch import nn
 
 from paged_quant import aimdo, quant, runtime
 from paged_quant.aimdo.arena import get_arena
-from paged_quant.aimdo.workers import LOCKING
 from paged_quant.tests.aimdo.support import small_page
 
 FORMATS = ("float8_e4m3fn", "int8_convrot", "float8_e5m2", "mxfp8")
@@ -65,7 +63,7 @@ class Rig:
             page_size=self.page,
             surroundings=self.surroundings,
         )
-        model.pager.locker.wait()  # so that every run makes the same calls
+        model.pager.ram.wait()  # so that every run makes the same calls
         return module, model
 
     def check(self, module):
@@ -78,4 +76,3 @@ class Rig:
         self.ledger.assert_empty()
         assert not get_arena(self.device).ranges
         assert self.surroundings.lock_budget.used == self.surroundings.lock_budget.copied == 0
-        assert not any(thread.name.startswith(LOCKING) for thread in threading.enumerate())

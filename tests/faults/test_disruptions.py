@@ -58,7 +58,7 @@ class TestAChangedFile:
             change()
             rig.check(module)
             model.release()
-            model.pager.unlock_sources()
+            model.pager.ram.unlock()
             model.prioritize()
             rig.check(module)
 

@@ -63,7 +63,7 @@ class Run:
         rig.ledger.before = self.before
         module, model = self.attempt(rig.load)
         self.attempt(lambda: rig.check(module))
-        model.pager.locker.wait()  # for the copies, which begin only when a step shows what is streamed
+        model.pager.ram.wait()  # for the copies, which begin only when a step shows what is streamed
         self.attempt(lambda: rig.check(module))
         self.attempt(model.release)
         self.attempt(lambda: model.set_limits(runtime.Limits(2 * rig.page)))

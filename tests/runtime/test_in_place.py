@@ -191,7 +191,7 @@ def test_a_graph_is_not_replayed_on_pages_that_a_reader_has_put_back(stack, devi
     own.patch(0.7)
     own.model.set_limits(Limits(cap))
     clean, x = own.step(), own.x.half()
-    own.model.pager.locker.wait()
+    own.model.pager.ram.wait()
     own.model.set_replay(True)
     for _ in range(2):
         replays = own.model.stats()["replay"]["replays"]

@@ -129,7 +129,7 @@ def test_a_merged_weight_gives_the_same_bits_from_a_scratch_file(paged, tokens, 
     model.set_limits(Limits(0))
     for _ in range(2):  # The second step copies from locked RAM.
         assert torch.equal(module(tokens), from_ram)
-        model.pager.locker.wait()
+        model.pager.ram.wait()
 
 
 def test_a_weight_that_changes_in_mid_step_is_not_read_from_the_old_pages(paged, tokens):

@@ -10,7 +10,7 @@ on_gpu = pytest.mark.parametrize("device", [pytest.param(torch.device("cuda", 0)
 
 
 def replaying(model, function):
-    model.pager.locker.wait()
+    model.pager.ram.wait()
     return lambda x: model.run(lambda: model.replayer.call(function, x))
 
 

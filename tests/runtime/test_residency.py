@@ -48,7 +48,7 @@ def test_bits_are_the_same_from_every_tier(network, tokens, device, tmp_path, mo
         outputs = []
         for _ in range(3):
             outputs.append(module(tokens))
-            model.pager.locker.wait()
+            model.pager.ram.wait()
         model.pager.meter.collect(wait=True)
         stats = model.stats()
         model.close()

@@ -209,7 +209,7 @@ def test_an_input_in_pieces_is_checked_on_its_first(build, device, error, floats
 @pytest.mark.parametrize("device", [pytest.param(torch.device("cuda", 0), marks=pytest.mark.gpu)])
 def test_a_replayed_run_is_checked_all_the_same(build, device):
     model, layers = build(with_columns(1 / 1000), sparse_columns())
-    model.pager.locker.wait()
+    model.pager.ram.wait()
 
     def body(x):
         return torch.cat(fused.linears(layers, Prologue(x)))

@@ -102,7 +102,7 @@ def test_another_merge_frees_the_first_ones_ram(paged, tokens):
     before, promised = budget.merged, budget.promised
     sweep(model)
     module(tokens)
-    model.pager.locker.wait()
+    model.pager.ram.wait()
 
     def weaker(layer):
         if layer is linears(model)[0]:
@@ -124,10 +124,10 @@ def test_a_merge_that_is_undone_leaves_nothing(paged, tokens, place, monkeypatch
     sweep(model)
     for _ in range(2):
         module(tokens)
-        model.pager.locker.wait()
-        model.pager.retire()
+        model.pager.ram.wait()
+        model.pager.ram.retire()
         model.pager.lock_sources()  # as for a model that is expected next
-        model.pager.locker.wait()
+        model.pager.ram.wait()
     last = linears(model)[-1].weight_in_use
     kept = weakref.ref(last.source or last.tensors["weight"])
     del last

@@ -1,12 +1,16 @@
 """RAM goes to the pager that needs it, and then to those that are expected next."""
 
+import dataclasses
 import os
 
 import pytest
 
 from paged_quant import aimdo
-from paged_quant.aimdo import Tier, ram, ram_arbiter
-from paged_quant.aimdo.locking import Locker
+from paged_quant.aimdo import Tier, ram
+from paged_quant.aimdo.backends import machine
+from paged_quant.aimdo.policy import ram as policy
+from paged_quant.aimdo.ram import fetcher, owner
+from paged_quant.aimdo.ram.budget import MARGIN
 from paged_quant.tests.aimdo.test_pager import PLENTY
 from paged_quant.tests.aimdo.turns import (
     BLOCKS,
@@ -19,6 +23,8 @@ from paged_quant.tests.aimdo.turns import (
     until,
     work,
 )
+
+pytestmark = pytest.mark.usefixtures("collecting")
 
 
 @on_linux
@@ -41,7 +47,7 @@ def test_a_short_machine_caches_nothing_beside_what_it_gave_ram_to(build, page, 
     with build(aimdo.LockBudget(2 * page, ram=4 * page)) as model:
         empty_the_cache(model)
         model.pager.lock_sources(0)
-        model.pager.locker.wait()
+        model.pager.ram.wait()
         left_out = [extent for extent in extents(model) if extent.tier is Tier.DISK]
         assert [extent.cached_bytes() for extent in left_out] == [0] * (BLOCKS - 4)
         work(model, 0)
@@ -73,16 +79,16 @@ def test_a_first_turn_leaves_the_ram_to_the_models_of_its_own_prompt(
         work(encoder, BLOCKS, prompt=prompts[0])
         encoder.pager.vbar.set_watermark(0)
         with build(budget, "model") as model:
-            model.pager.take_turn(prompts[1])
+            model.pager.ram.take_turn(prompts[1])
             model.pager.begin((BLOCKS - 2) * page)
             # A step this small could end before the background has made room for it.
             for each in (model, encoder):
-                each.pager.locker.wait()
+                each.pager.ram.wait()
             for block in range(BLOCKS):
                 model.use(block)
             model.pager.end()
             for each in (model, encoder):
-                each.pager.locker.wait()
+                each.pager.ram.wait()
             assert in_ram(encoder) == kept
 
 
@@ -102,17 +108,17 @@ def test_models_that_take_turns_wait_only_for_what_the_ram_cannot_hold(
     build, page, locking, unseen_cache, monkeypatch, read_ahead
 ):
     """A turn ends when `read_ahead` blocks of the next model have come, as a slow disk would have it."""
-    lack, asked, make_way = 6, {}, Locker._make_way
+    lack, asked, plan = 6, {}, policy.plan
 
-    def slowly(locker, extent):
-        if extent is not None and locker is not working.pager.locker and not extent.seems_in_ram():
-            asked[extent] = None
-            if extent not in (in_time := list(asked)[:read_ahead]):
-                until(lambda: all(each.seems_in_ram() for each in in_time))
-                locker._stopping = True
-        make_way(locker, extent)
+    def slowly(snapshot):
+        whole, ahead = plan(snapshot), set(extents(other)) & snapshot.absent.keys()
+        asked.update(dict.fromkeys(part.key for part in whole.fetches if part.key in ahead))
+        too_late = list(asked)[read_ahead:]
+        return dataclasses.replace(
+            whole, fetches=[part for part in whole.fetches if part.key not in too_late]
+        )
 
-    monkeypatch.setattr(Locker, "_make_way", slowly)
+    monkeypatch.setattr(policy, "plan", slowly)
     budget = aimdo.LockBudget(4 * page, ram=(2 * BLOCKS - lack) * page)
     with build(budget, "first") as first, build(budget, "second") as second:
         waited_for = []
@@ -121,6 +127,7 @@ def test_models_that_take_turns_wait_only_for_what_the_ram_cannot_hold(
             waited_for.append(BLOCKS - in_ram(working))
             asked.clear()
             work(working, BLOCKS - 2, other, steps=1)
+            working.pager.drop_staging()  # A read for its next step could otherwise end in the other's turn.
             assert in_ram(first) + in_ram(second) <= 2 * BLOCKS - lack
         assert sum(waited_for[-2:]) == max(0, lack - read_ahead)
 
@@ -132,12 +139,12 @@ def test_a_step_that_fills_pages_holds_up_reading_ahead_only_if_it_needs_the_dis
     """Pages grow in a prompt's second step, from layers that the first has streamed."""
     budget = aimdo.LockBudget(0, ram=(BLOCKS + 4) * page)
     with build(budget, "first") as first:
-        first.pager.take_turn()
+        first.pager.ram.take_turn()
         for _ in range(steps_before):
             first.step(2 * page, range(BLOCKS))
         with build(budget, "second") as second:
             first.pager.begin(6 * page)
-            second.pager.locker.wait()
+            second.pager.ram.wait()
             assert bool(in_ram(second)) == is_read_ahead
             first.use(0)
             first.pager.end()
@@ -147,11 +154,11 @@ def test_a_step_that_fills_pages_holds_up_reading_ahead_only_if_it_needs_the_dis
 def test_what_a_short_turn_leaves_unread_of_the_next_model_is_spread_over_its_step(
     build, page, unseen_cache, monkeypatch
 ):
-    budget, read, cache = aimdo.LockBudget(0, ram=(BLOCKS + 2) * page), [], Locker._cache
+    budget, read, cache = aimdo.LockBudget(0, ram=(BLOCKS + 2) * page), [], fetcher._cache
     with build(budget, "first") as first, build(budget, "second") as second:
-        monkeypatch.setattr(Locker, "_cache", lambda *call: (read.append(call[1]), cache(*call)))
+        monkeypatch.setattr(fetcher, "_cache", lambda job: (read.append(job.extent), cache(job)))
         # Several threads would note their reads in any order.
-        monkeypatch.setattr("paged_quant.aimdo.locking._CACHING_THREADS", 1)
+        monkeypatch.setattr(fetcher, "_MOST_THREADS", 1)
         work(first, BLOCKS - 2, second)
         order = [extents(second).index(extent) for extent in read if extent in extents(second)]
         assert sorted(order) == list(range(BLOCKS))
@@ -173,7 +180,7 @@ def test_a_model_that_streams_keeps_its_pins_beside_encoders_that_fit(
             work(first, BLOCKS, second, big)
             work(second, BLOCKS, first, big)
             work(big, 0, first, second)
-            unlocks.append(big.pager.locker.unlocks)
+            unlocks.append(big.pager.ram.unlocks)
         assert len(set(unlocks)) == 1 and tiers(big)[0] == BLOCKS
 
 
@@ -183,10 +190,10 @@ def test_what_a_step_once_read_is_read_ahead_again_since_the_system_may_have_dro
     with build(aimdo.LockBudget(0)) as model:
         work(model, 0)
         model.pager.drop_staging()
-        model.pager.unlock_sources()
+        model.pager.ram.unlock()
         reads.clear()
         model.pager.lock_sources()
-        model.pager.locker.wait()
+        model.pager.ram.wait()
         assert len(reads) == BLOCKS
 
 
@@ -195,7 +202,7 @@ def test_a_new_pager_is_read_ahead_unless_it_has_retired(build, page, locking, u
     budget = aimdo.LockBudget(0)
     with build(budget, "first") as first, build(budget, "second") as second:
         if retires:
-            second.pager.retire()
+            second.pager.ram.retire()
         work(first, 0, second)
         assert sum(extent.was_cached for extent in extents(second)) == (0 if retires else BLOCKS)
         work(second, 0, first)
@@ -208,7 +215,8 @@ def test_a_cache_that_cannot_be_seen_is_not_believed_to_hold_more_than_the_ram(
     budget = aimdo.LockBudget(0)
     with build(budget) as model:
         work(model, 0)
-        monkeypatch.setattr(ram, "system_ram", lambda: (ram._LEFT_OF_CACHE + 4 * page, PLENTY))
+        model.pager.drop_staging()  # A read for the next step could otherwise end after its extent's drop.
+        monkeypatch.setattr(machine, "system_ram", lambda: (MARGIN // 3 + 4 * page, PLENTY))
         work(model, 0)
         assert in_ram(model) == 4
 
@@ -226,7 +234,7 @@ def test_blocks_that_only_later_steps_use_get_pins_too(build, page, monkeypatch,
     with build(aimdo.LockBudget(PLENTY)) as model:
         for used in (4, 4, BLOCKS, BLOCKS):
             model.step(0, range(used))
-            model.pager.locker.wait()
+            model.pager.ram.wait()
         assert tiers(model) == (BLOCKS, 0, 0)
 
 
@@ -237,8 +245,8 @@ def test_models_that_alternate_steps_keep_their_pins(build, page, locking):
         for _ in range(5):
             for model in (first, second):
                 model.step(6 * page, range(BLOCKS))
-                model.pager.locker.wait()
-            unlocks.append(first.pager.locker.unlocks + second.pager.locker.unlocks)
+                model.pager.ram.wait()
+            unlocks.append(first.pager.ram.unlocks + second.pager.ram.unlocks)
         assert len(set(unlocks[2:])) == 1 and budget.used == 8 * page
 
 
@@ -260,22 +268,22 @@ def test_copies_are_made_from_the_load_on_and_only_of_what_will_be_streamed(
     budget = aimdo.LockBudget(PLENTY)
     with build(budget) as model:
         model.pager.lock_sources(resident_bytes=4 * page)
-        model.pager.locker.wait()
+        model.pager.ram.wait()
         assert budget.used == budget.copied == 8 * page
         assert not ledger.count("allocate_host"), "that call would hold up the steps"
         work(model, 4)
-        assert not model.pager.locker.unlocks
+        assert not model.pager.ram.unlocks
 
 
 def test_locked_ram_is_given_back_unasked_when_the_machine_runs_short(build, page, locking, monkeypatch):
     budget = aimdo.LockBudget(PLENTY)
-    monkeypatch.setattr(ram_arbiter, "_TOLERANCE", 0)
+    monkeypatch.setattr(owner, "MARGIN", 0)
     with build(budget) as model:
         work(model, 0)
         version = model.pager.address_version
         assert budget.used == BLOCKS * page
         monkeypatch.setattr(
-            ram, "system_ram", lambda: (budget.kept_free() + 5 * page - budget.copied, PLENTY)
+            machine, "system_ram", lambda: (budget.kept_free() + 5 * page - budget.copied, PLENTY)
         )
         until(lambda: budget.used == 5 * page)
         assert model.pager.address_version != version, "a graph that copies from there has to go"
@@ -288,7 +296,7 @@ def test_a_shortage_in_mid_step_waits_for_the_next_step(build, page, monkeypatch
         work(model, 0)
         model.pager.begin(0)
         monkeypatch.setattr(budget, "pins", lambda: page)
-        aimdo.arbiter_of_ram(budget).relieve()
+        ram.relieve(budget)
         assert budget.used == BLOCKS * page
         model.pager.end()
         model.step(0, range(BLOCKS))
