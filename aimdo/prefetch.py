@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from .backends import Backend
 from .errors import AimdoError
 from .meter import Meter
 from .policy.loops import visits
-from .policy.order import ExecutionOrder, first_guess
+from .policy.order import next_use
 from .policy.placement import ring_offsets
 from .policy.ram import Tier
+from .policy.schedule import Route
 from .ram import LockBudget
 from .reader import DiskReader
 from .sources import Block
@@ -33,28 +35,28 @@ class _Transfer(NamedTuple):
 
 
 class Prefetcher:
-    """A wrong guess of the order costs a copy and a stall. It never hands out bytes that have not arrived."""
+    """Follows the route that it is given. Others read its public fields, and change them only by its methods.
+
+    A wrong route costs a copy and a stall. It never hands out bytes that have not arrived.
+    """
 
     def __init__(self, backend: Backend, blocks: Sequence[Block], meter: Meter, budget: LockBudget) -> None:
         self._backend = backend
         self._blocks = blocks
         self._meter = meter
         self._reader = DiskReader(backend, budget, meter.disk)
-        self.order = ExecutionOrder(
-            first_guess([block.size if block.streamable else None for block in blocks])
-        )
         #: Each block's address in its pages, or 0 if it is streamed.
         self.homes = [0] * len(blocks)
         #: The same, once the bytes are there and compute has waited for them.
         self.ready = [0] * len(blocks)
         #: The name of what has been done to each block's bytes since they arrived, or None.
         self.edits: list[Hashable] = [None] * len(blocks)
-        #: The number of each block's loop, or 0. Call `restart` after a change.
-        self.loops = [0] * len(blocks)
-        #: The streamed blocks of the loop that the step is in. They keep their places in the ring.
-        self.held: dict[int, _Transfer] = {}
-        #: Whether to run on into the next step's first blocks.
-        self.wraps = True
+        #: Whether the copies are being recorded into a graph.
+        self.capturing = False
+        self._route = Route([], [0] * len(blocks), goes_round=False)
+        #: The loop that the step is in, and its streamed blocks. They keep their places in the ring.
+        self._loop = 0
+        self._held: dict[int, _Transfer] = {}
         self.ring = 0
         self.ring_bytes = 0
         self._ring_offsets: list[int] = []
@@ -65,9 +67,6 @@ class Prefetcher:
         self._read_cursor = 0
         self._served_early: set[int] = set()
         self._handover = 0
-        #: The step's own order and loops, during a detour.
-        self._set_aside: tuple[ExecutionOrder, list[int]] | None = None
-        self._goes_round = True
 
     def set_ring(self, size: int) -> None:
         """Call `restart` afterwards."""
@@ -82,41 +81,56 @@ class Prefetcher:
             self.ring = self._backend.allocate(size)
             self.ring_bytes = size
 
-    def restart(self) -> None:
-        """Plans the ring again, after the order, the homes or the ring changed."""
-        self.drain()
+    def restart(self, route: Route) -> None:
+        """Plans the ring again, after the route, the homes or the ring changed."""
         # A loop's blocks lie in one piece, so that none takes another's place.
-        sizes = [list(map(self._ring_need, visit)) for visit in visits(self.order.blocks, self.loops)]
+        sizes = [list(map(self._ring_need, visit)) for visit in visits(route.blocks, route.loops)]
         starts = ring_offsets(list(map(sum, sizes)), self.ring_bytes)
         self._ring_offsets = [
             offset
             for start, own in zip(starts, sizes, strict=True)
             for offset in itertools.accumulate(own[:-1], initial=start)
         ]
+        self._route = route
+        self.drain()
 
-    def detour(self, blocks: Sequence[int], once: bool = True) -> None:
-        """Expects these blocks until `end_detour`: `once` and nothing after them, or round and round."""
-        self._goes_round = not once
-        self._set_aside = self._set_aside or (self.order, self.loops)
-        self.order, self.loops = ExecutionOrder(blocks), [0] * len(self.loops)
-        self.restart()
+    def rehome(self, homes: Sequence[int], is_intact: Callable[[int], bool]) -> None:
+        """Forgets the blocks whose pages were lost. Call `restart` afterwards."""
+        self.drain()
+        self.homes[:] = homes
+        self.ready[:] = [
+            home if self.ready[block] and is_intact(block) else 0 for block, home in enumerate(homes)
+        ]
+        # Queued kernels may still read what lay in these pages before the move.
+        self.follow(self._backend.copy_stream, self._backend.current_stream())
 
-    @property
-    def on_detour(self) -> bool:
-        return self._set_aside is not None
+    def note_contents(self, block: int, is_filled: bool) -> None:
+        """Somebody else has put the block's bytes in its pages, or found that they are not there."""
+        self.ready[block], self.edits[block] = self.homes[block] if is_filled else 0, None
+
+    def note_edit(self, block: int, name: Hashable) -> None:
+        self.edits[block] = name
 
     def is_queued(self, block: int) -> bool:
         return any(transfer.block == block for transfer in self._queue)
 
-    def end_detour(self) -> None:
-        if self._set_aside:
-            (self.order, self.loops), self._set_aside = self._set_aside, None
-            self._goes_round = True
-            self.restart()
+    @contextlib.contextmanager
+    def captured(self) -> Iterator[None]:
+        """Inside a graph's capture: goes through the route once, with the side stream forked off."""
+        self.capturing = True
+        try:
+            self.follow(self._backend.copy_stream, self._backend.current_stream())
+            try:
+                self.start_step()
+                yield
+            finally:
+                self.drain()  # a capture cannot end while the side stream is forked off
+        finally:
+            self.capturing = False
 
     def drain(self) -> None:
         """Gives up what was copied ahead into the ring. Compute follows whatever is still under way."""
-        self.held.clear()
+        self._held.clear()
         self._drop(list(self._queue))
         self._rewind()
         self.follow(self._backend.current_stream(), self._backend.copy_stream)
@@ -132,19 +146,32 @@ class Prefetcher:
             self._rewind()
         self.advance()
 
+    def end_step(self) -> None:
+        self._held.clear()
+
     def forget(self) -> None:
         """After a failure: trusts no address any more, and calls no driver."""
         self._meter.recycle(*(transfer.arrived for transfer in self._queue))
         self._queue.clear()
-        self.held.clear()
+        self._held.clear()
         self._rewind()
         self.ready[:] = self.homes[:] = [0] * len(self.homes)
+
+    def reach(self, block: int) -> int:
+        """The step has come to this block. Returns its address if it is resident, or else 0."""
+        loop = self._route.loops[block]
+        if loop != self._loop:
+            self._loop = loop
+            if self._held:
+                self._held.clear()
+                self.advance()
+        return self.ready[block]
 
     def take(self, block: int) -> int:
         """The block's address. The current stream waits until its bytes are there."""
         queue = self._queue
-        if block in self.held:
-            return self.held[block].address
+        if block in self._held:
+            return self._held[block].address
         transfer = queue[0] if queue and queue[0].block == block else self._find(block)
         stream = self._backend.current_stream()
         since = self._meter.stamp(stream) if self._meter.timing else 0
@@ -156,24 +183,26 @@ class Prefetcher:
             self._meter.recycle(transfer.arrived)
         self._used = max(self._used, transfer.position + 1)
         self.ready[block], self.edits[block] = self.homes[block], None
-        if self.loops[block] and not self.homes[block]:
-            self.held[block] = transfer
+        if self._route.loops[block] and not self.homes[block]:
+            self._held[block] = transfer
         return transfer.address
 
     def advance(self) -> None:
         """Queues copies for as long as the ring has room. No block that `take` gave may be in use."""
-        order, backend, queue = self.order.blocks, self._backend, self._queue
-        stop = self._used + len(order) if self.wraps and self._goes_round else len(order)
+        order, backend, queue = self._route.blocks, self._backend, self._queue
+        stop = self._used + len(order) if self._route.goes_round and not self.capturing else len(order)
         followed = False
         while self._cursor < stop:
             block = order[self._cursor % len(order)]
             if self._cursor in self._served_early:
                 self._served_early.remove(self._cursor)
-            elif not self.ready[block] and (self.homes[block] or self._blocks[block].streamable):
+            elif not self.ready[block] and (
+                self.homes[block] or (self.ring and self._blocks[block].streamable)
+            ):
                 address = self._address(block, self._cursor)
                 if len(queue) >= _MOST_AHEAD or self._in_the_way(block, address):
                     return
-                if self.held and self._held_in_the_way(block, address):
+                if self._held and self._held_in_the_way(block, address):
                     return
                 if not self.is_locked(block):
                     self._read_ahead(stop)
@@ -218,7 +247,7 @@ class Prefetcher:
 
     def _read_ahead(self, stop: int) -> None:
         """Has the unlocked blocks read from the cursor on, further ahead than the ring has room for."""
-        order, reader = self.order.blocks, self._reader
+        order, reader = self._route.blocks, self._reader
         reader.skip_to(self._cursor)
         self._read_cursor = max(self._read_cursor, self._cursor)
         while self._read_cursor < stop and reader.has_room:
@@ -239,7 +268,7 @@ class Prefetcher:
 
     def _held_in_the_way(self, block: int, address: int) -> list[int]:
         end = address + self._blocks[block].size
-        return [other for other, held in self.held.items() if address < held.end and held.address < end]
+        return [other for other, held in self._held.items() if address < held.end and held.address < end]
 
     def _find(self, block: int) -> _Transfer:
         """After a wrong guess: the block's copy from further down the queue, or a new one."""
@@ -252,7 +281,7 @@ class Prefetcher:
     def _demand(self, block: int) -> _Transfer:
         if not self.homes[block] and not self.ring:
             raise AimdoError(f"{self._blocks[block].name} has neither pages nor a ring: the step has failed")
-        position = self.order.next_use(block, max(0, self._used - _SLACK))
+        position = next_use(self._route.blocks, block, max(0, self._used - _SLACK))
         if position is None:
             position, address = self._used - 1, self.homes[block] or self.ring
         else:
@@ -265,7 +294,7 @@ class Prefetcher:
             self._served_early.add(position)
         self._drop(self._in_the_way(block, address))
         for other in self._held_in_the_way(block, address):
-            del self.held[other]
+            del self._held[other]
         self.follow(self._backend.copy_stream, self._backend.current_stream())
         self._send(block, position, address)
         return self._queue[-1]
@@ -300,7 +329,7 @@ class Prefetcher:
         self._copy(block, address)
         end = address + self._blocks[block].size
         self._queue.append(_Transfer(position, block, address, end, meter.stamp(backend.copy_stream)))
-        if backend.batches and self.wraps:  # a stream that is being captured may not be asked
+        if backend.batches and not self.capturing:  # a stream that is being captured may not be asked
             # The copy waits for kernels on the compute stream, which the driver may also be holding back.
             backend.flush(backend.current_stream())
             backend.flush(backend.copy_stream)

@@ -15,6 +15,7 @@ from ..quant.ops.ratings import REWRITE_ERROR, USUAL_ALLOWANCE
 from .adapters import LayerPatch, Merge
 from .layer import PagedLayer
 from .merged_store import Store
+from .sweep import take_in
 
 _ROW_SCALED = ("int8_tensorwise", "float8_e4m3fn", "float8_e5m2")
 _MERGED_FORMAT = "int8_convrot"
@@ -57,7 +58,7 @@ def merge_once(layer: PagedLayer, merge: Merge, store: Store) -> quant.PackedWei
     placed = _merged(layer, merge)
     placed = placed.with_tensors({name: tensor.contiguous() for name, tensor in placed.tensors.items()})
     kept = store.keep(layer, placed)
-    layer.model.take_in(layer, placed, kept)
+    take_in(layer, placed, kept)
     return kept
 
 

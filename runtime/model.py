@@ -13,19 +13,19 @@ from typing import Any, TypeVar
 import torch
 
 from .. import aimdo, quant
-from ..quant.kernels.launcher import Promises, promising
-from . import stats
 from .budget import Surroundings, empty_cache
 from .constants import Constants
 from .device_arbiter import Account, DeviceArbiter, cap_of
 from .few_rows import FewRows
 from .layer import PagedLayer, merging
-from .layer_state import paged_tensors
 from .limits import TIERS, Limits
+from .plans import Plans
 from .preludes import Preludes, StepSize
 from .replay import Replayer
 from .rewrites import Rewrites
 from .settings import settings
+from .stats import Reports
+from .sweep import sweep
 
 log = logging.getLogger("paged_quant")
 Result = TypeVar("Result")
@@ -49,8 +49,8 @@ def live_models() -> list[PagedModel]:
     return sorted(models, key=lambda model: model.id)
 
 
-class PagedModel:
-    """Used by one thread at a time. `stats` and `layers` may be called from any."""
+class PagedModel(Reports):
+    """A model's life on its device: opening, steps and closing. It is used by one thread at a time."""
 
     def __init__(
         self,
@@ -71,6 +71,7 @@ class PagedModel:
         ):
             if value not in choices:
                 raise ValueError(f"{option} is {value!r}. Choose one of: {', '.join(choices)}.")
+        super().__init__()
         self.id = next_model_id()
         self.name = name
         self.dtype = dtype
@@ -83,8 +84,6 @@ class PagedModel:
         self.rewrites = Rewrites(name)
         #: Serves the linear layers while text is being generated.
         self.few_rows: FewRows | None = None
-        #: How the latest text was generated, as the statistics give it.
-        self.token_report: dict[str, Any] | None = None
         #: Whether the model is in use, so that reading a weight may bring pages in.
         self.active = False
         #: Whether a patch has changed since the first step of this turn, as those of hooks do all the time.
@@ -93,10 +92,6 @@ class PagedModel:
         self.constant_bytes = 0
         #: The layers of each part, such as a feed-forward, that a block or another pack may run in pieces.
         self.likely_loops: list[frozenset[int]] = []
-        #: Which blocks are fused, and why not, as the statistics give it.
-        self.block_report: list[dict[str, Any]] = []
-        #: The same for each layer's attention.
-        self.attention_report: list[dict[str, Any]] = []
         self._page_size = page_size or settings().page_size
         self._verify = settings().verify if verify is None else verify
         self._files = {layer.weight.source for layer in layers if layer.weight.source is not None}
@@ -107,6 +102,7 @@ class PagedModel:
         self._needs_new_pager = False
         for index, layer in enumerate(layers):
             layer.model, layer.index = self, index
+        self.plans = Plans(self.paged_layers, dtype, lambda: self.arbiter.clear_a_little(self))
         self._open(aimdo.resolve_device(device))
         self._constants = Constants(layers)
         self.arbiter.admit(self)
@@ -118,37 +114,10 @@ class PagedModel:
         self.account = Account(device)
         self.pager.lock_sources(self.arbiter.most_pages(self))
         try:
-            self._plan_ahead()
+            self.plans.make()
         except BaseException:
             self.pager.close()
             raise
-
-    def _plan_ahead(self) -> None:
-        with promising() as promises:
-            self._with_room_for_kernels(self._plan_kernels)
-        self._plans_are_current = True
-        self._promises: Promises | None = promises if promises.kernels else None
-
-    def _plan_kernels(self) -> None:
-        self.plans: list[Any] = [layer.plan(self.dtype) for layer in self.paged_layers]
-        self._scratch_bytes: int = max((plan.scratch_bytes for plan in self.plans), default=0)
-
-    def _with_room_for_kernels(self, load: Callable[[], Result]) -> Result:
-        """Loading a kernel takes device memory, of which other models may have left none."""
-        with contextlib.suppress(torch.cuda.OutOfMemoryError):
-            return load()
-        self.arbiter.clear_a_little(self)
-        return load()
-
-    def _wait_for_kernels(self) -> None:
-        """Before the plans are first used. Those that counted on a kernel that has failed are made again."""
-        if self._promises is None:
-            return
-        if not self._with_room_for_kernels(self._promises.keep):
-            for layer in self.paged_layers:
-                layer.unstage(forget_plans=True)
-            self._with_room_for_kernels(self._plan_kernels)
-        self._promises = None
 
     def move_to(self, device: torch.device) -> None:
         device = aimdo.resolve_device(device)
@@ -159,16 +128,14 @@ class PagedModel:
         """Between steps: pages the weights that patches have put in place of the file's, or taken away."""
         displaced = [layer for layer in self.paged_layers if layer.is_displaced]
         blocks = {layer.index: layer.block_of(layer.weight_in_use) for layer in displaced}
-        if blocks and (self._needs_new_pager or not all(map(self.pager.fits, blocks, blocks.values()))):
+        if blocks and (self._needs_new_pager or not all(map(self.pager.swaps.fits, blocks, blocks.values()))):
             self._reopen(self.device)
         elif blocks:
             self.pager.replace(blocks)
             for layer in displaced:
                 layer.enter_pages(layer.weight_in_use)
-            self._plans_are_current = False
-        if not self._plans_are_current:
-            self._wait_for_kernels()
-            self._plan_ahead()
+            self.plans.note_change()
+        self.plans.refresh()
         if blocks:
             self.prioritize()
         self._sources_are_current = True
@@ -180,45 +147,8 @@ class PagedModel:
         self.pager.ram.retire()  # a new pager would count as a model that was just loaded to be used
 
     def sweep(self, layers: Sequence[PagedLayer], visit: Callable[[PagedLayer], None], estimate: int) -> None:
-        """Between steps: visits each layer as its weight arrives, and leaves `estimate` bytes for that work.
-
-        The pages are filled on the way, as by a first step. A visit that runs out of memory is repeated.
-        """
-        waiting = sorted(layers, key=lambda layer: layer.index)
-
-        def go_on() -> None:
-            while waiting:
-                self.pager.expect_once(layer.index for layer in waiting)
-                visit(waiting[0])
-                del waiting[0]
-
-        self.follow_sources()
-        self.prioritize()
-        token = merging.set(self)
-        try:
-            with self._step(None, estimate, whole=False):
-                self._retrying(go_on, self.pager.finish_write_back)
-        finally:
-            merging.reset(token)
-            self.prioritize()
-            self.pager.finish_write_back()
-
-    def take_in(self, layer: PagedLayer, placed: quant.PackedWeight, kept: quant.PackedWeight) -> None:
-        """For a weight that was made on the device, and that a patch is about to put in the layer's place.
-
-        `kept` is where it is to wait. Those of its paged tensors that lie in no file are filled from here.
-        """
-        pager, block, parts = self.pager, layer.block_of(kept), list(paged_tensors(placed).values())
-        addresses, is_swept = [part.data_ptr() for part in parts], merging.get() is self
-        if is_swept and layer.is_own_weight_paged and pager.fits(layer.index, block):
-            pager.adopt(layer.index, block, addresses, parts)
-            layer.enter_pages(kept)
-            self._plans_are_current = False
-            self.note_patch_change()
-        else:
-            pager.write_back(block, addresses, parts)
-            if not is_swept:
-                pager.finish_write_back()
+        """Between steps: visits each layer as its weight arrives, and leaves `estimate` bytes for that."""
+        sweep(self, layers, visit, estimate)
 
     def _reopen(self, device: torch.device) -> None:
         """If it fails, the layers are read from their sources, and the next step tries again."""
@@ -240,10 +170,7 @@ class PagedModel:
             if self.arbiter is not former:
                 former.dismiss(self)
                 self.arbiter.admit(self)
-            # Whoever watches the statistics sees one model, whose counters only grow.
-            self.pager.layout_version = old.layout_version + 1
-            for counter in ("bytes_loaded", "bytes_streamed", "stall_seconds"):
-                setattr(self.pager.meter, counter, getattr(old.meter, counter))
+            self.pager.succeed(old)
         self.set_limits(self.limits)
 
     def with_room(self, work: Callable[[], Result]) -> Result:
@@ -291,15 +218,6 @@ class PagedModel:
         return self.pager.vbar.loaded_size() + self.pager.ring_bytes
 
     @property
-    def locked_bytes(self) -> int:
-        return self.pager.ram.locked_bytes
-
-    @property
-    def locked_file_bytes(self) -> int:
-        """The part of the locked RAM that is the files' own cached pages."""
-        return self.pager.ram.locked_in_files
-
-    @property
     def paths(self) -> set[Path]:
         return {file.path for file in self._files}
 
@@ -331,12 +249,6 @@ class PagedModel:
         """Waits for the last step to end on the device, so that the statistics include it."""
         self.pager.meter.collect(wait=True)
 
-    def stats(self) -> dict[str, Any]:
-        return stats.describe(self)
-
-    def layers(self) -> list[dict[str, Any]]:
-        return stats.describe_layers(self)
-
     def set_limits(self, limits: Limits) -> None:
         self.limits, vbar = limits, self.pager.vbar
         vbar.set_tier(TIERS[limits.priority])
@@ -360,7 +272,7 @@ class PagedModel:
 
     def begin_run(self) -> None:
         """Has each layer that is rewritten as int8 checked again, on the next input that it gets."""
-        self._wait_for_kernels()
+        self.plans.wait_for_kernels()
         self.rewrites.begin_run()
 
     def expect_loops(self) -> None:
@@ -413,7 +325,7 @@ class PagedModel:
         with self.step(shape, estimate):
             self._can_repeat = True
             try:
-                return self._retrying(function, self._abandon_attempt)
+                return self.retrying(function, self._abandon_attempt)
             finally:
                 self._can_repeat = False
 
@@ -438,7 +350,7 @@ class PagedModel:
         with contextlib.ExitStack() as stack:
             preludes.begin = begin
             try:
-                return self._retrying(function, self._abandon_attempt)
+                return self.retrying(function, self._abandon_attempt)
             finally:
                 preludes.begin = None
 
@@ -464,7 +376,7 @@ class PagedModel:
         `shape` names the size of the input; `estimate` stands for its activations until they are seen.
         A step that is not `whole` covers a stray call of one layer, and teaches nothing.
         """
-        if not whole and not self.stepping and self._preludes.begin:
+        if not whole and not self.stepping and self._preludes.begin and merging.get() is not self:
             self._preludes.begin()
         with self._step(shape, estimate, whole):
             yield
@@ -479,7 +391,7 @@ class PagedModel:
         self.check_files()
         if not self._sources_are_current:
             self.follow_sources()
-        self._wait_for_kernels()
+        self.plans.wait_for_kernels()
         pager, account, completed = self.pager, self.account, False
         self.active = True
         account.begin_step()
@@ -487,14 +399,16 @@ class PagedModel:
         if whole:
             self._preludes.note_step(StepSize(shape, estimate))
         if whole or (account.fresh and not is_planned):
-            resident = self.arbiter.plan(self, shape, estimate + self._scratch_bytes, self._unstaged_bytes())
+            resident = self.arbiter.plan(
+                self, shape, estimate + self.plans.scratch_bytes, self._unstaged_bytes()
+            )
             account.fresh = prelude  # the first whole step is still the first of its turn
         cause = "watermark" if resident == cap_of(self) else "activations or another program"
         try:
             pager.begin(resident, cause, prefetch=whole and not self.replayer.graphs, timed=whole)
             if prelude:
                 pager.expect_prelude()
-            self._retrying(self.stage, lambda: None)
+            self.retrying(self.stage, lambda: None)
             account.activations.start()
             yield
             self.check_files()  # a step that read from two versions of a file must not count
@@ -509,7 +423,8 @@ class PagedModel:
             account.has_foreign_activations |= self.surroundings.allocates_activations()
             account.activations.finish(shape, completed and whole and not self.replayer.graphs)
 
-    def _retrying(self, attempt: Callable[[], Result], before_retry: Callable[[], None]) -> Result:
+    def retrying(self, attempt: Callable[[], Result], before_retry: Callable[[], None]) -> Result:
+        """In a step: calls `attempt` again, with fewer pages, for as long as it runs out of memory."""
         while True:
             try:
                 return attempt()

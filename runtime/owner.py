@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
-from .. import aimdo, quant
+from .. import aimdo
 from .budget import Surroundings
 from .few_rows import FewRows
 from .rewrites import Rewrites
@@ -35,15 +35,13 @@ class Owner(Protocol):
 
     def forget_graphs(self) -> None: ...
 
-    def step(self, *, whole: bool) -> AbstractContextManager[None]: ...
+    def step(self, *, estimate: int = 0, whole: bool) -> AbstractContextManager[None]: ...
 
     def stage(self) -> None: ...
 
     def expect_loops(self) -> None: ...
 
     def note_patch_change(self) -> None: ...
-
-    def take_in(self, layer: Any, placed: quant.PackedWeight, kept: quant.PackedWeight) -> None: ...
 
     def may_retry_layer(self, error: RuntimeError) -> bool: ...
 

@@ -10,7 +10,37 @@ import torch
 from .. import aimdo
 from .device_arbiter import Tenant
 from .layer import PagedLayer
+from .plans import Plans
 from .rewrites import Rewrites
+
+
+class Reports:
+    """The part of `PagedModel` that says what it does. Any thread may read it."""
+
+    pager: aimdo.Pager
+
+    def __init__(self) -> None:
+        #: How the latest text was generated.
+        self.token_report: dict[str, Any] | None = None
+        #: Which blocks are fused, and why not.
+        self.block_report: list[dict[str, Any]] = []
+        #: The same for each layer's attention.
+        self.attention_report: list[dict[str, Any]] = []
+
+    @property
+    def locked_bytes(self) -> int:
+        return self.pager.ram.locked_bytes
+
+    @property
+    def locked_file_bytes(self) -> int:
+        """The part of the locked RAM that is the files' own cached pages."""
+        return self.pager.ram.locked_in_files
+
+    def stats(self: _Described) -> dict[str, Any]:
+        return _describe(self)
+
+    def layers(self: _Described) -> list[dict[str, Any]]:
+        return _describe_layers(self)
 
 
 class _Described(Tenant, Protocol):
@@ -18,7 +48,7 @@ class _Described(Tenant, Protocol):
     device: torch.device
     active: bool
     paged_layers: list[PagedLayer]
-    plans: list[Any]
+    plans: Plans
     rewrites: Rewrites
     token_report: dict[str, Any] | None
     block_report: list[dict[str, Any]]
@@ -28,7 +58,7 @@ class _Described(Tenant, Protocol):
     def staging_bytes(self) -> int: ...
 
 
-def describe(model: _Described) -> dict[str, Any]:
+def _describe(model: _Described) -> dict[str, Any]:
     pager, limits = model.pager, model.limits
     vbar, meter = pager.vbar, pager.meter
     page, pages = vbar.page_size, vbar.get_residency()
@@ -79,7 +109,7 @@ def _page_tiers(pager: aimdo.Pager) -> list[int]:
     return [int(starts[bisect.bisect(starts, (place + 1,)) - 1][1]) for place in places]
 
 
-def describe_layers(model: _Described) -> list[dict[str, Any]]:
+def _describe_layers(model: _Described) -> list[dict[str, Any]]:
     report = model.rewrites.report
     failed = {
         row["name"]: {"kernel": row["kernel"], "reason": "it erred too much in int8"}

@@ -70,7 +70,7 @@ class TokenGraphs:
         for part in self._parts:
             part.forget()
         self.last_streamed = None
-        self.model.pager.end_parts()
+        self.model.pager.end_detour()
 
     def end_text(self) -> None:
         """No part is used again."""

@@ -45,12 +45,11 @@ class ExecutionOrder:
         self.blocks, self.learned = trace, True
         return changed
 
-    def next_use(self, block: int, start: int) -> int | None:
-        """The first position from `start` on that uses `block`. Positions count on through later steps."""
-        here = start % max(len(self.blocks), 1)
-        try:
-            return start - here + self.blocks.index(block, here)
-        except ValueError:
-            return (
-                start - here + len(self.blocks) + self.blocks.index(block) if block in self.blocks else None
-            )
+
+def next_use(order: Sequence[int], block: int, start: int) -> int | None:
+    """The first position from `start` on that uses `block`. Positions count on through later steps."""
+    here = start % max(len(order), 1)
+    try:
+        return start - here + order.index(block, here)
+    except ValueError:
+        return start - here + len(order) + order.index(block) if block in order else None

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from paged_quant.aimdo.policy import placement
-from paged_quant.aimdo.policy.order import ExecutionOrder
+from paged_quant.aimdo.policy.order import ExecutionOrder, next_use
 from paged_quant.aimdo.policy.pages import PageTable, choose_victims
 
 MIB = 1 << 20
@@ -60,7 +60,7 @@ def test_next_use_counts_on_through_later_steps():
         for blocks in itertools.product(range(3), repeat=length):
             for block, start in itertools.product(range(3), range(9)):
                 later = (at for at in range(start, start + length) if blocks[at % length] == block)
-                assert ExecutionOrder(blocks).next_use(block, start) == next(later, None)
+                assert next_use(blocks, block, start) == next(later, None)
 
 
 def test_a_short_step_is_learned_only_when_it_repeats():

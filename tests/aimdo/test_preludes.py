@@ -95,6 +95,20 @@ def test_a_prelude_that_loses_its_pages_goes_on_copying_ahead(model, page, unfor
     assert unforeseen == [PRELUDE[20]]
 
 
+def test_a_detour_goes_on_from_where_it_was_when_the_pages_change(model, page):
+    pager = model.pager
+    pager.begin(35 * page, prefetch=False)
+    pager.detour(PRELUDE)
+    for index in PRELUDE[:5]:
+        model.use(index)
+    pager.resize(0, "out of memory")
+    before = pager.meter.bytes_streamed
+    for index in PRELUDE[5:]:
+        model.use(index)
+    pager.end(learn=False)
+    assert pager.meter.bytes_streamed - before == (len(PRELUDE) - 5) * page
+
+
 def test_a_prelude_may_come_after_steps_and_differ_from_the_last(model, page, unforeseen):
     model.step(70 * page, STEP)
     for resident_bytes, order in [

@@ -3,6 +3,7 @@
 A list of those calls stands for the graph. Capturing a real one needs CUDA, and is in tests/runtime.
 """
 
+import contextlib
 import functools
 
 import pytest
@@ -24,6 +25,16 @@ def model_with_a_known_order(backend, folder, resident_bytes, **options):
 
 
 def capture(model, resident_bytes, monkeypatch):
+    pager = model.pager
+    pager.begin(resident_bytes)
+    assert pager.can_capture()
+    with pager.replayed():
+        calls = record(model, ORDER, pager.captured(), monkeypatch)
+    pager.end()
+    return calls, pager.address_version
+
+
+def record(model, blocks, capturing, monkeypatch):
     pager, backend, calls = model.pager, model.backend, []
     copy = backend.copy_to_device
 
@@ -34,16 +45,13 @@ def capture(model, resident_bytes, monkeypatch):
         ((_, extent),) = block.parts
         model.reads.append((block.name, extent, snapshot(backend, address, extent.size)))
 
-    pager.begin(resident_bytes)
-    assert pager.can_capture()
-    with pager.replayed(), monkeypatch.context() as patch:
+    with monkeypatch.context() as patch:
         patch.setattr(backend, "copy_to_device", note_copy)
-        with pager.captured():
-            for index in ORDER:
+        with capturing:
+            for index in blocks:
                 calls.append(functools.partial(read, pager.blocks[index], pager.acquire(index)))
                 pager.release()
-    pager.end()
-    return calls, pager.address_version
+    return calls
 
 
 def replay_if_valid(model, resident_bytes, calls, version):
@@ -69,6 +77,32 @@ def test_replayed_steps_read_the_right_bytes_between_eager_ones(backend, tmp_pat
             assert replay_if_valid(model, resident_bytes, *graph)
             assert meter.bytes_streamed - before == copied
             model.step(resident_bytes, ORDER)
+
+
+@pytest.mark.parametrize("pages", [0, 15])
+def test_a_replayed_part_shares_the_ring_with_the_blocks_that_follow_it(
+    backend, tmp_path, monkeypatch, pages
+):
+    """As a token's layers do with its vocabulary. Each round copies each streamed block once."""
+    resident_bytes, part, following = pages * small_page(backend), ORDER[:14], ORDER[14:]
+    with model_with_a_known_order(backend, tmp_path, resident_bytes) as model:
+        pager = model.pager
+        pager.begin(resident_bytes)
+        for index in ORDER:
+            model.use(index)
+        assert pager.can_capture(part)
+        calls = record(model, part, pager.captured_part(part, contextlib.nullcontext()), monkeypatch)
+        before, version = pager.meter.bytes_streamed, pager.address_version
+        for _ in range(3):
+            pager.replay_part(part, lambda: [call() for call in calls], following)
+            for index in following:
+                model.use(index)
+            assert pager.trace == following
+        streamed = sum(pager.blocks[index].size for index in ORDER if not pager.is_resident(index))
+        assert pager.meter.bytes_streamed - before == 3 * streamed > 0
+        pager.end()
+        assert pager.address_version == version
+        model.step(resident_bytes, ORDER)
 
 
 MOVES = {

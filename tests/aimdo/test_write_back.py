@@ -30,8 +30,8 @@ def invert(model, resident_pages, between=lambda index: None, count=BLOCKS):
     inverse, ram = ~model.expected, np.zeros(len(model.data), np.uint8)
     try:
         pager.begin(resident_pages * model.page, prefetch=False)
+        pager.detour(range(count))
         for index in range(count):
-            pager.expect_once(range(index, count))
             model.use(index)
             between(index)
             start = index * model.page
@@ -42,7 +42,7 @@ def invert(model, resident_pages, between=lambda index: None, count=BLOCKS):
             pager.adopt(index, aimdo.Block(f"inverse{index}", [extent]), [made[-1].data_ptr()], made[-1])
     finally:
         pager.end(learn=False)
-    pager.finish_write_back()
+    pager.swaps.finish_write_back()
     finish(backend)
     model.expected = torch.cat([model.expected, inverse])
     return torch.from_numpy(ram)

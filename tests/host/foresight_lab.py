@@ -90,7 +90,7 @@ def asked_for(name, format):
             compiling.begin([open_checkpoint(path)], LoadOptions())
             header = {source for source, _, _ in builds._builds}
             model = loading.load_model(path, LoadOptions())
-            planned = {source for source, _ in model.paged._promises.kernels}
+            planned = {source for source, _ in model.paged.plans._promises.kernels}
             expected = {source.name for source, _, _ in builds._builds if source not in planned | header}
             starts.append([sorted(map(repr, header)), sorted(map(repr, planned)), sorted(expected)])
     return starts

@@ -70,7 +70,7 @@ def _two_prompts(model, use):
     results = [use(model), use(model)]
     pager = model.paged.pager
     steps = {
-        "order": pager._prefetcher.order.blocks,
+        "order": pager._schedule.order.blocks,
         "offsets": pager.offsets,
         "recorded": len(model.paged.stats()["steps"]),
     }

@@ -1,0 +1,65 @@
+"""Takes a model's layers through its pager once, so that each can be merged on the device as it arrives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, cast
+
+from .. import quant
+from .layer import PagedLayer, merging
+from .layer_state import paged_tensors
+from .owner import Owner
+from .plans import Plans
+
+
+class _Swept(Owner, Protocol):
+    plans: Plans
+
+    def follow_sources(self) -> None: ...
+
+    def prioritize(self) -> None: ...
+
+    def retrying(self, attempt: Callable[[], None], before_retry: Callable[[], None]) -> None: ...
+
+
+def sweep(
+    model: _Swept, layers: Sequence[PagedLayer], visit: Callable[[PagedLayer], None], estimate: int
+) -> None:
+    """The pages are filled on the way, as by a first step. A visit that runs out of memory is repeated."""
+    waiting = sorted(layers, key=lambda layer: layer.index)
+
+    def go_on() -> None:
+        model.pager.detour(layer.index for layer in waiting)
+        while waiting:
+            visit(waiting[0])
+            del waiting[0]
+
+    model.follow_sources()
+    model.prioritize()
+    token, swaps = merging.set(model), model.pager.swaps
+    try:
+        with model.step(estimate=estimate, whole=False):
+            model.retrying(go_on, swaps.finish_write_back)
+    finally:
+        merging.reset(token)
+        model.prioritize()
+        swaps.finish_write_back()
+
+
+def take_in(layer: PagedLayer, placed: quant.PackedWeight, kept: quant.PackedWeight) -> None:
+    """For a weight that was made on the device, and that a patch is about to put in the layer's place.
+
+    `kept` is where it is to wait. Those of its paged tensors that lie in no file are filled from here.
+    """
+    model = cast(_Swept, layer.model)
+    pager, block, parts = model.pager, layer.block_of(kept), list(paged_tensors(placed).values())
+    addresses, is_swept = [part.data_ptr() for part in parts], merging.get() is model
+    if is_swept and layer.is_own_weight_paged and pager.swaps.fits(layer.index, block):
+        pager.adopt(layer.index, block, addresses, parts)
+        layer.enter_pages(kept)
+        model.plans.note_change()
+        model.note_patch_change()
+    else:
+        pager.swaps.write_back(block, addresses, parts)
+        if not is_swept:
+            pager.swaps.finish_write_back()
