@@ -1,40 +1,23 @@
-"""The prompt hook: while the switch is on, it has a stand-in run in the place of each stock loader."""
+"""The prompt hook: while the switch is on, it has stand-ins run in the place of the loaders."""
 
 from __future__ import annotations
 
 import logging
 from typing import Any
 
-from ..workflows import OTHER_LOADERS, PAGED_LOADERS, STOCK_LOADERS, stand_in_for
-from . import switch
+from ..workflows import OTHER_LOADERS, PAGED_LOADERS, STOCK_LOADERS
+from ..workflows.links import ancestors, is_link
+from ..workflows.other_packs import EQUIVALENTS
+from . import record, stand_ins, switch
 from .host.server import registered
+from .host.server.taken_over import TakenOver
 
 Json = dict[str, Any]
 
+_PLAIN = {"STRING", "COMBO", "INT", "FLOAT", "BOOLEAN"}
+
 log = logging.getLogger("paged_quant")
 _last_prompt: Json = {"loaders": None, "error": None}
-
-
-class _TakenOver(dict[str, Any]):
-    """A node that holds what the user sent, and gives the stand-in to whoever subscripts it.
-
-    The host runs the same object that it writes into pictures and the history. It runs a node by
-    subscripting it, and writes it by listing its items.
-    """
-
-    def __init__(self, sent: Json, running: Json) -> None:
-        super().__init__(sent)
-        self._running = running
-
-    def __getitem__(self, key: str) -> Any:
-        return self._running[key] if key in self._running else super().__getitem__(key)
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        """The host notes the stand-in's fingerprint here, which has no place in a stock workflow."""
-        self._running[key] = value
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _TakenOver, (dict(self.items()), dict(self._running))
 
 
 def last_prompt() -> Json:
@@ -46,31 +29,35 @@ def on_prompt(request: Json) -> Json:
     """Never changes `request`, so that a failure at any point leaves it as it came."""
     global _last_prompt
     _last_prompt = {"loaders": None, "error": None}
+    if "prompt" not in request:
+        return request
     try:
-        settings = switch.current() | switch.checked((request.get("extra_data") or {}).get("paged_quant", {}))
-        if not settings.pop("take_over") or "prompt" not in request:
-            return request
-        prompt, loaders = _take_over(request["prompt"], settings)
+        prompt, loaders, extra_data = request["prompt"], None, request.get("extra_data") or {}
+        settings = switch.current() | switch.checked(extra_data.get("paged_quant", {}))
+        if settings.pop("take_over"):
+            prompt, loaders = take_over(prompt, settings)
+        extra_data = record.with_record(extra_data, prompt, stand_ins.declined_among)
     except Exception as error:
         log.exception("PagedQuant leaves this prompt as it came")
         _last_prompt = {"loaders": None, "error": str(error)}
         return request
     _last_prompt = {"loaders": loaders, "error": None}
-    return {**request, "prompt": prompt}
+    return {**request, "prompt": prompt, "extra_data": extra_data}
 
 
-def _take_over(sent: Json, options: Json) -> tuple[Json, list[Json]]:
+def take_over(sent: Json, options: Json) -> tuple[Json, list[Json]]:
+    """The prompt to run, and each of its loaders, with the reason if it stays as it is."""
     prompt, loaders = dict(sent), []
     for node_id, node in sent.items():
         loader, inputs = node.get("class_type"), node.get("inputs", {})
-        if loader in STOCK_LOADERS:
+        # ComfyUI-GGUF's loaders run without their pack, which ComfyUI would otherwise ask for.
+        if loader in STOCK_LOADERS or (loader in EQUIVALENTS and registered.is_installed(loader)):
             reason = _obstacle(loader, inputs)
             if reason is None:
-                running = {"class_type": stand_in_for(loader), "inputs": {**inputs, **options}}
-                prompt[node_id] = _TakenOver(node, running)
+                prompt[node_id] = TakenOver(node, options)
         elif loader in OTHER_LOADERS:
             reason = OTHER_LOADERS[loader]
-        elif _is_foreign_loader(loader, inputs):
+        elif _is_foreign_loader(sent, node_id):
             reason = "PagedQuant has no loader of this kind"
         else:
             continue
@@ -82,18 +69,32 @@ def _obstacle(loader: str, inputs: Json) -> str | None:
     """A node that the host will refuse stays, so that the user reads the host's own words about it."""
     if not registered.is_installed(loader):
         return None
+    _, names, only, *_ = EQUIVALENTS[loader]
     for name, widget in registered.widgets(loader).items():
         value = inputs.get(name, widget.default)
         if widget.required and name not in inputs:
             return f"its {name} is not given"
-        if name not in STOCK_LOADERS[loader].widgets and value != widget.default:
+        if name in only and value not in only[name]:
+            given = "linked" if is_link(value) else value
+            return (
+                f"its {name} is {given}, and PagedQuant stands in only for {', '.join(map(str, only[name]))}"
+            )
+        if name not in names and name not in only and value != widget.default:
             return f"it sets {name}, which PagedQuant's loader lacks"
-        if widget.choices is not None and not isinstance(value, list) and value not in widget.choices:
+        if widget.choices is not None and not is_link(value) and value not in widget.choices:
             return f"ComfyUI does not list its {name}, {value}"
     return None
 
 
-def _is_foreign_loader(node_type: Any, inputs: Json) -> bool:
-    if node_type in PAGED_LOADERS or not registered.gives_a_model(node_type):
+def _is_foreign_loader(prompt: Json, node_id: str) -> bool:
+    """It gives a model, and none has come to it, whether by itself or inside a bundle."""
+
+    def gives_a_model(each: str) -> bool:
+        return registered.gives_a_model(prompt[each].get("class_type"))
+
+    def may_hold_a_model(source: str, slot: int) -> bool:
+        return _PLAIN.isdisjoint(registered.outputs(prompt[source].get("class_type"))[slot : slot + 1])
+
+    if prompt[node_id].get("class_type") in PAGED_LOADERS or not gives_a_model(node_id):
         return False
-    return not any(isinstance(value, list) for value in inputs.values())
+    return not any(map(gives_a_model, ancestors(prompt, [node_id], may_hold_a_model)))

@@ -27,6 +27,11 @@ def name_for_commands() -> str:
     return str(device) if device.type == "cuda" else "cpu"
 
 
+def card_name() -> str:
+    device = comfy.model_management.get_torch_device()
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else str(device.type)
+
+
 def keep_on_cpu(clip: Any) -> None:
     """Before the encoder's first use. Our pages follow the patcher's device when it loads."""
     if clip.patcher.is_dynamic():

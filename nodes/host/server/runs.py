@@ -9,6 +9,7 @@ from comfy_execution.graph_utils import is_link
 from comfy_execution.progress import get_progress_state
 from comfy_execution.utils import get_executing_context
 
+from .taken_over import as_it_runs
 from .web_server import running_prompt
 
 # The prompt, the node that used a model last, and the times. Replaced whole, since any thread reads it.
@@ -44,12 +45,13 @@ def nodes_to_come() -> list[dict[str, Any]]:
     context = get_executing_context()
     if context is None:
         return []
-    nodes, outputs = running_prompt(context.prompt_id)
+    sent, outputs = running_prompt(context.prompt_id)
+    nodes = {node_id: as_it_runs(node) for node_id, node in sent.items()}
     order: dict[str, None] = {}
     stack = list(reversed(outputs))
     while stack:
         if (node_id := stack.pop()) in nodes and node_id not in order:
             order[node_id] = None
-            stack += (value[0] for value in nodes[node_id]["inputs"].values() if is_link(value))
+            stack += (value[0] for value in sent[node_id].get("inputs", {}).values() if is_link(value))
     ids = list(order)
     return [nodes[each] for each in ids[ids.index(context.node_id) + 1 :]] if context.node_id in order else []
