@@ -22,6 +22,7 @@ _COMMANDS = {
     "inspect": "show what a model file holds, and how it would run here",
     "convert": "quantize a model file",
     "workflow": "swap the loaders of workflows for ours, or back, into new files",
+    "compare": "have a running ComfyUI run a workflow as stock and on this pack, and report the difference",
 }
 _INTERRUPTED = 130
 # Left to themselves, the last two end Python without unwinding, which would leave a partial file.
@@ -54,7 +55,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     chosen = next((word for word in argv if word in _COMMANDS), None)
     for name, purpose in _COMMANDS.items():
-        command = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.")
+        command = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
         if name == chosen:
             module = importlib.import_module(f".{name}", __package__)
             command.set_defaults(run=module.run)

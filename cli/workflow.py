@@ -58,7 +58,7 @@ def _files(path: Path, to: str, output: Path | None) -> list[tuple[Path, Path]]:
 
 
 def _swap_file(source: Path, target: Path, to: str) -> str:
-    swapped = swap_loaders(_read(source), to)
+    swapped = swap_loaders(read_workflow(source), to)
     if swapped.count:
         _write(target, swapped.workflow)
         outcome = f"{swapped.count} {'loader' if swapped.count == 1 else 'loaders'} swapped, in {target}"
@@ -70,7 +70,7 @@ def _swap_file(source: Path, target: Path, to: str) -> str:
     return "\n  ".join([f"{source}: {outcome}", *swapped.notes])
 
 
-def _read(path: Path) -> Any:
+def read_workflow(path: Path) -> Any:
     if path.suffix.lower() in _MEDIA:
         raise WorkflowError("this is a picture or a recording. Open it in ComfyUI and export its workflow.")
     try:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from comfy_api.latest import ComfyExtension, io
 
 from .commands import unlock_all_ram
+from .compare import routes as compare_routes
+from .compare.hidden_nodes import CallBack, RunAgain
 from .files import InspectCheckpoint, SaveQuantizedModel
 from .host.server.console import escape_what_the_log_cannot_encode
 from .host.server.web_server import add_free_hook, add_prompt_hook
@@ -21,6 +23,7 @@ class PagedQuantExtension(ComfyExtension):
     async def on_load(self) -> None:
         escape_what_the_log_cannot_encode()
         add_routes()
+        compare_routes.add_routes()
         add_prompt_hook(on_prompt)
         add_free_hook(unlock_all_ram)
 
@@ -37,4 +40,6 @@ class PagedQuantExtension(ComfyExtension):
             SaveQuantizedModel,
             InspectCheckpoint,
             *stand_in_nodes(),
+            CallBack,
+            RunAgain,
         ]

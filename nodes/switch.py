@@ -36,6 +36,12 @@ def checked(settings: Any) -> dict[str, Any]:
     return dict(settings)
 
 
+def settings_by_value() -> dict[str, dict[str, str]]:
+    """For each value that an option has, the settings that give it to every option that has it."""
+    values = (value for values in OPTIONS.values() for value in values)
+    return {value: {name: value for name in OPTIONS if value in OPTIONS[name]} for value in values}
+
+
 @functools.cache
 def current() -> dict[str, Any]:
     settings = {"take_over": False, **{name: values[0] for name, values in OPTIONS.items()}, **_saved()}

@@ -1,23 +1,38 @@
 import { api } from "../../../scripts/api.js";
 import { app } from "../../../scripts/app.js";
+import { CompareClient } from "../panel/compare_client.js";
 import { compareView } from "../panel/compare_view.js";
+import { h } from "../panel/dom.js";
 
-const post = (route, body) => api.fetchApi(route, { method: "POST", body: JSON.stringify(body) });
-const pause = () => new Promise((resume) => setTimeout(resume, 500));
-
-async function secondsOf(takeOver) {
-  await post("/free", { free_memory: true });
-  await pause();
-  const { output: prompt } = await app.graphToPrompt();
-  const answer = await post("/prompt", { prompt, extra_data: { paged_quant: { take_over: takeOver } } });
-  const { prompt_id: id, error } = await answer.json();
-  if (error) throw new Error(error.message);
-  for (;;) {
-    await pause();
-    const status = (await (await api.fetchApi(`/history/${id}`)).json())[id]?.status;
-    if (status && !status.completed) throw new Error("The workflow did not finish.");
-    if (status) return (status.messages.at(-1)[1].timestamp - status.messages[0][1].timestamp) / 1000;
-  }
+/** Unlike Run, this does not advance the seeds. */
+async function openWorkflow() {
+  const { output: prompt, workflow } = await app.graphToPrompt();
+  const name = app.extensionManager.workflow.activeWorkflow?.filename;
+  return { name, prompt, extra_data: { extra_pnginfo: { workflow } } };
 }
 
-app.registerExtension({ name: "paged_quant.compare", setup: () => compareView.connect(secondsOf) });
+/** What Run sends along for Comfy's paid nodes. Extensions have no way to it but the frontend's stores. */
+async function account() {
+  const stores = document.querySelector("#vue-app")?.__vue_app__?.config.globalProperties.$pinia?._s;
+  return {
+    auth_token_comfy_org: await stores?.get("auth")?.getAuthToken?.(),
+    api_key_comfy_org: stores?.get("apiKeyAuth")?.getApiKey?.() ?? undefined,
+  };
+}
+
+app.registerExtension({
+  name: "paged_quant.compare",
+
+  init() {
+    const href = new URL("../panel/compare.css", import.meta.url);
+    document.head.append(h("link", { rel: "stylesheet", href }));
+  },
+
+  setup() {
+    const client = new CompareClient(
+      (path, options) => api.fetchApi(path, options),
+      (path) => api.apiURL(path),
+    );
+    compareView.connect({ client, openWorkflow, account });
+  },
+});

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import json
+import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from aiohttp import web
+
+_SPEED_FLAG = re.compile(
+    r"--(fast|cpu|gpu-only|(use|disable|force|cache|reserve|fp\d+|bf16)-[\w-]+|\w*vram[\w-]*)"
+)
 
 
 def _server() -> Any:
@@ -17,6 +24,21 @@ def _server() -> Any:
 def route_table() -> web.RouteTableDef:
     """Routes added here while the pack loads are served both as they are and under /api."""
     return _server().routes
+
+
+def refusal(kind: type[web.HTTPError], message: str) -> web.HTTPError:
+    return kind(text=json.dumps({"error": message}), content_type="application/json")
+
+
+def host_version() -> str:
+    from comfyui_version import __version__  # type: ignore[import-not-found]
+
+    return str(__version__)
+
+
+def speed_flags() -> list[str]:
+    """Those of the host's command line that bear on speed or memory, without their values."""
+    return [found[0] for word in sys.argv[1:] if (found := _SPEED_FLAG.fullmatch(word.partition("=")[0]))]
 
 
 def add_prompt_hook(hook: Callable[[dict[str, Any]], dict[str, Any]]) -> None:

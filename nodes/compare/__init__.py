@@ -1,0 +1,1 @@
+"""Compare with stock: runs a workflow both ways, and reports the times and the difference."""
