@@ -21,8 +21,8 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer, T5EncoderModel
 
 from paged_quant import quant
-from paged_quant.benchmarks.makers import Quantizer, quantizers
-from paged_quant.benchmarks.stock_routes import GENERATIONS, stock_input_type, stock_linear
+from paged_quant.harness.makers import Quantizer, quantizers
+from paged_quant.harness.stock_routes import GENERATIONS, stock_input_type, stock_linear
 from paged_quant.quant.balance import BALANCE
 from paged_quant.quant.ops.ratings import ALLOWED_RATIO
 from paged_quant.quant.packed import Tensors

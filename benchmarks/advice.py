@@ -19,13 +19,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import checkout  # noqa: F401
 import safetensors.torch
 import torch
-from harness import Graph, Link, Sampling, Server
-from harness.card import GIB
-from harness.machine import chill
-from harness.tensor_file import write_tensors
-from harness.testbed import Testbed, temporary_testbed
+
+from paged_quant.harness import Graph, Link, Sampling, Server
+from paged_quant.harness.card import GIB
+from paged_quant.harness.machine import chill
+from paged_quant.harness.tensor_file import write_tensors
+from paged_quant.harness.testbed import Testbed, temporary_testbed
 
 SINGLE_BLOCKS = 12
 # A step that is not this much faster may only have been luckier.

@@ -12,10 +12,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import checkout  # noqa: F401
 import torch
-from harness import SAMPLING, Graph, Sampling, Server
-from harness.launcher import PACK
-from harness.testbed import temporary_testbed
+
+from paged_quant.harness import SAMPLING, Graph, Sampling, Server
+from paged_quant.harness.launcher import PACK
+from paged_quant.harness.testbed import temporary_testbed
 
 TOLERANCE = 0.1
 # The first prompt only loads the model and compiles its kernels.

@@ -11,12 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import checkout  # noqa: F401
 import torch
-from harness import SAMPLING, Graph, Server
-from harness.launcher import PACK
-from harness.testbed import Testbed, temporary_testbed
 from suite.cases import Model
 from suite.workloads import ADA, FULL, RECIPES, SLICE_MULTIPROCESSORS, TINY
+
+from paged_quant.harness import SAMPLING, Graph, Server
+from paged_quant.harness.launcher import PACK
+from paged_quant.harness.testbed import Testbed, temporary_testbed
 
 STEPS = 4
 #: In running order. The full cache is the one that the side before it has filled.

@@ -4,25 +4,17 @@ from __future__ import annotations
 
 import argparse
 import functools
-import importlib.util
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
+import checkout  # noqa: F401
 import torch
 
-if "paged_quant" not in sys.modules:
-    # The checkout's folder may have any name, so it is bound to the import name by hand.
-    _spec: Any = importlib.util.spec_from_file_location(
-        "paged_quant", Path(__file__).parents[1] / "__init__.py"
-    )
-    sys.modules["paged_quant"] = importlib.util.module_from_spec(_spec)
-
-from paged_quant.benchmarks.packed_weights import FORMATS, random_weight
+from paged_quant.harness.packed_weights import FORMATS, random_weight
 from paged_quant.quant import PackedWeight
 from paged_quant.quant.formats.int8 import IntegerLayout
 from paged_quant.quant.kernels import readers

@@ -6,8 +6,10 @@ import argparse
 import sys
 from statistics import median
 
-from harness.endurance import LONG_SIDE, SIDES, Endurance
-from harness.testbed import temporary_testbed
+import checkout  # noqa: F401
+
+from paged_quant.harness.endurance import LONG_SIDE, SIDES, Endurance
+from paged_quant.harness.testbed import temporary_testbed
 
 
 def main() -> int:

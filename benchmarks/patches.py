@@ -10,13 +10,15 @@ import time
 from fnmatch import fnmatch
 from pathlib import Path
 
+import checkout  # noqa: F401
 import torch
-from harness.launcher import PACK
-from harness.testbed import temporary_testbed
 from suite.pages import fill
 from suite.patch_cases import CASES, PatchRunner
 from suite.patch_report import Results, every_case, first_prompts, sections
 from suite.report import duration
+
+from paged_quant.harness.launcher import PACK
+from paged_quant.harness.testbed import temporary_testbed
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -15,11 +15,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import checkout  # noqa: F401
 import torch
-from harness import Graph, Link, PromptError, Result, Sampling, Server, ServerGoneError, newest_entry
-from harness.card import GIB, Card
-from harness.testbed import temporary_testbed
 from suite.workloads import FULL, TINY
+
+from paged_quant.harness import (
+    Graph,
+    Link,
+    PromptError,
+    Result,
+    Sampling,
+    Server,
+    ServerGoneError,
+    newest_entry,
+)
+from paged_quant.harness.card import GIB, Card
+from paged_quant.harness.testbed import temporary_testbed
 
 ALLOCATORS = {"async": "--cuda-malloc", "native": "--disable-cuda-malloc"}
 

@@ -12,9 +12,8 @@ from functools import reduce
 from pathlib import Path
 from typing import get_args
 
+import checkout  # noqa: F401
 import torch
-from harness.launcher import PACK
-from harness.testbed import Testbed, temporary_testbed
 from suite.cases import Case, Side, in_running_order
 from suite.catalogue import FIGURES
 from suite.figures import Results
@@ -27,6 +26,9 @@ from suite.sides import Sides
 from suite.split import PARTS, split
 from suite.tasks import Measurement
 from suite.workloads import FULL, TINY
+
+from paged_quant.harness.launcher import PACK
+from paged_quant.harness.testbed import Testbed, temporary_testbed
 
 SIDES = [side for side in get_args(Side) if side != "profiled"]
 

@@ -7,15 +7,17 @@ import json
 import sys
 from pathlib import Path
 
+import checkout  # noqa: F401
 import torch
-from harness import PromptError, ServerGoneError
-from harness.launcher import PACK
-from harness.testbed import temporary_testbed
 from suite.cases import STOCK
 from suite.pages import fill
 from suite.small_machine_report import sections
 from suite.small_machines import SmallMachines
 from suite.workloads import FULL, TINY
+
+from paged_quant.harness import PromptError, ServerGoneError
+from paged_quant.harness.launcher import PACK
+from paged_quant.harness.testbed import temporary_testbed
 
 CASES = ("windows", "disk", "experts")
 

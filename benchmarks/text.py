@@ -11,12 +11,14 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import checkout  # noqa: F401
 import torch
-from harness import Graph, PromptError, Server
-from harness.card import Card
-from harness.launcher import PACK
-from harness.testbed import temporary_testbed
 from suite.workloads import SLICE_MULTIPROCESSORS
+
+from paged_quant.harness import Graph, PromptError, Server
+from paged_quant.harness.card import Card
+from paged_quant.harness.launcher import PACK
+from paged_quant.harness.testbed import temporary_testbed
 
 TITLES = {"qwen3_4b": "Qwen3-4B", "gemma4_e2b": "Gemma 4 E2B", "qwen3_06b": "Qwen3-0.6B"}
 SMALL_CARD_GIB = 6

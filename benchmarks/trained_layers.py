@@ -23,8 +23,8 @@ from torch import Tensor
 
 from paged_quant import quant
 from paged_quant.benchmarks.accuracy import checked, error, heading, row
-from paged_quant.benchmarks.makers import REWRITTEN_FORMATS, Quantizer, quantizers
-from paged_quant.benchmarks.stock_routes import GENERATIONS, stock_input_type, stock_linear
+from paged_quant.harness.makers import REWRITTEN_FORMATS, Quantizer, quantizers
+from paged_quant.harness.stock_routes import GENERATIONS, stock_input_type, stock_linear
 from paged_quant.quant.ops.ratings import ALLOWED_RATIO
 from paged_quant.runtime.rewrites import Guard
 

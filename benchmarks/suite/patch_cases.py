@@ -12,10 +12,11 @@ from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 import torch
-from harness import SAMPLING, Graph, Link, PromptError, Sampling, Server, write_adapter
-from harness.card import Card
-from harness.client import Result
-from harness.testbed import Testbed
+
+from paged_quant.harness import SAMPLING, Graph, Link, PromptError, Sampling, Server, write_adapter
+from paged_quant.harness.card import Card
+from paged_quant.harness.client import Result
+from paged_quant.harness.testbed import Testbed
 
 from .runner import STOCK_POLL_SECONDS
 from .tasks import PROMPT_TIMEOUT

@@ -11,8 +11,9 @@ from typing import Any
 
 import psutil
 import torch
-from harness import PromptError, Server
-from harness.card import Card, PeakMeter, link_rate, private_ram
+
+from paged_quant.harness import PromptError, Server
+from paged_quant.harness.card import Card, PeakMeter, link_rate, private_ram
 
 from .cases import Case
 from .sides import Sides

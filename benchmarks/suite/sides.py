@@ -6,9 +6,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import Server
-from harness.launcher import PACK
-from harness.testbed import Testbed
+from paged_quant.harness import Server
+from paged_quant.harness.launcher import PACK
+from paged_quant.harness.testbed import Testbed
 
 from .cases import Case, Side
 

@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import psutil
-from harness import SAMPLING, Graph, PromptError, Result, Sampling, Server, ServerGoneError
-from harness.card import GIB, Card
-from harness.launcher import PACK
-from harness.machine import chill, disk_rate, limited_ram
-from harness.testbed import Testbed
+
+from paged_quant.harness import SAMPLING, Graph, PromptError, Result, Sampling, Server, ServerGoneError
+from paged_quant.harness.card import GIB, Card
+from paged_quant.harness.launcher import PACK
+from paged_quant.harness.machine import chill, disk_rate, limited_ram
+from paged_quant.harness.testbed import Testbed
 
 from .cases import STOCK, Model
 from .runner import STOCK_POLL_SECONDS

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from harness import Graph, Result, Server, newest_entry
+
+from paged_quant.harness import Graph, Result, Server, newest_entry
 
 from .cases import Case
 from .workloads import Workloads

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import SAMPLING, Graph, Link, ModelFolder, Sampling, write_adapter
+from paged_quant.harness import SAMPLING, Graph, Link, ModelFolder, Sampling, write_adapter
 
 from .cases import Case, Clip, Model
 

@@ -10,8 +10,8 @@ import gguf
 import torch
 
 from paged_quant import quant
-from paged_quant.benchmarks.harness.checkpoints import seeded_normal
-from paged_quant.benchmarks.makers import quantizers
+from paged_quant.harness.checkpoints import seeded_normal
+from paged_quant.harness.makers import quantizers
 from paged_quant.nodes.host.load import loading
 from paged_quant.nodes.host.options import LoadOptions
 from paged_quant.quant.kernels import card

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from paged_quant.benchmarks.harness.testbed import Testbed
+from paged_quant.harness.testbed import Testbed
 
 pytest.register_assert_rewrite("paged_quant.tests.host.support")
 

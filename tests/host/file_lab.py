@@ -20,10 +20,10 @@ import torch
 from comfy.text_encoders import gemma4, llama, qwen3vl
 
 from paged_quant import quant
-from paged_quant.benchmarks.harness import architectures
-from paged_quant.benchmarks.harness.checkpoints import Parameter, random_weight
-from paged_quant.benchmarks.harness.families import SAMPLING
-from paged_quant.benchmarks.harness.probe_nodes import narrow_models  # noqa: F401
+from paged_quant.harness import architectures
+from paged_quant.harness.checkpoints import Parameter, random_weight
+from paged_quant.harness.families import SAMPLING
+from paged_quant.harness.probe_nodes import narrow_models  # noqa: F401
 from paged_quant.nodes.host.load import loading
 from paged_quant.nodes.host.options import LoadOptions
 

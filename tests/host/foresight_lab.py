@@ -12,7 +12,7 @@ import comfy.sample
 import torch
 from comfy.nested_tensor import NestedTensor
 
-from paged_quant.benchmarks.harness import SAMPLING
+from paged_quant.harness import SAMPLING
 from paged_quant.nodes.host.blocks import fusion, rehearsal
 from paged_quant.nodes.host.load import compiling, loading
 from paged_quant.nodes.host.options import LoadOptions

@@ -39,7 +39,7 @@ def _serve(name, comfy_path):
     sys.path[0] = comfy_path
     answers, sys.stdout = sys.stdout, sys.stderr
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "conftest.py"))  # It binds `paged_quant`.
-    importlib.import_module("paged_quant.benchmarks.harness.architectures")  # It keeps ComfyUI on the CPU.
+    importlib.import_module("paged_quant.harness.architectures")  # It keeps ComfyUI on the CPU.
     import comfy.model_management
     import torch
 

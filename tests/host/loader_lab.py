@@ -11,8 +11,8 @@ import comfy.sd
 import torch
 from comfy.cli_args import args
 
-from paged_quant.benchmarks.harness import architectures
-from paged_quant.benchmarks.harness.checkpoints import Parameter, random_weight
+from paged_quant.harness import architectures
+from paged_quant.harness.checkpoints import Parameter, random_weight
 from paged_quant.nodes.host.load import loading
 from paged_quant.nodes.host.options import LoadOptions
 from paged_quant.tests.host import file_lab

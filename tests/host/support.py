@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from paged_quant import quant
-from paged_quant.benchmarks.harness import Graph, Sampling, newest_entry, write_adapter
+from paged_quant.harness import Graph, Sampling, newest_entry, write_adapter
 
 GIB = 2**30
 PICTURE = Sampling(96, 96)

@@ -3,7 +3,7 @@
 import pytest
 import safetensors.torch
 
-from paged_quant.benchmarks.harness import Graph, Sampling, write_adapter
+from paged_quant.harness import Graph, Sampling, write_adapter
 from paged_quant.tests.host.support import TEXT, assert_same_bits, decoded_fp8, error
 
 pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("emptied")]

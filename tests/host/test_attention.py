@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from paged_quant.benchmarks.harness import SAMPLING, TINY_MODELS, Graph, newest_entry
+from paged_quant.harness import SAMPLING, TINY_MODELS, Graph, newest_entry
 from paged_quant.tests.host.support import PICTURE, assert_same_bits, error
 from paged_quant.tests.host.test_blocks import assert_all_fused, eight_bits, file_of, probe, restored  # noqa: F401 (fixtures)
 

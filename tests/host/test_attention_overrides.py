@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from paged_quant.benchmarks.harness import Graph, PromptError
+from paged_quant.harness import Graph, PromptError
 from paged_quant.tests.host.support import assert_same_bits, marker
 from paged_quant.tests.host.test_attention import ALL_INT8, PACKAGE, reasons, short_is_enough  # noqa: F401 (a fixture)
 from paged_quant.tests.host.test_blocks import assert_all_fused, eight_bits, probe, restored  # noqa: F401 (fixtures)

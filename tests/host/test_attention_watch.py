@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from paged_quant.benchmarks.harness import SAMPLING, Graph
+from paged_quant.harness import SAMPLING, Graph
 from paged_quant.tests.host.planted import planted
 from paged_quant.tests.host.support import assert_same_bits, error
 from paged_quant.tests.host.test_attention import (

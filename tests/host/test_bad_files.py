@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 
-from paged_quant.benchmarks.harness import Graph, PromptError
+from paged_quant.harness import Graph, PromptError
 from paged_quant.tests.host.support import assert_same_bits, marker
 
 pytestmark = pytest.mark.comfy

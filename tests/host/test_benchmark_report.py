@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from paged_quant.benchmarks.harness.gguf_file import q4_0
 from paged_quant.benchmarks.suite import patch_report, small_machine_report
 from paged_quant.benchmarks.suite.cases import in_running_order
 from paged_quant.benchmarks.suite.catalogue import FIGURES
@@ -15,6 +14,7 @@ from paged_quant.benchmarks.suite.pages import publish
 from paged_quant.benchmarks.suite.paging_figures import FP8, FP8_512, FP8_WHOLE, REPLAY
 from paged_quant.benchmarks.suite.report import markdown
 from paged_quant.benchmarks.suite.split import part_of
+from paged_quant.harness.gguf_file import q4_0
 
 MACHINE = {"link_bytes_per_second": 50e9, "cores": 1, "ram_bytes": 1}
 MACHINE |= dict.fromkeys(["device", "comfyui", "torch", "python", "models"], "")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from paged_quant.benchmarks.harness import SAMPLING, TINY_MODELS, Graph, newest_entry, write_adapter
+from paged_quant.harness import SAMPLING, TINY_MODELS, Graph, newest_entry, write_adapter
 from paged_quant.tests.host.support import Host, assert_same_bits, error
 
 pytestmark = pytest.mark.comfy

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from paged_quant.benchmarks.harness import SAMPLING, TINY_MODELS
+from paged_quant.harness import SAMPLING, TINY_MODELS
 from paged_quant.tests.host.support import assert_same_bits, error
 from paged_quant.tests.host.test_attention import (
     HEAD_LIMIT,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from paged_quant.benchmarks.harness import Graph
+from paged_quant.harness import Graph
 from paged_quant.tests.host.support import PICTURE, assert_same_bits
 
 pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("emptied")]

@@ -4,7 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from paged_quant.benchmarks.harness import Graph, Sampling
+from paged_quant.harness import Graph, Sampling
 from paged_quant.tests.host.support import PICTURE, assert_same_bits
 
 pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("emptied")]

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from paged_quant.benchmarks.harness import Graph, PromptError
-from paged_quant.benchmarks.harness.endurance import Endurance
+from paged_quant.harness import Graph, PromptError
+from paged_quant.harness.endurance import Endurance
 from paged_quant.tests.host.support import PICTURE, PINNED, assert_same_bits
 
 pytestmark = pytest.mark.comfy

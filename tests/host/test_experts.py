@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from paged_quant.benchmarks.harness import Graph
+from paged_quant.harness import Graph
 from paged_quant.tests.host.support import TEXT, assert_same_bits, marker
 
 pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("emptied")]

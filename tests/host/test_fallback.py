@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from paged_quant.benchmarks.harness import Graph
+from paged_quant.harness import Graph
 from paged_quant.tests.host.support import Host, assert_same_bits
 
 pytestmark = pytest.mark.comfy

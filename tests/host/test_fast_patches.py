@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from paged_quant import quant
-from paged_quant.benchmarks.harness import Graph
+from paged_quant.harness import Graph
 from paged_quant.tests.aimdo.turns import until
 from paged_quant.tests.host.support import PICTURE, assert_same_bits, error
 

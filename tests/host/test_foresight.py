@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from paged_quant.benchmarks.harness import SAMPLING, TINY_MODELS, Graph, PromptError
+from paged_quant.harness import SAMPLING, TINY_MODELS, Graph, PromptError
 from paged_quant.tests.host import lab
 from paged_quant.tests.host.support import assert_same_bits
 from paged_quant.tests.host.test_attention import counter

@@ -2,7 +2,7 @@
 
 import pytest
 
-from paged_quant.benchmarks.harness import FORMATS
+from paged_quant.harness import FORMATS
 from paged_quant.tests.host.support import GIB, RESIDENT, assert_same_bits, error
 
 pytestmark = pytest.mark.comfy

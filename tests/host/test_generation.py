@@ -5,7 +5,7 @@ import json
 import pytest
 import safetensors.torch
 
-from paged_quant.benchmarks.harness import Graph
+from paged_quant.harness import Graph
 from paged_quant.tests.host.support import assert_same_bits
 from paged_quant.tests.host.test_blocks import probe, restored  # noqa: F401 (a fixture)
 

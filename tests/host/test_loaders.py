@@ -3,8 +3,8 @@
 import pytest
 import safetensors.torch
 
-from paged_quant.benchmarks.harness import Graph
-from paged_quant.benchmarks.harness.families import SAMPLING
+from paged_quant.harness import Graph
+from paged_quant.harness.families import SAMPLING
 from paged_quant.tests.host.lab import started
 from paged_quant.tests.host.support import error
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from paged_quant.benchmarks.makers import REWRITTEN_FORMATS, quantizers
+from paged_quant.harness.makers import REWRITTEN_FORMATS, quantizers
 from paged_quant.tests.host import lab
 
 pytestmark = pytest.mark.comfy

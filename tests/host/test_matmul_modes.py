@@ -2,8 +2,8 @@
 
 import pytest
 
-from paged_quant.benchmarks.harness import Graph, Sampling
-from paged_quant.benchmarks.stock_routes import GENERATIONS
+from paged_quant.harness import Graph, Sampling
+from paged_quant.harness.stock_routes import GENERATIONS
 from paged_quant.tests.host.support import assert_same_bits, error
 
 pytestmark = pytest.mark.comfy

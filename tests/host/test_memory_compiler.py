@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from paged_quant.benchmarks.harness import SAMPLING, TINY_MODELS, Graph, write_adapter
+from paged_quant.harness import SAMPLING, TINY_MODELS, Graph, write_adapter
 from paged_quant.tests.host.support import Host, assert_same_bits
 from paged_quant.tests.host.test_blocks import probe
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from paged_quant.benchmarks.harness import Graph, Sampling, write_adapter
+from paged_quant.harness import Graph, Sampling, write_adapter
 from paged_quant.tests.host.support import PICTURE, assert_same_bits, error
 
 pytestmark = pytest.mark.comfy

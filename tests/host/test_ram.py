@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from paged_quant.aimdo.backends import file_calls
-from paged_quant.benchmarks.harness import Graph
+from paged_quant.harness import Graph
 from paged_quant.quant import MappedFile
 from paged_quant.tests.aimdo.turns import until
 from paged_quant.tests.host.support import PICTURE

@@ -2,7 +2,7 @@
 
 import pytest
 
-from paged_quant.benchmarks.harness import Graph, write_adapter
+from paged_quant.harness import Graph, write_adapter
 from paged_quant.tests.host.support import TEXT, assert_same_bits, error
 
 pytestmark = pytest.mark.comfy

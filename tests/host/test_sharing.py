@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from paged_quant.benchmarks.harness import Graph
+from paged_quant.harness import Graph
 from paged_quant.tests.host.support import GIB, PICTURE, Host, assert_same_bits
 
 pytestmark = pytest.mark.comfy

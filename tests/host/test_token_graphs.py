@@ -8,15 +8,15 @@ import safetensors.torch
 import torch
 
 from paged_quant import quant
-from paged_quant.benchmarks.harness import Graph, PromptError
-from paged_quant.benchmarks.harness.checkpoints import (
+from paged_quant.harness import Graph, PromptError
+from paged_quant.harness.checkpoints import (
     Parameter,
     _named,
     _stored,
     random_weight,
     seeded_normal,
 )
-from paged_quant.benchmarks.harness.gguf_file import write_gguf
+from paged_quant.harness.gguf_file import write_gguf
 from paged_quant.tests.host.support import assert_same_bits, error
 from paged_quant.tests.host.test_attention import counter
 from paged_quant.tests.host.test_blocks import probe, restored  # noqa: F401 (a fixture)

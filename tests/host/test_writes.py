@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from paged_quant.benchmarks.harness import Graph
-from paged_quant.benchmarks.harness.client import PromptError
+from paged_quant.harness import Graph
+from paged_quant.harness.client import PromptError
 from paged_quant.tests.host.support import PICTURE, assert_same_bits, decoded_fp8, error
 
 pytestmark = pytest.mark.comfy

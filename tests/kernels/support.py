@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from paged_quant.benchmarks.packed_weights import on_device
+from paged_quant.harness.packed_weights import on_device
 from paged_quant.quant.kernels.card import describe
 from paged_quant.quant.kernels.gemm import RINGS, AmpereGemm
 from paged_quant.quant.kernels.gemm_hopper import TILES, HopperGemm

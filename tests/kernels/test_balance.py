@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from paged_quant import quant
-from paged_quant.benchmarks.makers import REWRITTEN_FORMATS
-from paged_quant.benchmarks.packed_weights import FORMATS, on_device, random_weight
+from paged_quant.harness.makers import REWRITTEN_FORMATS
+from paged_quant.harness.packed_weights import FORMATS, on_device, random_weight
 from paged_quant.quant.balance import BALANCE, Balance, input_factors, survey, weight_factors
 from paged_quant.quant.fusion import Factors, Form, Norm, Prologue
 from paged_quant.quant.ops import LowRank, passes, products, twins

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from paged_quant import runtime
-from paged_quant.benchmarks.packed_weights import random_weight
+from paged_quant.harness.packed_weights import random_weight
 from paged_quant.quant.kernels import builds, compiler, launcher, readers, recoders
 from paged_quant.quant.kernels.card import Card
 from paged_quant.quant.kernels.errors import BuildError

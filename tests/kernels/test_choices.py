@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from paged_quant.benchmarks.packed_weights import random_weight
+from paged_quant.harness.packed_weights import random_weight
 from paged_quant.quant import Layout, PackedWeight
 from paged_quant.quant.ops import (
     DecodePlan,

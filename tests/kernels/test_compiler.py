@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from paged_quant.benchmarks.packed_weights import FORMATS, random_weight
+from paged_quant.harness.packed_weights import FORMATS, random_weight
 from paged_quant.quant.fusion import Form
 from paged_quant.quant.kernels import (
     attention,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from paged_quant.benchmarks.packed_weights import FORMATS, TWIN_FORMATS, on_device, random_weight
+from paged_quant.harness.packed_weights import FORMATS, TWIN_FORMATS, on_device, random_weight
 from paged_quant.quant import PackedWeight, quantize
 from paged_quant.quant.kernels import readers
 from paged_quant.quant.kernels.card import describe

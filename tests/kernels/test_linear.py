@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from paged_quant.benchmarks.packed_weights import FORMATS, on_device, random_weight
+from paged_quant.harness.packed_weights import FORMATS, on_device, random_weight
 from paged_quant.quant import PackedWeight
 from paged_quant.quant.fusion import Form
 from paged_quant.quant.kernels.card import describe

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from paged_quant.benchmarks.packed_weights import FORMATS, on_device, random_weight
+from paged_quant.harness.packed_weights import FORMATS, on_device, random_weight
 from paged_quant.quant import PackedWeight
 from paged_quant.quant.fusion import Form, Norm, Prologue, Residual, Rope
 from paged_quant.quant.ops import LowRank, Unsupported, passes, plan_linear

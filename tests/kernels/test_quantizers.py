@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from paged_quant.benchmarks.packed_weights import FORMATS, on_device, random_weight
+from paged_quant.harness.packed_weights import FORMATS, on_device, random_weight
 from paged_quant.quant import quantize
 from paged_quant.quant.kernels import readers
 from paged_quant.quant.kernels.card import describe

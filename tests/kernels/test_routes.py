@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from paged_quant import quant
-from paged_quant.benchmarks.makers import by_ggml, by_kitchen, quantizers
-from paged_quant.benchmarks.packed_weights import FORMATS, TWIN_FORMATS, random_weight
-from paged_quant.benchmarks.stock_routes import GENERATIONS, stock_input_type, stock_linear
+from paged_quant.harness.makers import by_ggml, by_kitchen, quantizers
+from paged_quant.harness.packed_weights import FORMATS, TWIN_FORMATS, random_weight
+from paged_quant.harness.stock_routes import GENERATIONS, stock_input_type, stock_linear
 from paged_quant.quant import PackedWeight, plan_linear
 from paged_quant.quant.fusion import Form
 from paged_quant.quant.ops.ratings import FORMAT_ERRORS

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from paged_quant.benchmarks.packed_weights import on_device, random_weight
+from paged_quant.harness.packed_weights import on_device, random_weight
 from paged_quant.quant.kernels.gemm import RINGS
 from paged_quant.quant.ops import plan_linear
 from paged_quant.tests.kernels.support import (

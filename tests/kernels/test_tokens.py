@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from paged_quant.benchmarks.packed_weights import FORMATS, on_device, random_weight
+from paged_quant.harness.packed_weights import FORMATS, on_device, random_weight
 from paged_quant.quant.attention.token import CachedAttention
 from paged_quant.quant.kernels import gemv
 from paged_quant.quant.ops import LowRank

@@ -129,7 +129,7 @@ def test_requirements_match_the_wheels_and_cannot_reach_torch_or_kitchen():
 @pytest.mark.comfy
 def test_installed_as_the_manager_does_it_the_nodes_load_and_sample(clone, scripts, comfy_path, tmp_path):
     """The manager clones the repository, and hands pip the lines of requirements.txt as arguments."""
-    from paged_quant.benchmarks.harness import Graph, ModelFolder, Sampling, Server, newest_entry
+    from paged_quant.harness import Graph, ModelFolder, Sampling, Server, newest_entry
 
     run("git", "clone", "--recursive", clone.as_uri(), clone.name, cwd=tmp_path)
     pack = tmp_path / clone.name
@@ -175,4 +175,6 @@ def test_comfy_cli_validates_and_packs_it(clone, tmp_path):
     with zipfile.ZipFile(source / "node.zip") as archive:
         packed = set(archive.namelist())
     assert packed >= {*shipped_files(clone), "LICENSE", "pyproject.toml", "requirements.txt"}
-    assert {name.split("/")[0] for name in packed}.isdisjoint({"tests", "benchmarks", "package.json"})
+    assert {name.split("/")[0] for name in packed}.isdisjoint(
+        {"tests", "benchmarks", "harness", "package.json"}
+    )

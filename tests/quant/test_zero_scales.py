@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from paged_quant import quant
-from paged_quant.benchmarks.stock_routes import GENERATIONS
+from paged_quant.harness.stock_routes import GENERATIONS
 from paged_quant.quant.swizzle import swizzle
 from paged_quant.tests.kernels.support import BF16, F32, Layer, assert_same_bits, error, normal, plan_in_fp8
 from paged_quant.tests.quant.support import same, values

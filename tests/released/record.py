@@ -44,8 +44,8 @@ def record(tree, target, scratch):
     manual, served, surface = (
         importlib.import_module(f"released.{name}") for name in ("documented", "served", "surface")
     )
-    from paged_quant.benchmarks.harness import ModelFolder, Server
-    from paged_quant.benchmarks.harness.launcher import find_comfy
+    from paged_quant.harness import ModelFolder, Server
+    from paged_quant.harness.launcher import find_comfy
 
     shutil.copytree(tree / "example_workflows", target / "workflows", ignore=shutil.ignore_patterns("*.jpg"))
     _write_json(target / "python.json", manual.documented(surface.python_names()))

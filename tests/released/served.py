@@ -3,7 +3,7 @@
 import json
 import urllib.error
 
-from paged_quant.benchmarks.harness import Graph, Sampling
+from paged_quant.harness import Graph, Sampling
 
 from .surface import fields, nodes
 

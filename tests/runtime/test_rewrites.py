@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from paged_quant import quant, runtime
-from paged_quant.benchmarks.makers import quantizers
+from paged_quant.harness.makers import quantizers
 from paged_quant.quant.fusion import Prologue, Residual
 from paged_quant.quant.ops import passes
 from paged_quant.runtime import LayerPatch, Limits, LowRankBranch, fused

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from paged_quant import quant
-from paged_quant.benchmarks.packed_weights import random_weight
-from paged_quant.benchmarks.stock_routes import GENERATIONS
+from paged_quant.harness.packed_weights import random_weight
+from paged_quant.harness.stock_routes import GENERATIONS
 from paged_quant.tests.kernels.support import assert_same_bits
 
 

@@ -33,7 +33,7 @@ def browser():
 @pytest.fixture(scope="session")
 def harness():
     pytest.importorskip("aiohttp")
-    return importlib.import_module("paged_quant.benchmarks.harness")
+    return importlib.import_module("paged_quant.harness")
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from paged_quant.benchmarks.harness import Graph, Sampling, Server
+from paged_quant.harness import Graph, Sampling, Server
 
 HERE = Path(__file__).parent
 

@@ -14,7 +14,7 @@ import torch
 import transformers
 from comfy.text_encoders import ace15, llama, qwen3vl, qwen35, qwen_vl, sa3, sam3_clip, t5
 
-from paged_quant.benchmarks.harness.architectures import COMFY
+from paged_quant.harness.architectures import COMFY
 
 from .weights import as_bytes, narrow, normal, prefixed, random_tensors
 

@@ -38,7 +38,7 @@ from comfy.nested_tensor import NestedTensor
 from comfy.taesd.taesd import TAESD
 from comfy_extras.nodes_model_patch import ZImageFunControlnet
 
-from paged_quant.benchmarks.harness.probe_nodes import narrow_models  # noqa: F401
+from paged_quant.harness.probe_nodes import narrow_models  # noqa: F401
 
 from . import encoders
 from .weights import CPU, in_floats, narrow, normal, prefixed, random_tensors

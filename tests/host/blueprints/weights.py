@@ -9,8 +9,8 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from paged_quant.benchmarks.harness.architectures import role_of
-from paged_quant.benchmarks.harness.checkpoints import Parameter, random_weight, seeded_normal
+from paged_quant.harness.architectures import role_of
+from paged_quant.harness.checkpoints import Parameter, random_weight, seeded_normal
 
 CPU = torch.device("cpu")
 # A power of two, so that a decoded weight is a float of 16 bits and one run of stock serves every file.

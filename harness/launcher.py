@@ -14,7 +14,7 @@ from pathlib import Path
 
 from .client import Client, ServerGoneError
 
-PACK = Path(__file__).resolve().parents[2]
+PACK = Path(__file__).resolve().parents[1]
 PROBE_NODES = Path(__file__).resolve().parent / "probe_nodes"
 _NOT_COPIED = shutil.ignore_patterns(".*", "node_modules", "__pycache__")
 

@@ -1,4 +1,8 @@
-"""Drives a real ComfyUI server with generated models. The benchmark and the host tests share it."""
+"""What the tests and the benchmarks share. It is not shipped, and the product imports nothing of it.
+
+Most of it drives a real ComfyUI server with generated models. `packed_weights`, `makers` and `stock_routes`
+need no server: they make weights in every format, and give stock's arithmetic to compare with.
+"""
 
 from .adapters import write_adapter
 from .checkpoints import FORMATS, ModelFolder
