@@ -352,7 +352,7 @@ class Pager:
     @contextlib.contextmanager
     def captured(self) -> Iterator[None]:
         """Inside a CUDA graph capture, itself inside `replayed`: makes the copies part of the graph."""
-        with self.meter.paused(), self._prefetcher.captured():
+        with self.ram.recording(), self.meter.paused(), self._prefetcher.captured():
             yield
 
     def verify(self) -> None:

@@ -15,6 +15,7 @@ from .nvml import FreeMemoryBound
 
 _Attribute = driver.CUdevice_attribute
 _API_VERSION = 12000
+_IGNORING_OTHER_THREADS = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 
 
 def _check(name: str, result: tuple[Any, ...]) -> Any:
@@ -72,9 +73,14 @@ class CudaBackend(Backend):
         if int(driver.cuCtxGetCurrent()[1] or 0) == self._context:
             return _check(name, getattr(driver, name)(*args))
         _check("cuCtxPushCurrent", driver.cuCtxPushCurrent(self._context))
+        # Background threads come this way. In the default mode, their locking and waiting would fail while
+        # another pack records a graph with torch's defaults, and ruin that graph.
+        status, mode = driver.cuThreadExchangeStreamCaptureMode(_IGNORING_OTHER_THREADS)
         try:
             return _check(name, getattr(driver, name)(*args))
         finally:
+            if not status:
+                driver.cuThreadExchangeStreamCaptureMode(mode)
             _check("cuCtxPopCurrent", driver.cuCtxPopCurrent())
 
     def memory(self) -> tuple[int, int]:

@@ -119,6 +119,16 @@ class RamClient:
         finally:
             self._member.copying = False
 
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """In a step. Inside, no other pager of this device is unlocked, so nobody waits for its streams."""
+        self._member.recording = True
+        try:
+            thread.ask(lambda: None)
+            yield
+        finally:
+            self._member.recording = False
+
     def unlock(self) -> None:
         """Between steps: gives the locked RAM back, until the next step."""
         thread.ask(self._owner.release, self._member)

@@ -51,7 +51,7 @@ class Locks:
     """Changed by the RAM thread alone. Any thread may read the counts."""
 
     def __init__(self, backend: Backend, budget: LockBudget) -> None:
-        self._backend = backend
+        self.backend = backend
         self._budget = budget
         self._views: dict[OpenFile, list[FileView]] = {}
         self._places: dict[Extent, Span] = {}
@@ -96,7 +96,7 @@ class Locks:
         self._views = {file: views for file, views in self._views.items() if file in files}
 
     def lock(self, extent: Extent, span: Span) -> None:
-        self._backend.lock(span.start, span.size, read_only=span.view is not None)
+        self.backend.lock(span.start, span.size, read_only=span.view is not None)
         self.held[extent] = span
         self._count(extent, span, 1)
         # Nothing reads the file's pages behind a copy, so the system will let them go.
@@ -107,11 +107,11 @@ class Locks:
         """If a call fails, the extent stays `held`, but no step copies from it any more."""
         if extents:
             self.unlocks += 1
-            self._backend.fence({*streams, self._backend.copy_stream})
+            self.backend.fence({*streams, self.backend.copy_stream})
         for extent in extents:
             span = self.held[extent]
             extent.locked_address, extent.is_locked_in_file = 0, False
-            self._backend.unlock(span.start)
+            self.backend.unlock(span.start)
             del self.held[extent]
             self._count(extent, span, -1)
             self.discard(extent, span)

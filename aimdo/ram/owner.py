@@ -38,11 +38,13 @@ class Use(NamedTuple):
 
 @dataclass(eq=False)
 class Member:
-    """A pager, as the RAM thread knows it. The pager's own thread sets only the first three fields."""
+    """A pager, as the RAM thread knows it. The pager's own thread sets only the first four fields."""
 
     stepping: bool = field(default=False, init=False)
     #: Between steps, it is queuing a copy from its locked RAM.
     copying: bool = field(default=False, init=False)
+    #: Its step is recording a graph, of which the device's stream for copies is a part.
+    recording: bool = field(default=False, init=False)
     #: The streams, beside the one for copies, that may have work queued on its locked RAM.
     streams: frozenset[int] = field(default=frozenset(), init=False)
 
@@ -53,6 +55,7 @@ class Member:
     #: By their addresses in the VBAR.
     uses: Sequence[Use]
     history: History = field(default=History(0, 0))
+    #: Whether it has stepped since the latest turn began. It ranks the pagers, and guards nothing.
     works: bool = False
     is_closed: bool = False
     #: The jobs that are wanted and not yet done. Helpers hold this dict, so it is never replaced.
@@ -136,7 +139,7 @@ class RamOwner:
         if member and retires:
             member.history = History(0, 0)
         for each in [member] if member else self._members:
-            if not each.is_busy:
+            if self._may_unlock(each):
                 each.works = False
                 each.read_ahead.clear()
                 self._keep_only(each, {})
@@ -170,8 +173,13 @@ class RamOwner:
     def _is_anyone_busy(self) -> bool:
         return any(member.is_busy for member in self._members)
 
+    def _may_unlock(self, member: Member) -> bool:
+        """With several GPUs, one thread may ask while another records a graph."""
+        on_its_device = (each for each in self._members if each.locks.backend is member.locks.backend)
+        return not member.is_busy and not any(each.recording for each in on_its_device)
+
     def _movable(self, asker: Member) -> list[Member]:
-        return [member for member in self._members if member is asker or not member.is_busy]
+        return [member for member in self._members if member is asker or self._may_unlock(member)]
 
     def _dismiss_closed(self) -> None:
         if not self._is_anyone_busy():

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from paged_quant import aimdo
+from paged_quant.aimdo.backends import address_space
 from paged_quant.aimdo.backends.nvml import FreeMemoryBound
 from paged_quant.tests.aimdo.support import finish, hold_up, small_page
 
@@ -34,6 +35,25 @@ def test_bytes_make_the_round_trip_from_a_thread_that_never_used_the_device(back
         thread.submit(round_trip).result()
     data[5:15] = 255
     assert torch.equal(aimdo.hostbuf_to_tensor(received), data)
+
+
+@pytest.mark.gpu
+def test_a_background_thread_does_not_ruin_the_graph_that_another_pack_records():
+    backend, size, graph = aimdo.get_backend(0), 1 << 20, torch.cuda.CUDAGraph()
+    address, counter = address_space.allocate(size), torch.zeros(1, device="cuda")
+
+    def lock_and_unlock():
+        backend.lock(address, size, read_only=False)
+        backend.fence([backend.copy_stream])
+        backend.unlock(address)
+
+    with ThreadPoolExecutor(1) as thread, torch.cuda.graph(graph):
+        counter += 1
+        thread.submit(lock_and_unlock).result()
+        counter += 2
+    address_space.release(address, size)
+    graph.replay()
+    assert counter.item() == 3
 
 
 def test_an_allocation_larger_than_any_device_is_a_typed_error_that_names_the_call(device):

@@ -9,6 +9,7 @@ import pytest
 from paged_quant import aimdo
 from paged_quant.aimdo import ram
 from paged_quant.aimdo.backends import file_calls
+from paged_quant.aimdo.backends.host import HostBackend
 from paged_quant.aimdo.workers import RAM
 from paged_quant.tests.aimdo.support import finish
 from paged_quant.tests.aimdo.test_pager import PLENTY
@@ -56,6 +57,27 @@ def test_a_pager_that_closes_during_anothers_step_is_unlocked_after_it(build, le
         assert not calls and budget.used == 2 * BLOCKS * page
         first.pager.end()
         until(lambda: budget.used == BLOCKS * page)
+
+
+@pytest.mark.parametrize("backend", ["queued"], indirect=True)
+@pytest.mark.parametrize("asker", ["an unloading", "another device's step"])
+def test_nobody_waits_for_a_stream_while_a_graph_is_recorded(build, ledger, page, monkeypatch, asker):
+    budget, calls = aimdo.LockBudget(PLENTY), []
+    with build(budget, "recorded") as recorded, build(budget, "idle") as idle:
+        work(idle, 0)
+        work(recorded, 0)
+        elsewhere = ram.RamClient(HostBackend(), budget, [])
+        ask = {"an unloading": idle.pager.ram.unlock, "another device's step": lambda: elsewhere.share([])}
+        recorded.pager.begin(0, prefetch=False)
+        monkeypatch.setattr(budget, "pins", lambda: BLOCKS * page)
+        with recorded.pager.captured():
+            ledger.before, held = calls.append, idle.pager.ram.locked_bytes
+            ask[asker]()
+            assert "fence" not in calls and idle.pager.ram.locked_bytes == held
+        ask[asker]()
+        assert held and "fence" in calls and not idle.pager.ram.locked_bytes
+        recorded.pager.end(learn=False)
+        elsewhere.close()
 
 
 def test_neither_a_step_nor_an_unlocking_waits_for_a_read_ahead(build, unseen_cache, locking, monkeypatch):
