@@ -31,6 +31,7 @@ def _view(address: int, size: int, device: DeviceLike, owner: object) -> torch.T
     device = resolve_device(device)
     # The array protocols ask the driver about the address, which fails while its page is absent.
     storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    # Every view of the tensor keeps its storage alive, and so the owner too.
     storage._aimdo_owner = owner  # type: ignore[attr-defined]
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
 

@@ -23,6 +23,7 @@ def as_a_worker() -> Iterator[None]:
 
 
 def is_worker() -> bool:
+    """By the thread's name, which it has before any code runs on it, a finalizer's included."""
     name = threading.current_thread().name
     return getattr(_helping, "now", False) or name.startswith((READING, WRITING, RAM, FETCHING))
 

@@ -52,7 +52,7 @@ class Account:
         self._guessed = [] if self.activations.has_seen(shape) else [shape]
 
 
-class Tenant(Protocol):
+class ModelOnDevice(Protocol):
     """A model, as the arbiter knows it."""
 
     name: str
@@ -73,10 +73,10 @@ class Tenant(Protocol):
     def unstage(self) -> int: ...
 
 
-Model = TypeVar("Model", bound=Tenant)
+Model = TypeVar("Model", bound=ModelOnDevice)
 
 
-def cap_of(model: Tenant) -> int:
+def cap_of(model: ModelOnDevice) -> int:
     """The most that its pages may hold."""
     pager, cap = model.pager, model.limits.cap_bytes
     page = pager.vbar.page_size
@@ -210,11 +210,11 @@ class DeviceArbiter(Generic[Model]):
         return aimdo.device_memory(self.device)[0]
 
 
-def _floor(model: Tenant) -> int:
+def _floor(model: ModelOnDevice) -> int:
     return min(model.limits.floor_bytes, model.pager.vbar.loaded_size())
 
 
-def _give(model: Tenant, size: int, cause: str) -> int:
+def _give(model: ModelOnDevice, size: int, cause: str) -> int:
     if not model.stepping:
         return model.pager.vbar.free_memory(size, cause)
     # Some model patches load a VAE between two layers, while the pages are pinned.

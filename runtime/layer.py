@@ -145,7 +145,7 @@ class PagedLayer(LayerState):
         is_here = torch.device(device).type == own.type and aimdo.resolve_device(device) == own
         if is_here and patch is None and merging.get() is not None:
             return self.file_values().to(dtype)
-        if is_paged and self.model.active and is_here:
+        if is_paged and self.model.loaded and is_here:
             weight = self._use(PagedLayer._bind_decode, work_dtype, None)
         else:
             weight = self._from_ram(stored, device, work_dtype)

@@ -84,8 +84,8 @@ class PagedModel(Reports):
         self.rewrites = Rewrites(name)
         #: Serves the linear layers while text is being generated.
         self.few_rows: FewRows | None = None
-        #: Whether the model is in use, so that reading a weight may bring pages in.
-        self.active = False
+        #: From a step until `unstage`. Meanwhile, reading a weight may bring pages in.
+        self.loaded = False
         #: Whether a patch has changed since the first step of this turn, as those of hooks do all the time.
         self.patches_vary = False
         self.adapter_bytes = 0
@@ -194,6 +194,7 @@ class PagedModel(Reports):
 
     @property
     def stepping(self) -> bool:
+        """The owner of RAM must know this at every moment, so the one record of it is kept there."""
         return self.pager.ram.stepping
 
     @property
@@ -290,13 +291,13 @@ class PagedModel(Reports):
     def unstage(self) -> int:
         """Between steps: frees everything on the device but the pages, and returns how much that was."""
         freed = self.staging_bytes + self.adapter_bytes
-        if self.active:
+        if self.loaded:
             self.replayer.reset()
             self.pager.drop_staging()
             for layer in self.paged_layers:
                 layer.unstage()
             self.constant_bytes = self.adapter_bytes = 0
-            self.active = False
+            self.loaded = False
             empty_cache(self.device)
         return freed
 
@@ -393,7 +394,7 @@ class PagedModel(Reports):
             self.follow_sources()
         self.plans.wait_for_kernels()
         pager, account, completed = self.pager, self.account, False
-        self.active = True
+        self.loaded = True
         account.begin_step()
         resident = pager.vbar.loaded_size()
         if whole:

@@ -24,7 +24,7 @@ class Owner(Protocol):
     surroundings: Surroundings
     rewrites: Rewrites
     few_rows: FewRows | None
-    active: bool
+    loaded: bool
     patches_vary: bool
 
     @property

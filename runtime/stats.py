@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from .. import aimdo
-from .device_arbiter import Tenant
+from .device_arbiter import ModelOnDevice
 from .layer import PagedLayer
 from .plans import Plans
 from .rewrites import Rewrites
@@ -43,10 +43,10 @@ class Reports:
         return _describe_layers(self)
 
 
-class _Described(Tenant, Protocol):
+class _Described(ModelOnDevice, Protocol):
     id: int
     device: torch.device
-    active: bool
+    loaded: bool
     paged_layers: list[PagedLayer]
     plans: Plans
     rewrites: Rewrites
@@ -81,7 +81,7 @@ def _describe(model: _Described) -> dict[str, Any]:
         "floor_pages": min(-(-limits.floor_bytes // page), len(pages)),
         "cap_pages": None if limits.cap_bytes is None else limits.cap_bytes // page,
         "priority": limits.priority,
-        "loaded": model.active,
+        "loaded": model.loaded,
         "adapter_bytes": model.adapter_bytes,
         "merged_bytes": sum(layer.merged_bytes for layer in list(model.paged_layers)),
         "locked_bytes": pager.ram.locked_bytes,

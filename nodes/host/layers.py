@@ -22,7 +22,7 @@ from ...runtime.layer_state import Role
 from ...runtime.modules import outside_graphs
 from ...runtime.owner import Owner
 from .load.witness import unwatched
-from .parameters import Slot
+from .parameters import Slot, as_parameter
 
 log = logging.getLogger("paged_quant")
 
@@ -227,8 +227,7 @@ class Paged(nn.Module):
         return self._layer().weight
 
     def _set_view(self, name: str, view: LazyWeight) -> None:
-        view._is_param = True  # type: ignore[attr-defined]
-        self._parameters[name] = view  # type: ignore[assignment]
+        self._parameters[name] = as_parameter(view)  # type: ignore[assignment]
 
     def _is_ours(self) -> bool:
         """False once another pack has wrapped, written or replaced a parameter: the host's path runs."""

@@ -38,6 +38,7 @@ class _SharedLockBudget(aimdo.LockBudget):
 
     def kept_free(self) -> int:
         """With less than its headroom available, the host drops what nodes have made, our models too."""
+        # Older hosts lack the module or the setting.
         headroom = getattr(sys.modules.get("comfy.memory_management"), "RAM_CACHE_HEADROOM", 0)
         return max(super().kept_free(), int(headroom) + GIB)
 
@@ -149,7 +150,11 @@ def has_company(device: torch.device) -> bool:
 
 
 def adopt_entry(model: torch.nn.Module) -> None:
-    """Called as a model sets to work, because the host lists it only after its load, and gives no notice."""
+    """Called as a model sets to work, because the host lists it only after its load, and gives no notice.
+
+    The host makes each entry itself, and its one callback, `ON_DETACH`, comes too late to refuse. The class
+    is changed in place, since the host's finalizers and its callers' lists hold this very object.
+    """
     for entry in management.current_loaded_models:
         if type(entry) is management.LoadedModel and getattr(entry.model, "model", None) is model:
             entry.__class__ = PagedEntry

@@ -29,7 +29,7 @@ class Slot:
         self.base: Tensor | None = None
         if stored is not None:
             self._file = Origin(stored.load, stored.dtype, on_change)
-            self.base = _as_parameter(LazyWeight.over(self._file, stored.shape, stored.device))
+            self.base = as_parameter(LazyWeight.over(self._file, stored.shape, stored.device))
         #: What the module was last given.
         self.shown: Tensor | None = self.base
         #: The attributes of `shown`, which `swap_tensors` exchanges along with its values.
@@ -65,7 +65,7 @@ class Slot:
         base, device = self.base, self._layer.model.device
         source = base.source if isinstance(base, LazyWeight) else None
         if base is not None and source and source.on_change is self._on_change and base.device != device:
-            base = self.base = _as_parameter(LazyWeight.over(source, base.shape, device))
+            base = self.base = as_parameter(LazyWeight.over(source, base.shape, device))
         self.shown = base if base is None else self._patched(base, device)
         self._state = getattr(self.shown, "__dict__", None)
         return self.shown
@@ -115,7 +115,7 @@ class Slot:
             view = LazyWeight(shape[:1] if is_bias and base.ndim == 1 else shape, base.dtype, device, load)
         view.refusal = _PATCHED.format(f"{layer.name}.{self._name}")
         view.paged_quant_patch_of = self._on_change, base  # type: ignore[attr-defined]
-        return _as_parameter(view)
+        return as_parameter(view)
 
 
 def _floats(layer: PagedLayer) -> Tensor | None:
@@ -124,6 +124,7 @@ def _floats(layer: PagedLayer) -> Tensor | None:
     return stored["weight"] if is_whole else None
 
 
-def _as_parameter(view: LazyWeight) -> LazyWeight:
+def as_parameter(view: LazyWeight) -> LazyWeight:
+    """`nn.Parameter(view)` sets the same mark, but on a detached copy, which is another object."""
     view._is_param = True  # type: ignore[attr-defined]
     return view

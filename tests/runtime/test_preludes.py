@@ -31,7 +31,7 @@ def test_a_prelude_that_uses_no_layer_does_nothing(paged):
     assert not model.run_prelude(
         lambda: model.stepping, estimate=lambda: pytest.fail("nothing is to be planned")
     )
-    assert not model.active and model.held_bytes == 0
+    assert not model.loaded and model.held_bytes == 0
 
 
 @pytest.mark.parametrize("cap", [None, PAGE, 0])

@@ -1,6 +1,6 @@
 """Has the host choose a diffusion model's compute type as it does for the same file in the stock loader.
 
-With a quantized file it takes the best type that the model supports, whatever --fp16-unet and its like say.
+With a quantized file it takes the best type that the model supports, despite flags such as --fp16-unet.
 It knows such a file by the markers, which our reader has taken out.
 """
 

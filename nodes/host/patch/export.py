@@ -165,5 +165,6 @@ class _EncodersOfOlderHosts(comfy.sd.CLIP):
 
 def make_savable(clip: Any) -> Any:
     if hasattr(clip.patcher, "paged") and not hasattr(clip, "state_dict_for_saving"):
+        # The host names the class itself, in its loaders and again in `clone`.
         clip.__class__ = _EncodersOfOlderHosts
     return clip

@@ -116,6 +116,7 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
         return min(free + held, _BATCH_BUDGET)
 
     def _load_list(self, *args: Any, **kwargs: Any) -> list[Any]:
+        # The host lists every module that has a parameter, and takes no filter.
         model, self.model = self.model, _WithoutPagedLayers(self.model)
         try:
             items = super()._load_list(*args, **kwargs)
@@ -307,6 +308,7 @@ def install(patcher: Any, paging: Paging) -> None:
     """Turns the stock patcher of a model built from our layers into ours."""
     model = patcher.model
     model.paging = paging
+    # The host's loaders name their patcher's class themselves. Its clones follow `__class__`.
     patcher.__class__ = PagedPatcher
     # The layers and their model refer to each other, and the card should not wait for the collector.
     weakref.finalize(model, paging.paged.close).atexit = False

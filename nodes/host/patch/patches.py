@@ -38,7 +38,11 @@ def factors_of(adapter: Any) -> Sequence[Any]:
 
 @contextlib.contextmanager
 def _shortages_raised() -> Iterator[None]:
-    """The host's adapters log any error and leave the weight unpatched. A lack of memory must not end so."""
+    """The host's adapters log any error and leave the weight unpatched. A lack of memory must not end so.
+
+    Their `except` calls nothing but the root logger. So a filter there raises the error again, for this
+    thread alone.
+    """
     thread = threading.get_ident()
 
     def check(_record: logging.LogRecord) -> bool:

@@ -47,7 +47,10 @@ def add_prompt_hook(hook: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
 
 
 def add_free_hook(hook: Callable[[], None]) -> None:
-    """The hook is called when the host has accepted a request to unload its models."""
+    """The hook is called when the host has accepted a request to unload its models.
+
+    The host tells only the models that are still loaded, so this listens to aiohttp's signal for answers.
+    """
 
     async def on_answer(request: web.Request, response: web.StreamResponse) -> None:
         if request.method == "POST" and request.path in ("/free", "/api/free") and response.status == 200:
