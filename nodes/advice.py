@@ -56,7 +56,7 @@ def advise_run(turns: Sequence[Entry], is_earlier: bool = False) -> Advice:
 
 def advise(model: Entry, turns: Sequence[Entry] = ()) -> Advice:
     """For one entry of the statistics."""
-    name = _title(model)
+    name = model["title"]
     if model["owner"] == "comfy":
         text = f"ComfyUI's own pager keeps no timings for {name}; run it on PagedQuant to see its limit."
     elif own := [turn for turn in turns if turn["id"] == model["id"] and turn["steps"]]:
@@ -68,12 +68,8 @@ def advise(model: Entry, turns: Sequence[Entry] = ()) -> Advice:
     return Advice(limit="unknown", text=text)
 
 
-def _title(model: Entry) -> str:
-    return str(model.get("title", model["name"]))
-
-
 def _subject(turn: Entry) -> str:
-    return f"{_title(turn)} in {turn['node']}" if turn["node"] else _title(turn)
+    return f"{turn['title']} in {turn['node']}" if turn["node"] else str(turn["title"])
 
 
 def _usual_step(turn: Entry) -> Entry:

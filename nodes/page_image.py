@@ -63,7 +63,7 @@ def _model_block(model: Mapping[str, Any]) -> Image.Image:
     bottom = top + math.ceil(len(states) / columns) * pitch + _GAP
     remarks = [line for text in _block_remarks(model) for line in textwrap.wrap(text, _LINE_CHARACTERS)]
     image, draw = _canvas(bottom + len(remarks) * _LINE)
-    _write(draw, MARGIN, 0, model.get("title", model["name"]), _TEXT, 17)
+    _write(draw, MARGIN, 0, model["title"], _TEXT, 17)
     _write(draw, MARGIN, _LINE, _summary(model), _MUTED)
     for row, remark in enumerate(remarks):
         _write(draw, MARGIN, bottom + 3 * _GAP + row * _LINE, remark, _MUTED)

@@ -18,10 +18,11 @@ def step(index=1, seconds=0.2, stall=0.0, ram=0, disk=0, uncached=0, time=NOW):
     }
 
 
-def model(pages=40, resident=24, **changes):
+def model(pages=40, resident=24, name="flux-fp8.safetensors", **changes):
     return {
         "id": 1,
-        "name": "flux-fp8.safetensors",
+        "name": name,
+        "title": name,
         "owner": "paged_quant",
         "device": "cuda:0",
         "page_bytes": PAGE,

@@ -183,7 +183,7 @@ def test_pointer_and_keys_name_the_layers_of_a_page(bench):
 def test_names_stay_text(bench):
     name = '<b class="markup">bold</b> & "quoted"'
     bench.layers = [layer(name, 0, 1)]
-    bench.changes = {"unpaged_models": [{"name": name, "device": "cpu", "loaded_bytes": MIB}]}
+    bench.changes = {"unpaged_models": [{"title": name, "device": "cpu", "loaded_bytes": MIB}]}
     eviction = {"time": NOW, "bytes": MIB, "cause": name}
     slow = {"steps": [step()], "fallback_layers": 50, "fallback_reason": name}
     page = bench.open(model(name=name, recent_evictions=[eviction], **slow))

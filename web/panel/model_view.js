@@ -5,7 +5,7 @@ import { filler, h, setText } from "./dom.js";
 import { ago, deviceName, size } from "./format.js";
 import { History } from "./history.js";
 import { PageGrid } from "./page_grid.js";
-import { residentText, titleOf } from "./pages.js";
+import { residentText } from "./pages.js";
 import { Rewrites } from "./rewrites.js";
 
 const GRID_AREA = 52_000;
@@ -74,7 +74,7 @@ export class ModelView {
 
   update(model, snapshot) {
     this.#id = model.id;
-    setText(this.#name, titleOf(model));
+    setText(this.#name, model.title);
     setText(this.#resident, `${residentText(model)} resident`);
     setText(this.#facts, facts(model, snapshot).join(" · "));
     this.#grid.update(model);

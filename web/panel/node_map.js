@@ -4,7 +4,7 @@ import { Blocks } from "./blocks.js";
 import { Callout } from "./callout.js";
 import { h, setText, ViewList } from "./dom.js";
 import { PageGrid } from "./page_grid.js";
-import { busiestFirst, modelKey, pageLegend, residentText, titleOf } from "./pages.js";
+import { busiestFirst, modelKey, pageLegend, residentText } from "./pages.js";
 import { Rewrites } from "./rewrites.js";
 
 const GRID_AREA = 20_000;
@@ -52,7 +52,7 @@ class CompactModel {
   }
 
   update(model) {
-    setText(this.#name, titleOf(model));
+    setText(this.#name, model.title);
     setText(this.#resident, residentText(model));
     this.#grid.update(model);
     this.#blocks.update(model);

@@ -43,11 +43,6 @@ export function modelKey(model) {
   return model.id;
 }
 
-/** A snapshot that an earlier release left in the history has no titles. */
-export function titleOf(model) {
-  return model.title ?? model.name;
-}
-
 export function pageLegend() {
   const entries = Object.entries(MEANINGS).map(([state, title]) =>
     h("li", { title }, h("i", { class: `pq-page pq-${state}` }), state),

@@ -7,7 +7,7 @@ import { filler, h, setText, ViewList } from "./dom.js";
 import { EmptyState } from "./empty_state.js";
 import { size } from "./format.js";
 import { ModelView } from "./model_view.js";
-import { busiestFirst, modelKey, pageLegend, titleOf } from "./pages.js";
+import { busiestFirst, modelKey, pageLegend } from "./pages.js";
 import { pollWhileVisible } from "./poller.js";
 import { SwitchView } from "./switch_view.js";
 
@@ -120,7 +120,7 @@ function unpagedContent(models) {
     h(
       "li",
       { class: "pq-row" },
-      h("span", {}, titleOf(model)),
+      h("span", {}, model.title),
       h("span", { class: "pq-number" }, size(model.loaded_bytes)),
     ),
   );
