@@ -23,8 +23,8 @@ from paged_quant.tests.kernels.test_compiler import (  # noqa: F401 (two fixture
     SMALL,
     folder,
     forget,
+    own_sources,
     pytestmark,
-    sources,
 )
 
 CARD = Card(GPU, 86, 86, 1)
@@ -93,18 +93,18 @@ def test_a_full_cache_starts_no_thread(compiles):
     assert not builds._workers and compiles.made == [(SMALL, False)]
 
 
-def test_a_subject_is_new_once_for_each_card_and_version_of_the_sources(sources):  # noqa: F811
+def test_a_subject_is_new_once_for_each_card_and_version_of_the_sources(own_sources):  # noqa: F811
     assert [builds.is_new(subject, CARD) for subject in "aab"] == [True, False, True]
     assert builds.is_new("a", Card(GPU, 80, 86, 1))
     forget()
     assert not builds.is_new("a", CARD)
-    (sources / "common.cuh").write_text("// edited")
+    (own_sources / "new.cuh").touch()
     forget()
     assert builds.is_new("a", CARD)
 
 
-def test_planning_waits_for_nothing_and_hears_of_a_failure_later(compiles, sources, caplog):  # noqa: F811
-    (sources / "convert.cu").write_text("not C++")
+def test_planning_waits_for_nothing_and_hears_of_a_failure_later(compiles, own_sources, caplog):  # noqa: F811
+    (own_sources / "convert.cu").write_text("not C++")
     request = Request(random_weight("mxfp8", 32, 64), BF16, CARD)
     with launcher.promising() as promises:
         assert first_plan("decode", "mxfp8", request, "native", []).kernel == "native: decode"
@@ -148,10 +148,14 @@ def result_of(layer, model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("broken", [(), ("gemm_sm80.cu", "gemm_sm90.cu")])
-def test_a_model_loads_before_its_kernels_and_then_runs_as_any_other(compiles, sources, broken):  # noqa: F811
-    for name in broken:
-        (sources / name).write_text("not C++")
+@pytest.mark.parametrize("broken", [(), ("gemm_sm80", "gemm_sm90")])
+def test_a_model_loads_before_its_kernels_and_then_runs_as_any_other(compiles, monkeypatch, broken):
+    real = compiler._compile
+
+    def compile_or_fail(nvrtc, name, text, options):
+        return real(nvrtc, name, "not C++" if name in broken else text, options)
+
+    monkeypatch.setattr(compiler, "_compile", compile_or_fail)
     layer, model = paged_layer()
     assert compiles.begun.wait(60) and len(compiles.made) == 1
     compiles.go.set()

@@ -1,11 +1,9 @@
 """The compiler and its cache, with the real NVRTC. No card is needed."""
 
 import logging
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -125,21 +123,22 @@ def test_the_cache_is_used_and_a_damaged_entry_is_rebuilt(folder):
 
 
 @pytest.fixture
-def sources(tmp_path, monkeypatch):
-    """A copy of the .cu files, to edit."""
-    copy = Path(shutil.copytree(compiler.SOURCE_FOLDER, tmp_path / "cuda"))
-    monkeypatch.setattr(compiler, "SOURCE_FOLDER", copy)
-    return copy
+def own_sources(tmp_path, monkeypatch):
+    """An empty folder in the place of the pack's kernels."""
+    (tmp_path / "cuda").mkdir()
+    monkeypatch.setattr(compiler, "SOURCE_FOLDER", tmp_path / "cuda")
+    return tmp_path / "cuda"
 
 
-def test_the_key_follows_the_headers_and_the_card(folder, sources):
-    compiler.build(SMALL, 86, 86)
-    compiler.build(SMALL, 75, 86)
-    with open(sources / "common.cuh", "a") as header:
-        header.write("// edited\n")
-    forget()
-    compiler.build(SMALL, 86, 86)
-    assert len(list(folder.iterdir())) == 3
+def test_the_key_follows_the_headers_and_the_card(folder, own_sources):
+    kernel = 'extern "C" __global__ void fill(int* out) { *out = VALUE + ARCH; }'
+    (own_sources / "fill.cu").write_text(f'#include "value.cuh"\n{kernel}\n')
+    binaries = set()
+    for value, generation in [(1, 86), (1, 75), (2, 86)]:
+        (own_sources / "value.cuh").write_text(f"constexpr int VALUE = {value};\n")
+        forget()
+        binaries.add(compiler.build(compiler.Source("fill", ()), generation, 86))
+    assert len(binaries) == len(list(folder.iterdir())) == 3
 
 
 def test_a_cache_that_cannot_be_written_costs_nothing_but_time(folder):
@@ -164,7 +163,7 @@ def test_processes_never_see_part_of_an_entry(folder):
 
 
 @pytest.fixture(params=["missing", "mismatched", "compile error", "unknown card", "refused by the driver"])
-def breakage(request, monkeypatch, sources):
+def breakage(request, monkeypatch):
     """A card on which our kernels cannot be had, and what the log should say of it."""
     target, expected = 86, 'pip install "cuda-bindings=='
     if request.param == "missing":
@@ -172,7 +171,7 @@ def breakage(request, monkeypatch, sources):
     elif request.param == "mismatched":
         monkeypatch.setattr(torch.version, "cuda", "11.8")
     elif request.param == "compile error":
-        (sources / "convert.cu").write_text("not C++")
+        (request.getfixturevalue("own_sources") / "convert.cu").write_text("not C++")
         expected = "convert.cu did not compile: convert.cu(1): error"
     elif request.param == "unknown card":
         target, expected = 999, "cannot compile for sm_999"
