@@ -11,7 +11,10 @@ from typing import Any
 import comfy.model_management
 import torch
 
-from .probe import COUNT, Probe
+import nodes
+
+from .for_blocks import _resolve, _set_until_restored
+from .probe import COUNT, NONCE, Probe
 from .slices import on_slice
 from .usage import KernelTrace
 
@@ -86,3 +89,22 @@ class ProbeTimedText(Probe):
                 ]
             }
         }
+
+
+class ProbeInMidText(Probe):
+    """Until `ProbeRestore`: releases the model, or interrupts the prompt, when a text has this length."""
+
+    INPUTS = {"length": COUNT, "action": (["release", "interrupt"], {}), "nonce": NONCE}
+    OUTPUT_NODE = True
+
+    def run(self, length: int, action: str, nonce: str) -> tuple[()]:
+        owner, name = _resolve(".nodes.host.text.tokens:Tokens.next")
+        original = getattr(owner, name)
+
+        def disturbed(tokens: Any, call: Any) -> Any:
+            if tokens._caches.length == length:
+                (tokens._graphs.model.release if action == "release" else nodes.interrupt_processing)()
+            return original(tokens, call)
+
+        _set_until_restored(owner, name, disturbed)
+        return ()

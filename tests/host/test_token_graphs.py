@@ -209,8 +209,7 @@ def test_a_token_that_cannot_be_captured_loses_no_state(host):
 def test_pages_that_are_taken_in_mid_text_change_nothing(host, family):
     name = file_of(host, family)
     logits = write(host, family, name)
-    evict = "self._caches.length == 11 and self._graphs.model.release(); past = "
-    probe(host, "ProbeEditHost", function=".nodes.host.text.tokens:Tokens.next", old="past = ", new=evict)
+    probe(host, "ProbeInMidText", length=11, action="release")
     assert_same_bits(write(host, family, name), logits)
     assert host.entry(name)["resident_bytes"] == 0
 
@@ -219,8 +218,7 @@ def test_pages_that_are_taken_in_mid_text_change_nothing(host, family):
 def test_an_interrupt_ends_the_text_and_the_next_is_right(host, watermark):
     name = file_of(host, "qwen3")
     logits = write(host, "qwen3", name)
-    stop = "self._caches.length == 11 and __import__('nodes').interrupt_processing(); past = "
-    probe(host, "ProbeEditHost", function=".nodes.host.text.tokens:Tokens.next", old="past = ", new=stop)
+    probe(host, "ProbeInMidText", length=11, action="interrupt")
     with pytest.raises(PromptError) as raised:
         write(host, "qwen3", name, watermark=watermark)
     assert raised.value.interrupted
