@@ -23,6 +23,8 @@ _spec = importlib.util.spec_from_file_location(
 sys.modules["paged_quant"] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(sys.modules["paged_quant"])
 
+from paged_quant.tests import skips  # noqa: E402
+
 
 def _find_comfy():
     named = os.environ.get("COMFYUI_PATH")
@@ -76,6 +78,25 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("comfy") and _find_comfy() is None:
         pytest.skip("needs ComfyUI: set COMFYUI_PATH or put it at ~/comfy/ComfyUI")
+
+
+def _skipped(config):
+    """With several processes, the first has the reports of all."""
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    return reporter.stats.get("skipped", []) if reporter else []
+
+
+def pytest_sessionfinish(session):
+    if skips.unexpected(_skipped(session.config), _find_comfy()):
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+
+def pytest_unconfigure(config):
+    """It is the one hook that comes after pytest's own last line."""
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    if reporter and reporter.stats and not hasattr(config, "workerinput"):
+        for line in skips.last_words(_skipped(config), _find_comfy()):
+            reporter.write_line(line, red=True)
 
 
 @pytest.fixture(scope="session")
