@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import logging
@@ -20,6 +21,7 @@ log = logging.getLogger("paged_quant")
 Result = TypeVar("Result")
 
 _LATER_SECONDS = 0.5
+_EXIT_SECONDS = 10
 # Unlike other queues, this one may be used by a finalizer that interrupts another use of it.
 _mail: SimpleQueue[Callable[[], object]] = SimpleQueue()
 _later: deque[tuple[float, Callable[[], object]]] = deque()
@@ -31,6 +33,7 @@ def post(action: Callable[..., object], *args: Any) -> None:
     _mail.put(functools.partial(action, *args))
     if _started.acquire(blocking=False):
         threading.Thread(target=_serve, name=RAM, daemon=True).start()
+        atexit.register(_finish_posted)
 
 
 def ask(action: Callable[..., Result], *args: Any) -> Result | None:
@@ -47,6 +50,13 @@ def ask(action: Callable[..., Result], *args: Any) -> Result | None:
 def post_later(action: Callable[[], object]) -> None:
     """For the RAM thread itself: runs the action in half a second."""
     _later.append((time.monotonic() + _LATER_SECONDS, action))
+
+
+def _finish_posted() -> None:
+    """A program may end right after closing a model. The driver must not shut down under the unlocking."""
+    done = threading.Event()
+    post(done.set)
+    done.wait(_EXIT_SECONDS)
 
 
 def _answer(answer: Future[Result], action: Callable[[], Result]) -> None:

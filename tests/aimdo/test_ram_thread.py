@@ -2,7 +2,10 @@
 
 import gc
 import random
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -150,3 +153,22 @@ def test_bytes_stay_right_while_another_thread_keeps_taking_the_ram(build, page,
         monkeypatch.setattr(budget, "pins", lambda: PLENTY)
         work(first, 0)
         assert tiers(first) == (BLOCKS, 0, 0)
+
+
+_LEAVER = """
+import runpy, sys, time, numpy
+runpy.run_path(sys.argv[1])
+from paged_quant import aimdo
+data = numpy.zeros(1 << 20, numpy.uint8)
+pager = aimdo.Pager([aimdo.Block("block", [aimdo.Extent(data.ctypes.data, data.size, data)])], "cpu")
+pager.lock_sources(0)
+pager.ram.wait()
+pager.backend.unlock = lambda address: time.sleep(2) or print("unlocked", flush=True)
+pager.close()
+"""
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_a_program_does_not_end_in_the_middle_of_an_unlocking(backend):
+    command = [sys.executable, "-c", _LEAVER, Path(__file__).parents[1] / "conftest.py"]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.split() == ["unlocked"]
