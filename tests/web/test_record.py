@@ -184,6 +184,23 @@ def test_the_metadata_pack_writes_the_same_name_and_hash_with_the_switch_on(
     assert name_and_hash(True) == stock
 
 
+@pytest.mark.parametrize("extension", ["png", "jpeg", "webp"])
+def test_image_saver_writes_the_same_hash_and_the_record_in_each_format(server, models, extension):
+    need(server, "Image Saver", "Image-Saver")
+
+    def written(take_over):
+        loader = "UNet loader with Name (Image Saver)"
+        graph, picture = painting(models, loader, unet_name=models.model("flux_tiny"), weight_dtype="default")
+        inputs = {"filename": f"saver-{take_over}", "path": "", "extension": extension, "modelname": ["1", 1]}
+        graph.add("Image Saver", images=picture, download_civitai_data=False, **inputs)
+        outputs = outputs_of(server, graph, {"workflow": {"nodes": []}}, take_over=take_over)
+        content = (server.output_folder / outputs["images"][0]["filename"]).read_bytes().replace(b"\0", b"")
+        assert (b'"matmul":"auto"' in content) == take_over
+        return re.findall(rb"Model hash: (\w+), Model: ([^,]+)", content)
+
+    assert written(True) == written(False) != []
+
+
 @pytest.mark.parametrize(
     ("loader", "pack", "file_input", "options"),
     [
