@@ -169,7 +169,7 @@ class Comparison:
             )
         for result in repeated.values():
             result.path.unlink()
-        shown = {
+        shown: Json = {
             "label": side.label,
             "settings": side.settings,
             "first": side.first,
@@ -180,6 +180,10 @@ class Comparison:
         }
         if stock is None:
             return shown
+        if side.first and not results:
+            shown["warnings"].append(
+                "Only the times are compared, since nothing that this workflow makes can be."
+            )
         distances = [result["distance"] for result in results if result["distance"]]
         worst = max(distances, key=lambda each: LEVELS.index(each["level"]), default=None)
         return shown | words.verdict(stock.next, side.next) | {"distance": worst}

@@ -182,7 +182,7 @@ def _ends(prompt: Json, ours: set[str]) -> tuple[list[End], list[End]]:
         [end for end in shown if end.type in _MEDIA],
         [end for end in loose if end.type in _MEDIA],
         shown,
-        [end for end in loose if end.type in ("LATENT", "STRING")],
+        loose,
     ):
         if results:
             return list(dict.fromkeys(results + shown)), results

@@ -64,6 +64,8 @@ def keep(value: Any, folder: Path) -> Iterator[Result]:
     """A clip with sound is two results. What cannot be compared, such as a mesh, is none."""
     path = folder / f"{uuid.uuid4().hex}.npy"
     folder.mkdir(parents=True, exist_ok=True)
+    if isinstance(value, torch.Tensor) and value.dim() == 3:  # masks
+        value = value[..., None]
     if isinstance(value, torch.Tensor) and value.dim() == 4 and value.shape[3] <= 4 and value.numel():
         yield _keep_frames("picture", value, path, None)
     elif hasattr(value, "get_components"):

@@ -64,13 +64,17 @@ def seconds(value: float) -> str:
 
 def report(facts: list[str], sides: list[Json]) -> str:
     """It has no prompt text and no folder, and so no node's title and no error's message either."""
-    rows = [["", *(side["label"] for side in sides)], *_rows(sides)]
+    stock, *ours = sides
+    parts = [facts, *([*_findings(side), "", *_table([stock, side])] for side in ours), _troubles(stock)]
+    return "\n\n".join("\n".join(lines) for lines in parts if lines)
+
+
+def _table(pair: list[Json]) -> Iterator[str]:
+    """One for each side of ours, since a third column would not fit the panel."""
+    rows = [["", "Stock", "PagedQuant"], *_rows(pair)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = [
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
-        for name, *cells in rows
-    ]
-    return "\n".join([*facts, "", *table, "", *(line for side in sides for line in _findings(side))])
+    for name, *cells in rows:
+        yield "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
 
 
 def _rows(sides: list[Json]) -> Iterator[list[str]]:
@@ -87,15 +91,17 @@ def _rows(sides: list[Json]) -> Iterator[list[str]]:
 
 
 def _findings(side: Json) -> Iterator[str]:
-    if "verdict" in side:
-        yield f"{side['label']}: {side['verdict']}"
-        for result in side["results"]:
-            if distance := result["distance"]:
-                psnr = f" PSNR {distance['psnr']:.1f} dB." if distance["psnr"] is not None else ""
-                yield f"  {_size(result)}{distance['text']}{psnr}"
-    if side["error"]:
-        yield f"{side['label']} failed: {side['error']['brief']}."
-    yield from side["warnings"]
+    yield f"{side['label']}: {side['verdict']}"
+    for result in side["results"]:
+        if distance := result["distance"]:
+            psnr = f" PSNR {distance['psnr']:.1f} dB." if distance["psnr"] is not None else ""
+            yield f"{_size(result)}{distance['text']}{psnr}"
+    yield from _troubles(side)
+
+
+def _troubles(side: Json) -> list[str]:
+    failure = [f"{side['label']} failed: {side['error']['brief']}."] if side["error"] else []
+    return [*failure, *side["warnings"]]
 
 
 def _size(result: Json) -> str:

@@ -1,5 +1,7 @@
 """A server that has other packs' nodes beside ours, and a workflow that paints on it."""
 
+import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -10,7 +12,8 @@ HERE = Path(__file__).parent
 
 def server_with(packs, comfy_path, models, base):
     """It has not been started. The packs are copied, since some write into their own folder."""
-    server = Server(comfy_path, base, models.root, cpu=True)
+    args = shlex.split(os.environ.get("COMFYUI_ARGS", ""))
+    server = Server(comfy_path, base, models.root, cpu=True, args=args)
     for nodes in (HERE / "pack_probes.py", HERE.parent / "cpu_savings.py"):
         shutil.copy(nodes, base / "custom_nodes")
     for pack in packs:

@@ -123,6 +123,8 @@ def test_both_sides_run_past_the_cache_and_show_what_a_run_would_save(server, mo
     tried = finished(server)
     assert tried["sides"][:2] == state["sides"] and tried["sides"][2]["label"] == "PagedQuant, exact"
     assert [offer["label"] for offer in tried["offers"]] == [label for label in offers if label != "exact"]
+    # Each try has a table of its own, so that the report never grows wider than the panel.
+    assert tried["report"].startswith(state["report"]) and tried["report"].count("Next run") == 2
     layers = server.get(f"/paged_quant/layers/{server.stats()['models'][-1]['id']}")["layers"]
     assert any("matmul is exact" in layer["reason"] for layer in layers)
 
@@ -157,6 +159,19 @@ def test_our_own_nodes_get_a_stock_form_and_a_clip_keeps_its_frames_and_sound(se
         media(server, state, 1, 0, 3)
 
 
+@pytest.mark.parametrize("last", ["ImageToMask", "GetImageSize"])
+def test_a_mask_is_compared_as_a_picture_and_of_other_things_only_the_times_are(server, models, last):
+    graph, picture = painting(models)
+    is_mask = last == "ImageToMask"
+    graph.add(last, image=picture, **({"channel": "red"} if is_mask else {}))
+    state = compare(server, graph)
+    ours = state["sides"][1]
+    assert [result["shape"] for result in ours["results"]] == [[1, 32, 32, 1]] * is_mask
+    assert ours["ratio"] and ("Only the times are compared" in state["report"]) != is_mask
+    if is_mask:
+        assert Image.open(media(server, state, 1)).mode == "L"
+
+
 def test_a_workflow_that_does_not_repeat_itself_is_told_so_and_paid_nodes_need_consent(server, models):
     graph, picture = painting(models)
     save(graph, graph.add("ProbeChance", image=graph.add("ProbePaid", image=picture)))
@@ -177,6 +192,13 @@ def test_a_failure_of_stock_is_a_finding_whose_message_stays_out_of_the_report(s
     )
     assert "MemoryError in ProbeOnlyPaged" in state["report"] and SECRET not in state["report"]
     assert Image.open(media(server, state, 1)).size == (32, 32) and leaves_nothing(server)
+
+
+def test_a_gguf_file_without_its_pack_has_no_stock_run_and_the_missing_node_is_named(server, models):
+    models.draft("flux_tiny", "q4_0")()
+    name = models.path("flux_tiny", "q4_0").name
+    stock, ours = compare(server, save(*painting(models, "LoadQuantizedModel", unet_name=name)))["sides"]
+    assert "UnetLoaderGGUF" in stock["error"]["message"] and ours["next"] and ours["ratio"] is None
 
 
 @pytest.mark.parametrize("how", ["its own button", "the host's button"])
@@ -278,7 +300,7 @@ def page(browser, server):
     page.wait_for_function(
         "window.app?.extensionManager?.workflow.activeWorkflow && !app.extensionManager.spinner"
     )
-    page.click(".paged-quant-tab-button")
+    page.click(".paged-quant-tab-button, [data-testid=paged-quant-tab-button]")
     yield page
     page.close()
     assert [error for error in errors if "/extensions/" in error] == []
@@ -292,9 +314,11 @@ def click(page, name):
     page.locator(".pq-compare").get_by_role("button", name=name, exact=True).click()
 
 
+@pytest.mark.parametrize("is_vue", [False, True], ids=["canvas", "Nodes 2.0"])
 def test_one_click_compares_a_stock_blueprint_and_equal_runs_are_called_the_same(
-    page, server, comfy_path, models
+    page, server, comfy_path, models, is_vue
 ):
+    page.evaluate("on => app.extensionManager.setting.set('Comfy.VueNodes.Enabled', on)", is_vue)
     blueprint = blueprints(comfy_path)["Text to Image (Z-Image-Turbo)"]
     small = {
         "z_image_turbo_bf16.safetensors": models.model("flux_tiny"),
