@@ -10,6 +10,10 @@ import torch
 
 from ..quant import KERNEL_CHOICES, MATMUL_MODES, inspect_checkpoint, report_text
 
+_NOT_CHECKED = (
+    "Not checked: whether it holds a whole model. In ComfyUI, the Inspect Checkpoint node tells that."
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="a .safetensors or .gguf model, or any of its shards")
@@ -21,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     report = inspect_checkpoint(args.file, args.device, args.matmul, args.kernels)
-    print(json.dumps(report, indent=2) if args.json else report_text(report))
+    print(json.dumps(report, indent=2) if args.json else f"{report_text(report)}\n{_NOT_CHECKED}")
     return 0
 
 

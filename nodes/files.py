@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from comfy_api.latest import io, ui
 
 from .. import quant
+from . import switch
+from .host.load import checking
 from .host.patch import export
 from .host.server import folders
 from .host.server.progress import progress
@@ -44,7 +47,8 @@ class SaveQuantizedModel(io.ComfyNode):
                 io.String.Input(
                     "filename_prefix",
                     default="diffusion_models/quantized",
-                    tooltip="Inside the output folder. A number is added, so no file is overwritten.",
+                    tooltip="Inside the output folder, where loaders look only under diffusion_models/. "
+                    "A number is added, so no file is overwritten. %date:yyyy-MM-dd% is filled in.",
                 ),
                 io.String.Input(
                     "skip_layers",
@@ -78,12 +82,22 @@ class SaveQuantizedModel(io.ComfyNode):
             device=model.load_device,
             progress=progress(len(tensors)),
         )
+        report = dataclasses.replace(report, source_bytes=export.source_bytes(model))
         logger.info("%s", report.summary())
         _written.append((filename_prefix, report.path, folders.identity(report.path)))
         # A terminal shows a report's end, and a node its start.
         rows = report.text().removesuffix(report.summary()).rstrip()
         table = f"\n\n  Error  Layer\n{rows}" if rows else ""
-        return io.NodeOutput(ui=ui.PreviewText(report.summary() + table))
+        return io.NodeOutput(ui=ui.PreviewText(f"{report.summary()}\n{_whereabouts(report.path)}{table}"))
+
+
+def _whereabouts(path: Path) -> str:
+    if name := folders.name_in_menu("diffusion_models", path):
+        return f"The loaders list it as {name}, after a refresh (R)."
+    return (
+        "No diffusion model loader looks in that folder. Move the file to models/diffusion_models, "
+        "and next time begin filename_prefix with diffusion_models/."
+    )
 
 
 class InspectCheckpoint(io.ComfyNode):
@@ -95,7 +109,7 @@ class InspectCheckpoint(io.ComfyNode):
             display_name="Inspect Checkpoint",
             category="paged_quant",
             search_aliases=["paged", "model info", "check file", "safetensors", "gguf"],
-            description="Reports a file's dialect, formats, suspect scales and kernels, without loading it.",
+            description="Says whether a file loads, and reports its formats, suspect scales and kernels.",
             inputs=[io.Combo.Input("file", options=files, tooltip="A model, text encoder or checkpoint.")],
             outputs=[io.String.Output(display_name="report", tooltip="The report as text.")],
             is_output_node=True,
@@ -103,13 +117,25 @@ class InspectCheckpoint(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, file: str | None = None) -> Any:
-        return folders.file_identity(*file.split("/", 1)) if file else float("nan")
+        if not file:
+            return float("nan")
+        folder, name = file.split("/", 1)
+        return folders.file_identity(folder, name), _matmul_for(folder)
 
     @classmethod
     def execute(cls, file: str) -> io.NodeOutput:
-        path = folders.model_path(*file.split("/", 1))
+        folder, name = file.split("/", 1)
+        path = folders.model_path(folder, name)
         try:
-            text = quant.report_text(quant.inspect_checkpoint(path, main_device()))
+            contents = quant.report_text(quant.inspect_checkpoint(path, main_device(), _matmul_for(folder)))
+            text = f"{checking.verdict(folder, path)}\n\n{contents}"
         except quant.CheckpointError as error:
             text = f"{error}\n\nPagedQuant's loaders refuse this file."
         return io.NodeOutput(text, ui=ui.PreviewText(text))
+
+
+def _matmul_for(folder: str) -> str:
+    """What a file gets from the switch while that is on, and else from our loader as it comes."""
+    settings = switch.current()
+    matmul: str = settings["matmul"] if settings["take_over"] else "auto"
+    return "exact" if folder == "text_encoders" and matmul == "auto" else matmul

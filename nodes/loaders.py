@@ -98,7 +98,7 @@ def _with_weight_dtype(options: LoadOptions, weight_dtype: str, path: Path) -> L
     return replace(options, quantize=format, matmul=matmul if options.matmul == "auto" else options.matmul)
 
 
-def _load_clip(paths: list[Path], clip_type: str, device: str, options: dict[str, str]) -> io.NodeOutput:
+def _load_clip(paths: list[Path], clip_type: str, device: str, options: dict[str, Any]) -> io.NodeOutput:
     try:
         with read_ahead.loading():
             clip = loading.load_clip(paths, clip_type, LoadOptions(**options))
@@ -154,7 +154,7 @@ class LoadQuantizedModel(io.ComfyNode):
         return fingerprint("diffusion_models", unet_name)
 
     @classmethod
-    def execute(cls, unet_name: str, weight_dtype: str = "default", **options: str) -> io.NodeOutput:
+    def execute(cls, unet_name: str, weight_dtype: str = "default", **options: Any) -> io.NodeOutput:
         path = watched_path("diffusion_models", unet_name)
         chosen = _with_weight_dtype(LoadOptions(**options), weight_dtype, path)
         with read_ahead.loading():
@@ -256,7 +256,7 @@ class LoadQuantizedLTXEncoder(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, text_encoder: str, ckpt_name: str, device: str = "default", **options: str
+        cls, text_encoder: str, ckpt_name: str, device: str = "default", **options: Any
     ) -> io.NodeOutput:
         paths = [watched_path("text_encoders", text_encoder), watched_path("checkpoints", ckpt_name)]
         return _load_clip(paths, "ltxv", device, options)
@@ -296,7 +296,7 @@ class LoadQuantizedCheckpoint(io.ComfyNode):
         return fingerprint("checkpoints", ckpt_name)
 
     @classmethod
-    def execute(cls, ckpt_name: str, **options: str) -> io.NodeOutput:
+    def execute(cls, ckpt_name: str, **options: Any) -> io.NodeOutput:
         path = watched_path("checkpoints", ckpt_name)
         with read_ahead.loading():
             model, clip, vae = loading.load_checkpoint(path, LoadOptions(**options))

@@ -17,6 +17,8 @@ class LoadOptions:
     kernels: str = "auto"
     quantize: str = "none"
     attention: str = "auto"
+    #: The model is built and checked against its files, but not paged. It cannot run.
+    only_check: bool = False
 
     def __post_init__(self) -> None:
         """The host checks a widget's value, but not one that comes through a link."""

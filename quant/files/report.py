@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from ..packed import PackedWeight, dtype_label
 from ..selection import roundable_floats
 from .encoders import open_encoders
 from .kinds import guess_kind
+from .suspects import suspects as suspect_tensors
 from .write.conversion import format_bytes
 
 # A weight's scale is its largest value over 127 or more. One above this is more likely a reciprocal.
@@ -28,7 +30,10 @@ def inspect_checkpoint(
     matmul: str = "auto",
     kernels: str = "auto",
 ) -> dict[str, Any]:
-    """A report made of JSON's types. Raises `CheckpointError` for a file that the loaders would refuse."""
+    """A report made of JSON's types. Raises `CheckpointError` for a file that cannot be read.
+
+    Only ComfyUI knows whether the tensors make a whole model. `suspect_tensors` lists signs that they do not.
+    """
     (checkpoint,) = open_encoders([path])
     device = torch.device(device)
     formats: dict[str, dict[str, Any]] = {}
@@ -63,6 +68,7 @@ def inspect_checkpoint(
         "matmul": matmul,
         "formats": sorted(formats.values(), key=lambda row: -row["bytes"]),
         "suspect_scales": suspects,
+        "suspect_tensors": list(itertools.islice(suspect_tensors(checkpoint.entries), _LISTED_SUSPECTS)),
         "notes": list(checkpoint.notes),
     }
 
@@ -83,6 +89,8 @@ def report_text(report: dict[str, Any]) -> str:
     lines += [f"  {excerpt(item['layer'], 200)}: {item['problem']}" for item in suspects[:_LISTED_SUSPECTS]]
     if len(suspects) > _LISTED_SUSPECTS:
         lines.append(f"  and {len(suspects) - _LISTED_SUSPECTS} more")
+    if tensors := report.get("suspect_tensors"):
+        lines += ["Suspect tensors, which some good files have too:", *(f"  {text}" for text in tensors)]
     return "\n".join(lines + [f"Note: {note}" for note in report["notes"]])
 
 

@@ -243,6 +243,18 @@ def test_inspect_lists_suspect_scales(packed, write):
     assert "reciprocal" in found["inverted"] and "negative" in found["negative"] and "zero" in found["hole"]
 
 
+def test_the_command_gives_no_clean_report_of_a_model_that_is_not_whole(trained, write, capsys):
+    tensors = {f"blocks.{n}.{part}.0.weight": trained(64, 64) for n in range(3) for part in ("attn", "mlp")}
+    del tensors["blocks.1.attn.0.weight"]
+    tensors["blocks.2.mlp.0.weight"] = trained(32, 64)
+    assert run(inspect, write(tensors)) == 0
+    report = capsys.readouterr().out
+    assert (
+        "blocks.1.attn.0.weight is missing" in report and "blocks.2.mlp.0.weight has shape [32, 64]" in report
+    )
+    assert "Not checked: whether it holds a whole model" in report
+
+
 def test_names_in_reports_stay_text(trained, write, tmp_path):
     path = write({"blocks.0.\x1b[2J\nfake.weight": trained(64, 64)})
     report = quant.convert_file(path, tmp_path / "out.safetensors", "int8_convrot")

@@ -40,6 +40,8 @@ def page(patcher: Any, files: Sequence[quant.Checkpoint], options: LoadOptions) 
     layers: list[PagedLayer] = []
     for path, module in loaded.items():
         layers += _adopt(path, module, files, name)
+    if options.only_check:
+        return
     quantize_layers(layers, options.quantize, device, options.kernels, progress(len(layers)))
     if not patcher.is_clip:
         mark_roundable_floats(layers)

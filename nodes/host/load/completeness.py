@@ -109,7 +109,11 @@ class Audit:
     def _check_contributions(self) -> None:
         """Given a file that it has no use for, the host builds its default encoder, or leaves one empty."""
         used = set(self._supplied.values())
-        idle = [file for file in self._files if used.isdisjoint(map(id, file.entries.values()))]
+        idle = []
+        for file in self._files:  # Of a file that is given twice, the second has nothing left to supply.
+            own = set(map(id, file.entries.values()))
+            idle += [file] * used.isdisjoint(own)
+            used -= own
         encoders = {key.partition(".")[0] for key in self._supplied}
         is_whole = all(key.partition(".")[0] in encoders for key in self.missing)
         if is_whole or (self._supplied and len(self._files) == 1):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -57,6 +59,27 @@ def check_architecture(file: quant.Checkpoint) -> None:
         )
         fix = "ComfyUI knows each family in a few sizes only. Use the encoder that the workflow names."
         raise quant.UnsupportedFile(file.path, problem, fix)
+
+
+@contextlib.contextmanager
+def blaming_twins(files: Sequence[quant.Checkpoint]) -> Iterator[None]:
+    """Given one encoder twice, the host leaves another empty, and the checks would blame a good file."""
+    try:
+        yield
+    except quant.CheckpointError as error:
+        for first, second in itertools.combinations(files, 2):
+            if _matrices(first) == _matrices(second):
+                is_one_file = first.path == second.path
+                problem = "it is chosen twice" if is_one_file else "both files hold the same kind of encoder"
+                fix = "Give each input another encoder, as `type` needs them."
+                raise type(error)(refusals.names_of([first, second]), problem, fix) from error
+        raise
+
+
+def _matrices(file: quant.Checkpoint) -> dict[str, tuple[int, ...]]:
+    """Of its blocks: those are the same in every format and release of an encoder."""
+    shapes = {key: tuple(entry.shape) for key, entry in file.entries.items() if re.search(r"\.\d+\.", key)}
+    return {key: shape for key, shape in shapes.items() if len(shape) == 2} or {file.name: ()}
 
 
 def check_type(clip: Any, files: Sequence[quant.Checkpoint], clip_type: str) -> None:

@@ -50,7 +50,7 @@ def load_model(path: Path, options: LoadOptions, in_fp8: bool = False, **_: Any)
     """`in_fp8` says that the node's weight_dtype is set, which in stock outranks the command line."""
     file = quant.open_checkpoint(path)
     paging = _can_page(file.name, comfy.model_management.get_torch_device(), options)
-    if paging:
+    if paging and not options.only_check:
         compiling.begin([file], options)
     signs = compute_type.signs(file, paging and (in_fp8 or options.quantize != "none"))
     patcher = _build(
@@ -71,20 +71,21 @@ def load_clip(paths: Sequence[Path], clip_type: str, options: LoadOptions) -> An
             raise refusals.wrong_kind(file, "text encoder")
         encoders.check_architecture(file)
     paging = _can_page(files[0].name, comfy.model_management.text_encoder_device(), options)
-    if paging:
+    if paging and not options.only_check:
         compiling.begin(files, options, are_encoders=True)
-    clip = _build(
-        files,
-        "text encoder",
-        lambda: comfy.sd.load_text_encoder_state_dicts(
-            [_state_dict(file, paging) | encoders.signs(file) for file in files],
-            embedding_directory=folders.embedding_folders(),
-            clip_type=getattr(comfy.sd.CLIPType, clip_type.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION),
-            **_arguments(paging, "model_options", encoder="model_options"),
-        ),
-    )
-    encoders.check_type(clip, files, clip_type)
-    _finish(clip.patcher, files, options, paging, (_reload_clip, (paths, clip_type, options)))
+    with encoders.blaming_twins(files):
+        clip = _build(
+            files,
+            "text encoder",
+            lambda: comfy.sd.load_text_encoder_state_dicts(
+                [_state_dict(file, paging) | encoders.signs(file) for file in files],
+                embedding_directory=folders.embedding_folders(),
+                clip_type=getattr(comfy.sd.CLIPType, clip_type.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION),
+                **_arguments(paging, "model_options", encoder="model_options"),
+            ),
+        )
+        encoders.check_type(clip, files, clip_type)
+        _finish(clip.patcher, files, options, paging, (_reload_clip, (paths, clip_type, options)))
     return make_savable(clip)
 
 
@@ -92,7 +93,7 @@ def load_clip(paths: Sequence[Path], clip_type: str, options: LoadOptions) -> An
 def load_checkpoint(path: Path, options: LoadOptions, **_: Any) -> tuple[Any, Any, Any]:
     file = quant.open_checkpoint(path)
     paging = _can_page(file.name, comfy.model_management.get_torch_device(), options)
-    if paging:
+    if paging and not options.only_check:
         compiling.begin([file], options)
 
     def build() -> Any:
@@ -126,7 +127,7 @@ def _reload_checkpoint_clip(path: Path, options: LoadOptions, **_: Any) -> Any:
 
 
 def _can_page(name: str, device: torch.device, options: LoadOptions) -> bool:
-    obstacle = probe.obstacle(device)
+    obstacle = None if options.only_check else probe.obstacle(device)
     if obstacle:
         ignored = (
             "" if options == LoadOptions() else " matmul, kernels, quantize and attention have no effect."

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from typing import Any
 
+import comfy.model_detection
 import comfy.sd
 import comfy.utils
 import torch
 from torch import Tensor
 
 from .... import quant
+from ....quant.files.assemble import assemble, identify
+from ....quant.files.declarations import StoredLayer
 from ....quant.files.mapped import FileView
+from ....quant.packed import MARKER
 from ....runtime import LazyWeight
 from ....runtime.scratch import ScratchFile, room_for
 from ....runtime.writes import Window
@@ -88,21 +93,63 @@ def _attention_choices(model: Any) -> dict[str, Tensor]:
     return dict(model.paged_attention.file_choice.tensors) if hasattr(model, "paged_attention") else {}
 
 
-def model_tensors(patcher: Any) -> dict[str, Tensor]:
-    """A diffusion model's tensors, under the keys that the diffusion model loaders read."""
-    model = patcher.model
-    tensors = {key: patched_tensor(patcher, _DIFFUSION + key) for key in weight_keys(model.diffusion_model)}
+def _still_packed(patcher: Any, key: str) -> quant.PackedWeight | None:
+    """A quantized weight that nothing has changed, as it is stored."""
+    module, leaf = _split(patcher.model, key)
+    if leaf != "weight" or patcher.patches.get(key) or patcher.weight_wrapper_patches.get(key):
+        return None
+    if _is_paged(module):
+        packed: quant.PackedWeight = module.packed()
+        return None if packed.is_plain or module.is_rewritten(leaf) else packed
+    # A stock layer holds the patches of whichever clone is loaded.
+    if key in patcher.backup or key in patcher.hook_backup or getattr(module, "layout_type", None) is None:
+        return None
+    tensors = {name: part.detach() for name, part in module.state_dict().items() if name != "bias"}
+    if MARKER in tensors:
+        layer = StoredLayer(key, {name: part for name, part in tensors.items() if name != MARKER})
+        with contextlib.suppress(quant.LayoutError):  # It is then decoded by the host.
+            layer.declare("markers", json.loads(bytes(tensors[MARKER].tolist())))
+            entry = assemble(layer, identify(layer), [])
+            return entry.fit(module.weight.shape) if isinstance(entry, quant.PackedWeight) else None
+    return None
+
+
+def model_tensors(patcher: Any) -> dict[str, Tensor | quant.PackedWeight]:
+    """A diffusion model's weights, under the keys that the diffusion model loaders read."""
+    model, tensors = patcher.model, {}
+    for key in weight_keys(model.diffusion_model):
+        packed = _still_packed(patcher, _DIFFUSION + key)
+        tensors[key] = (
+            LazyWeight.of(packed, torch.bfloat16) if packed else patched_tensor(patcher, _DIFFUSION + key)
+        )
     saved = model.model_config.process_unet_state_dict_for_saving(_attention_choices(model) | tensors)
-    return {key.removeprefix("model." + _DIFFUSION): value for key, value in saved.items()}
+    return {
+        key.removeprefix("model." + _DIFFUSION): getattr(value, "packed", None) or value
+        for key, value in saved.items()
+    }
+
+
+def _source(patcher: Any) -> quant.Checkpoint | None:
+    """The file that the model came from, if its loader says."""
+    with contextlib.suppress(AttributeError, IndexError, TypeError, quant.CheckpointError):
+        return quant.open_checkpoint(patcher.cached_patcher_init[1][0])
+    return None
+
+
+def source_bytes(patcher: Any) -> int:
+    """What the model takes in that file, without a checkpoint's other parts. 0 if that is not known."""
+    if (source := _source(patcher)) is None:
+        return 0
+    if quant.guess_kind(source.entries) != "all-in-one checkpoint":
+        return sum(file.size for file in source.files)
+    prefix = comfy.model_detection.unet_prefix_from_state_dict(source.entries)
+    return sum(entry.nbytes for key, entry in source.entries.items() if key.startswith(prefix))
 
 
 def model_metadata(patcher: Any) -> dict[str, str]:
-    """The header of the file that the model came from. Some architectures keep their configuration there."""
-    if hasattr(patcher.model, "paging"):
-        return dict(patcher.model.paging.metadata)
-    with contextlib.suppress(AttributeError, IndexError, TypeError, quant.CheckpointError):
-        return dict(quant.open_checkpoint(patcher.cached_patcher_init[1][0]).metadata)
-    return {}
+    """That file's header. Some architectures keep their configuration there."""
+    source = patcher.model.paging if hasattr(patcher.model, "paging") else _source(patcher)
+    return dict(source.metadata) if source else {}
 
 
 def stock_state_dict(patcher: Any, root: torch.nn.Module, prefix: str) -> dict[str, Tensor]:

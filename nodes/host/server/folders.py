@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
+import time
 from pathlib import Path
 
 import folder_paths
 
 from ....quant import CheckpointError
 from ....quant.files import shards
+
+_DATE = re.compile(r"%date:([^%]*)%")
 
 
 def model_names(folder: str) -> list[str]:
@@ -26,6 +30,13 @@ def model_path(folder: str, name: str) -> Path:
     if path is None:
         raise FileNotFoundError(f"{name} is not in models/{folder}. Put it there, or choose another file.")
     return Path(path)
+
+
+def name_in_menu(folder: str, path: Path) -> str | None:
+    """None if that folder's loaders do not look where the file lies."""
+    roots = (Path(root).resolve() for root in folder_paths.get_folder_paths(folder))
+    path = path.resolve()
+    return next((str(path.relative_to(root)) for root in roots if path.is_relative_to(root)), None)
 
 
 def model_files(folder: str, name: str) -> list[Path]:
@@ -66,7 +77,7 @@ def settings_path() -> Path:
 
 def output_path(filename_prefix: str, suffix: str) -> Path:
     """An unused name inside the output folder, numbered as stock nodes number theirs."""
-    subfolder, stem = os.path.split(filename_prefix.strip())
+    subfolder, stem = os.path.split(_DATE.sub(_now, filename_prefix.strip()))
     # The host would make a hidden file of a prefix that names no file.
     filename_prefix = os.path.join(subfolder, stem if stem.strip(". ") else "quantized")
     root = Path(folder_paths.get_output_directory())
@@ -77,3 +88,15 @@ def output_path(filename_prefix: str, suffix: str) -> Path:
     folder, name, first, _, _ = folder_paths.get_save_image_path(filename_prefix, str(root))
     paths = (Path(folder, f"{name}_{counter:05}_{suffix}") for counter in itertools.count(first))
     return next(path for path in paths if not path.exists())
+
+
+def _now(date: re.Match[str]) -> str:
+    """The frontend fills in dates, but not those of a prefix that comes through a link or from a script."""
+    now = time.localtime()
+    values = dict(zip("yMdhms", now, strict=False))
+
+    def field(letters: re.Match[str]) -> str:
+        text = str(values[letters[0][0]])
+        return text[-2:] if letters[0] == "yy" else text.zfill(len(letters[0]))
+
+    return re.sub(r"yyyy|yy|([Mdhms])\1?", field, date[1])

@@ -10,7 +10,7 @@ import os
 import re
 import statistics
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -44,23 +44,27 @@ _FLOAT_ONLY_KINDS = ("LoRA", "VAE", "ControlNet", "vision encoder", "vision towe
 class ConversionReport:
     path: Path
     format: str
+    #: 0 if it is not known.
     source_bytes: int
     file_bytes: int
     #: For each quantized layer, the norm of its error over the norm of its weight.
     errors: dict[str, float]
     #: Weights that were packed in a way that stock ComfyUI misreads, and are now bfloat16.
     decoded: tuple[str, ...]
+    #: How many of the quantized layers were in another such format, whose error they keep too.
+    requantized: int = 0
 
     def summary(self) -> str:
-        sizes = f"{format_bytes(self.file_bytes)}, from {format_bytes(self.source_bytes)}"
+        sizes = ", from ".join(format_bytes(size) for size in (self.file_bytes, self.source_bytes) if size)
         if not self.errors:
             return f"Wrote {self.path}: {sizes}. Its layers were in {self.format} already."
         mean = statistics.fmean(self.errors.values())
         worst = max(self.errors, key=self.errors.__getitem__)
+        again = f" {self.requantized} were quantized already, and that error comes on top."
         return (
             f"Wrote {self.path}: {sizes}. {len(self.errors)} layers became {self.format}, with a mean error "
             f"of {mean:.2%} and at worst {self.errors[worst]:.2%}, in {excerpt(worst, 200)}."
-        )
+        ) + (again if self.requantized else "")
 
     def text(self) -> str:
         """Each layer's error, then the summary."""
@@ -112,7 +116,7 @@ def convert_file(
         if report_progress:
             report_progress(done)
 
-    return save_quantized(
+    report = save_quantized(
         entries,
         target,
         format,
@@ -122,6 +126,7 @@ def convert_file(
         progress=after_entry,
         read=read,
     )
+    return replace(report, source_bytes=sum(file.size for file in checkpoint.files))
 
 
 def save_quantized(
@@ -153,8 +158,9 @@ def save_quantized(
 
     def convert(key: str, value: Tensor | PackedWeight) -> Tensor | PackedWeight:
         layer = key.removesuffix(".weight")
-        if read and isinstance(value, PackedWeight):
-            value = value.with_tensors({suffix: read(part) for suffix, part in value.tensors.items()})
+        if isinstance(value, PackedWeight):
+            fetch = read or (value.source.read if value.source else Tensor.detach)
+            value = value.with_tensors({suffix: fetch(part) for suffix, part in value.tensors.items()})
         elif read and isinstance(value, Tensor):
             value = read(value)
         if isinstance(value, PackedWeight):
@@ -189,7 +195,9 @@ def save_quantized(
         value.nbytes if isinstance(value, PackedWeight) else math.prod(value.shape) * value.dtype.itemsize
         for value in entries.values()
     )
-    return ConversionReport(path, format, source_bytes, path.stat().st_size, errors, tuple(decoded))
+    packed = (key for key, value in entries.items() if isinstance(value, PackedWeight) and not value.is_float)
+    again = sum(key.removesuffix(".weight") in errors for key in packed)
+    return ConversionReport(path, format, source_bytes, path.stat().st_size, errors, tuple(decoded), again)
 
 
 def relative_error(decoded: Tensor, exact: Tensor) -> float:
