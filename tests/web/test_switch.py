@@ -82,6 +82,22 @@ def test_the_loader_is_cached_under_its_own_id_until_an_option_changes(server, m
     assert server.stats()["models"][-1]["attention"][0]["reason"] == "attention is host"
 
 
+def test_a_change_of_attention_keeps_the_encoder_and_its_text(harness, server, models, on):
+    graph = harness.Graph()
+    clip = graph.clip(models.model("clip_l", "fp8"), type="stable_diffusion", paged=False)
+    text = graph.add("CLIPTextEncode", clip=clip, text="a lighthouse")
+    graph.stats(text)
+
+    def cached_after(**changes):
+        server.post(ROUTE, changes)
+        server.run(graph)
+        return set(dict(last_history(server)["status"]["messages"])["execution_cached"]["nodes"])
+
+    assert cached_after() == set()
+    assert cached_after(attention="exact") == {clip.node, text.node}
+    assert cached_after(matmul="fast") == set()
+
+
 def test_a_prompts_own_choice_outranks_the_switch(server, models, sampling):
     name = models.model("flux_tiny", "fp8")
     server.post(ROUTE, {"take_over": True})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ....workflows import stand_in_for
+from ....workflows import PAGED_LOADERS, stand_in_for
 from ....workflows.other_packs import paged_arguments, paged_type
 from . import registered
 
@@ -26,7 +26,9 @@ class TakenOver(dict[str, Any]):
     def __init__(self, sent: Json, options: Json) -> None:
         super().__init__(sent)
         self.loader: str = sent["class_type"]
-        self.options = options
+        # The host's cache goes by the inputs, so an option that the loader lacks would only load it again.
+        widgets = PAGED_LOADERS[paged_type(self.loader)]
+        self.options = {name: value for name, value in options.items() if name in widgets}
         self._notes: Json = {}
 
     def __getitem__(self, key: str) -> Any:
