@@ -11,10 +11,12 @@ from typing import Any
 
 from aiohttp import web
 
+from .. import quant
 from ..workflows import WorkflowError, swap_loaders
 from . import commands, doctor, switch
 from .host import stock_pager
 from .host.load import devices
+from .host.server import folders
 from .host.server.web_server import broadcast, has_prompts, route_table
 from .stats import snapshot
 
@@ -67,9 +69,27 @@ async def _set_switch(request: web.Request) -> web.Response:
     return await _switch(request)
 
 
+def _switchs_options() -> dict[str, str]:
+    settings = switch.current()
+    return {name: settings[name] for name in switch.OPTIONS} if settings["take_over"] else {}
+
+
+def _obstacle(name: str) -> str | None:
+    """A file that is absent or damaged is none, since the stock loader cannot run it either."""
+    for folder in ("diffusion_models", "text_encoders", "checkpoints"):
+        try:
+            quant.open_checkpoint(folders.model_path(folder, name))
+        except quant.UnsupportedFile as error:
+            return error.problem.rstrip(".")
+        except (OSError, ValueError):
+            continue
+    return None
+
+
 async def _workflow(request: web.Request) -> web.Response:
+    arguments = await _body(request), request.match_info["to"], _switchs_options(), _obstacle
     try:
-        swapped = swap_loaders(await _body(request), request.match_info["to"])
+        swapped = await asyncio.to_thread(swap_loaders, *arguments)
     except WorkflowError as error:
         raise _refusal(web.HTTPBadRequest, f"Nothing was swapped: {error}") from None
     return web.json_response(dataclasses.asdict(swapped))

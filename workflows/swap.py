@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from . import ui_form
-from .loaders import DIRECTIONS, Replacement, Stays, plan_swap
+from .loaders import DIRECTIONS, Replacement, Stays
+from .plans import Planner, files_linked
 from .ui_form import ORIGIN, Json
 
 
@@ -34,18 +36,27 @@ class Swapped:
             self.notes += [f"{place}: {note}." for note in outcome.notes]
 
 
-def swap_loaders(workflow: Any, to: str) -> Swapped:
-    """Returns a copy whose loaders are ours (`to="paged"`) or stock ones (`to="stock"`)."""
+def swap_loaders(
+    workflow: Any,
+    to: str,
+    options: Mapping[str, str] | None = None,
+    obstacle: Callable[[str], str | None] = lambda _: None,
+) -> Swapped:
+    """Returns a copy whose loaders are ours (`to="paged"`) or stock ones (`to="stock"`).
+
+    `options` and `obstacle` are those of `Planner`.
+    """
     if to not in DIRECTIONS:
         raise WorkflowError(f"the direction is {to!r}. Choose one of: {', '.join(DIRECTIONS)}.")
-    result = Swapped(copy.deepcopy(workflow))
+    result, planner = Swapped(copy.deepcopy(workflow)), Planner(to, options or {}, obstacle)
     try:
         if isinstance(workflow, dict) and isinstance(workflow.get("nodes"), list):
-            for place, outcome in ui_form.swap_nodes(result.workflow, to):
+            for place, outcome in ui_form.swap_nodes(result.workflow, planner):
                 result.record(place, outcome)
         else:
-            for node_id, node in _api_nodes(result.workflow).items():
-                result.record(f"Node {node_id} ({node['class_type']})", _swap_api_node(node, to))
+            nodes = _api_nodes(result.workflow)
+            for node_id, node in nodes.items():
+                result.record(f"Node {node_id} ({node['class_type']})", _swap_api_node(node, nodes, planner))
     except (AttributeError, IndexError, KeyError, TypeError) as error:
         detail = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise WorkflowError(
@@ -64,11 +75,13 @@ def _api_nodes(workflow: Any) -> dict[str, Json]:
     return nodes
 
 
-def _swap_api_node(node: Json, to: str) -> Replacement | Stays | None:
+def _swap_api_node(node: Json, nodes: dict[str, Json], planner: Planner) -> Replacement | Stays | None:
     inputs = node.get("inputs", {})
     linked = [name for name, value in inputs.items() if isinstance(value, list)]
     try:
-        plan = plan_swap(to, node["class_type"], inputs, linked, node.get(ORIGIN, {}))
+        plan = planner.plan(node["class_type"], inputs, linked, node.get(ORIGIN, {}))
+        for name in files_linked(plan, linked) if plan else ():
+            planner.check_files(nodes.get(inputs[name][0], {}).get("inputs", {}).values())
     except Stays as reason:
         return reason
     if plan is not None:

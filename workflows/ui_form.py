@@ -6,7 +6,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from .loaders import DEFAULTS, PAGED_LOADERS, STOCK_LOADERS, Replacement, Stays, is_gguf, plan_swap
+from .loaders import DEFAULTS, PAGED_LOADERS, STOCK_LOADERS, Replacement, Stays, is_gguf
+from .plans import Planner, files_linked
 
 Json = dict[str, Any]
 
@@ -18,7 +19,7 @@ _SEARCH_NAME = "Node name for S&R"
 _WIDGETS = {**PAGED_LOADERS, **{name: loader.widgets for name, loader in STOCK_LOADERS.items()}}
 
 
-def swap_nodes(workflow: Json, to: str) -> Iterator[tuple[str, Replacement | Stays | None]]:
+def swap_nodes(workflow: Json, planner: Planner) -> Iterator[tuple[str, Replacement | Stays | None]]:
     """Changes `workflow` in place, and yields where each node is and what became of it."""
     graphs, text = list(_graphs(workflow)), json.dumps(workflow)
     for graph in graphs:
@@ -31,9 +32,11 @@ def swap_nodes(workflow: Json, to: str) -> Iterator[tuple[str, Replacement | Sta
         for node in graph["nodes"]:
             place = f"Node {node['id']} ({node['type']}){inside}"
             try:
-                plan = _plan(node, to)
+                plan = _plan(node, planner)
                 if plan is not None:
                     _check_outside_files(node, plan, graph, instances)
+                    for name in files_linked(plan, _linked(node)):
+                        planner.check_files(_values_at(node, name, graph, instances))
                     _rename_references(node, plan, references)
                     _apply(node, plan, graph, text)
             except Stays as reason:
@@ -42,7 +45,7 @@ def swap_nodes(workflow: Json, to: str) -> Iterator[tuple[str, Replacement | Sta
                 yield place, plan
     for name, group in (workflow.get("extra") or {}).get("groupNodes", {}).items():
         for node in group["nodes"]:
-            if node["type"] in (STOCK_LOADERS if to == "paged" else PAGED_LOADERS):
+            if node["type"] in (STOCK_LOADERS if planner.to == "paged" else PAGED_LOADERS):
                 yield f'{node["type"]} in group node "{name}"', Stays("make the group a subgraph first")
 
 
@@ -56,31 +59,50 @@ def _linked(node: Json) -> list[str]:
     return [slot["name"] for slot in node.get("inputs") or () if slot.get("link") is not None]
 
 
-def _plan(node: Json, to: str) -> Replacement | None:
+def _plan(node: Json, planner: Planner) -> Replacement | None:
     if node["type"] not in _WIDGETS:
-        return plan_swap(to, node["type"], {}, (), {})
+        return planner.plan(node["type"], {}, (), {})
     widgets, saved = _WIDGETS[node["type"]], node.get("widgets_values") or []
     # A later ComfyUI may have given the loader more widgets.
     names = [*widgets, *(f"number {index + 1}" for index in range(len(widgets), len(saved)))]
     values = dict(saved) if isinstance(saved, dict) else dict(zip(names, saved, strict=False))
-    return plan_swap(to, node["type"], values, _linked(node), node.get("properties", {}).get(ORIGIN, {}))
+    return planner.plan(node["type"], values, _linked(node), node.get("properties", {}).get(ORIGIN, {}))
 
 
 def _check_outside_files(node: Json, plan: Replacement, graph: Json, instances: list[Json]) -> None:
+    if plan.type in STOCK_LOADERS and "GGUF" not in plan.type and _linked(node):
+        for value in filter(is_gguf, _given_from_outside(graph, instances)):
+            raise Stays(f"its subgraph is given {value}, which {plan.type} could not read")
+
+
+def _values_at(node: Json, name: str, graph: Json, instances: list[Json]) -> list[Any]:
+    """What a linked input may get: the values of the node at the link's start, or of the subgraph's nodes."""
+    link_id = next(slot["link"] for slot in node["inputs"] if slot["name"] == name)
+    links = [
+        [link["id"], link["origin_id"]] if isinstance(link, dict) else link for link in graph["links"] if link
+    ]
+    origin = next((str(link[1]) for link in links if link[0] == link_id), None)
+    if sources := [other for other in graph["nodes"] if str(other["id"]) == origin]:
+        return list(sources[0].get("widgets_values") or ())
+    return _given_from_outside(graph, instances)
+
+
+def _given_from_outside(graph: Json, instances: list[Json]) -> list[Any]:
     """A subgraph's node holds the values of the inputs that it exposes, and may name other files."""
-    if plan.type not in STOCK_LOADERS or "GGUF" in plan.type or not _linked(node):
-        return
     inner = [value for other in graph["nodes"] for value in other.get("widgets_values") or ()]
-    for instance in instances:
-        for value in instance.get("widgets_values") or ():
-            if is_gguf(value) and value not in inner:
-                raise Stays(f"its subgraph is given {value}, which {plan.type} could not read")
+    return [value for each in instances for value in each.get("widgets_values") or () if value not in inner]
 
 
 def _rename_references(node: Json, plan: Replacement, references: list[list[Any]]) -> None:
     for entry in references:
-        if str(entry[0]) == str(node["id"]):
+        # Newer frontends name a widget as "graph:node:widget".
+        *graph, node_id, widget = (
+            str(entry[0]).split(":") if str(entry[0]).count(":") == 2 else (entry[0], None)
+        )
+        if str(node_id) == str(node["id"]):
             entry[1] = plan.names.get(entry[1], entry[1])
+            if widget:
+                entry[0] = f"{graph[0]}:{node_id}:{plan.names.get(widget, widget)}"
 
 
 def _apply(node: Json, plan: Replacement, graph: Json, text: str) -> None:

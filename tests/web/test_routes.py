@@ -148,6 +148,13 @@ def test_a_command_is_listed_as_queued_until_it_has_run(server, graph_of, tmp_pa
     assert wait_for_model(server, lambda model: model["command"]["status"] == "done")["resident_bytes"] == 0
 
 
+def test_a_swap_leaves_a_file_that_only_the_stock_loader_may_read(server, models):
+    (models.root / "diffusion_models" / "zipped.safetensors").write_bytes(b"PK\x03\x04" + bytes(range(200)))
+    prompt = {"1": {"class_type": "UNETLoader", "inputs": {"unet_name": "zipped.safetensors"}}}
+    swapped = server.post("/paged_quant/workflow/paged", prompt)
+    assert swapped["workflow"] == prompt and "does not read zipped.safetensors" in swapped["notes"][0]
+
+
 def test_doctor_is_refused_while_a_prompt_runs(server, tmp_path):
     prompt_id = server.queue(
         {"1": {"class_type": "ProbeWaitForFile", "inputs": {"path": str(tmp_path / "go")}}}

@@ -111,6 +111,14 @@ def test_our_loader_takes_the_stock_form_that_fits_its_files(paged, stock, note)
         (api("LoadQuantizedModel", unet_name="m-00001-of-00003.safetensors"), "stock", "in shards"),
         (api("LoadQuantizedLTXEncoder", text_encoder="g.gguf", ckpt_name="c"), "stock", "reads these files"),
         (api("UNETLoader", unet_name="m", novelty=1), "paged", "has no input novelty"),
+        (api("UNETLoader", unet_name="m.PTH"), "paged", "GGUF files, and not m.PTH"),
+        (api("DualCLIPLoader", **TWO | {"clip_name2": "b.bin"}), "paged", "and not b.bin"),
+        (
+            api("CheckpointLoaderSimple", ckpt_name=["3", 0])
+            | {"3": {"class_type": "A", "inputs": {"a": "c.ckpt"}}},
+            "paged",
+            "and not c.ckpt",
+        ),
         (api("ImageOnlyCheckpointLoader", ckpt_name="c"), "paged", "CLIP_VISION"),
     ],
 )
@@ -159,6 +167,35 @@ def test_links_and_exposed_widgets_follow_their_inputs():
     paged["nodes"][0]["widgets_values"] = ["t5.gguf"]
     (note,) = swap_loaders(paged, "stock").notes
     assert 'in subgraph "Encode" stays: its subgraph is given t5.gguf' in note
+
+
+def test_a_pickle_that_comes_through_a_link_keeps_its_loader():
+    from_outside, from_a_node = subgraph_with_two_encoders(), subgraph_with_two_encoders()
+    from_outside["nodes"][0]["widgets_values"] = ["t5.pth"]
+    (subgraph,) = from_a_node["definitions"]["subgraphs"]
+    subgraph["nodes"].append({"id": 6, "type": "PrimitiveString", "widgets_values": ["t5.pth"]})
+    subgraph["links"][0]["origin_id"] = 6
+    for stock in (from_outside, from_a_node):
+        swapped = swap_loaders(stock, "paged")
+        assert swapped.workflow == stock and swapped.notes[0].endswith("and not t5.pth.")
+
+
+def test_the_inputs_of_an_app_follow_their_widgets():
+    stock = subgraph_with_two_encoders()
+    stock["extra"] = {"linearData": {"inputs": [["inner:4:clip_name1", "clip_name1"]]}}
+    paged = swap_loaders(stock, "paged").workflow
+    assert paged["extra"]["linearData"]["inputs"] == [["inner:4:clip_name", "clip_name"]]
+
+
+def test_a_copy_takes_the_switchs_settings_and_gives_them_back():
+    options = {"matmul": "fast", "attention": "exact"}
+    stock = api("UNETLoader", unet_name="m", weight_dtype="default")
+    stock["8"] = api("CLIPLoader", clip_name="c", type="wan")["7"]
+    paged = swap_loaders(stock, "paged", options).workflow
+    assert paged["7"]["inputs"] == stock["7"]["inputs"] | options
+    assert paged["8"]["inputs"] == stock["8"]["inputs"] | {"matmul": "fast"}
+    back = swap_loaders(paged, "stock", options)
+    assert (back.workflow, back.notes) == (stock, [])
 
 
 def test_a_file_name_that_quotes_the_loader_keeps_working():
