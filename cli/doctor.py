@@ -32,6 +32,8 @@ _LINK_REPEATS = 5
 _SAMPLE_SIDE = 256
 _TIMING_BYTES = 768 << 20
 _WIDTH = 110
+#: The labels of the rows that stand in the place of a check, and what that check is.
+_NOT_RUN = {"not timed": "the kernels' times", "not mapped": "a trial page"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,16 +53,26 @@ def run(args: argparse.Namespace) -> int:
         "Speed": _speed(args.device, args.quick),
         "Jetson DLA": _dla(),
     }
-    status = 0
+    failed, skipped = [], []
     for title, rows in sections.items():
         print(title)
         try:
             for label, text in rows:
                 _show(label, text)
+                if label in _NOT_RUN:
+                    skipped.append(f"{_NOT_RUN[label]} ({text.partition('. ')[0]})")
         except Exception as error:  # one broken part must not hide the others
             _show("FAILED", f"{type(error).__name__}: {first_line(error)}")
-            status = 1
-    return status
+            failed.append(title)
+    findings = [
+        f"{word}: {'; '.join(names)}." for word, names in (("Failed", failed), ("Not run", skipped)) if names
+    ]
+    print(
+        "Result",
+        textwrap.indent(textwrap.fill(" ".join(findings) or "Every check ran.", _WIDTH), "  "),
+        sep="\n",
+    )
+    return int(bool(failed))
 
 
 def _show(label: str, text: str) -> None:
@@ -105,8 +117,10 @@ def _device(device: torch.device) -> Rows:
     vbar = aimdo.ModelVBAR(1, device)
     mapped = aimdo.vbar_fault(vbar.alloc(1)) is not None
     vbar.close()
-    trial = "a trial page was mapped" if mapped else "too little is free to map a page"
-    yield "virtual memory", f"yes, in units of {size_text(backend.granularity)}; {trial}"
+    trial = "; a trial page was mapped" if mapped else ""
+    yield "virtual memory", f"yes, in units of {size_text(backend.granularity)}{trial}"
+    if not mapped:
+        yield "not mapped", "too little memory is free"
 
 
 def _link(device: torch.device) -> Rows:

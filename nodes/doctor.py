@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 _PACK = Path(__file__).resolve().parents[1]
 _MOST_SECONDS = 300
+# The report's last section.
+_RESULT = re.compile(r"^Result\n((?:  .*\n)+)", re.MULTILINE)
 
 
-def examine(device: str) -> dict[str, object]:
+def examine(device: str, matmul: str) -> dict[str, object]:
     """Blocks until the report is whole."""
     # The portable build starts Python with -s, to keep out the user's own packages.
     flags = ["-s"] if sys.flags.no_user_site else []
     try:
         done = subprocess.run(
-            [sys.executable, *flags, _PACK, "doctor", "--device", device],
+            [sys.executable, *flags, _PACK, "doctor", "--device", device, "--matmul", matmul],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -30,4 +33,9 @@ def examine(device: str) -> dict[str, object]:
 
 
 def _answer(output: bytes, passed: bool) -> dict[str, object]:
-    return {"report": output.decode(errors="replace").replace("\r\n", "\n"), "passed": passed}
+    report = output.decode(errors="replace").replace("\r\n", "\n")
+    result = _RESULT.search(report)
+    summary = (
+        " ".join(result[1].split()) if result else "Doctor did not finish. The report shows how far it got."
+    )
+    return {"report": report, "passed": passed, "summary": summary}

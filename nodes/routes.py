@@ -103,7 +103,8 @@ async def _doctor(running: asyncio.Lock, _: web.Request) -> web.Response:
     if running.locked():
         raise _refusal(web.HTTPConflict, "Doctor is running already.")
     async with running:
-        return web.json_response(await asyncio.to_thread(doctor.examine, devices.name_for_commands()))
+        matmul = _switchs_options().get("matmul", "auto")
+        return web.json_response(await asyncio.to_thread(doctor.examine, devices.name_for_commands(), matmul))
 
 
 async def _body(request: web.Request) -> Any:

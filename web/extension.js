@@ -1,7 +1,10 @@
 // This file and those under frontend/ know ComfyUI's frontend. Everything under panel/ runs in any page.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { addNodeView, restoreNodeViews, showErrorOnNode } from "./frontend/node_views.js";
+import { fillInPrefix } from "./frontend/file_prefix.js";
+import { addNodeView, scrollViewsUnderWheel, showResults } from "./frontend/node_views.js";
+import { announceRefusal } from "./frontend/refusals.js";
+import { Results } from "./frontend/results.js";
 import { SwitchSettings } from "./frontend/settings.js";
 import { tuneSizeWidgets } from "./frontend/size_widgets.js";
 import { swapCommands } from "./frontend/swap.js";
@@ -12,6 +15,7 @@ import { Panel } from "./panel/panel.js";
 const client = new Client((path, options) => api.fetchApi(path, options));
 const settings = new SwitchSettings(app, client);
 const commands = swapCommands(app, client);
+let results;
 
 app.registerExtension({
   name: "paged_quant",
@@ -41,14 +45,17 @@ app.registerExtension({
     settings.refresh();
     api.addEventListener("reconnected", () => settings.refresh());
     api.addEventListener("paged_quant.switch", ({ detail }) => settings.mirror(detail));
-    api.addEventListener("execution_error", ({ detail }) => showErrorOnNode(app.graph, detail));
+    api.addEventListener("execution_error", ({ detail }) => announceRefusal(app, detail));
+    results = new Results(app, api, (found) => showResults(app.graph, found));
+    scrollViewsUnderWheel();
   },
 
   nodeCreated(node) {
     addNodeView(node, client);
     tuneSizeWidgets(node);
+    fillInPrefix(node, app);
   },
 
-  // Outputs come back this way when the user returns to a workflow's tab.
-  onNodeOutputsUpdated: (outputs) => restoreNodeViews(app.graph, outputs),
+  // Outputs come this way when the user opens a workflow from the history.
+  onNodeOutputsUpdated: () => results?.show(),
 });

@@ -16,6 +16,12 @@ def test_the_report_covers_the_machine_and_every_format(device, capsys):
         assert torch.cuda.get_device_name(device) in report and "locking files" in report
         assert report.count("(auto)") == len(timings.FORMATS) + 2
     assert status == 0, report
+    result = (
+        "Every check ran."
+        if device.type == "cuda"
+        else "Not run: the kernels' times (there is no NVIDIA card)."
+    )
+    assert report.endswith(f"Result\n  {result}\n")
     for fact in (torch.__version__, "a trial page was mapped", "may be locked", "because", "engines"):
         assert fact in report
     assert float(re.search(r"([\d.]+) GB/s", report)[1]) > 0
@@ -31,4 +37,6 @@ def test_one_broken_part_does_not_hide_the_rest(monkeypatch, capsys):
     monkeypatch.setitem(vars(backend), "granularity", 0)
     assert main(["doctor", "--device", "cpu"]) == 1
     report = capsys.readouterr().out
-    assert re.search(r"every layer is streamed.*FAILED .*allocate_host failed.*Jetson DLA", report, re.S)
+    assert re.search(
+        r"every layer is streamed.*FAILED .*allocate_host failed.*Jetson DLA.*Failed: Link\.", report, re.S
+    )

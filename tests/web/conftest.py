@@ -1,9 +1,15 @@
+"""COMFYUI_ARGS adds to the server's command line, as in COMFYUI_ARGS="--front-end-root FOLDER"."""
+
 import importlib
 import os
+import shlex
 import shutil
 from pathlib import Path
+from urllib.parse import urlparse
 
 import pytest
+
+from paged_quant.tests.web.driving import PANEL_TAB, set_setting
 
 # Without these Chromium calls home at every start.
 QUIET = [
@@ -46,7 +52,8 @@ def cpu_server(harness, comfy_path, models, tmp_path_factory):
     base = tmp_path_factory.mktemp("server")
     # Small pages, so that a 10 MB model has a grid to look at.
     env = {"PAGED_QUANT_PAGE_SIZE": "65536"}
-    server = harness.Server(comfy_path, base, models.root, cpu=True, env=env)
+    args = shlex.split(os.environ.get("COMFYUI_ARGS", ""))
+    server = harness.Server(comfy_path, base, models.root, cpu=True, args=args, env=env)
     for nodes in (Path(__file__).with_name("probes.py"), Path(__file__).parents[1] / "cpu_savings.py"):
         shutil.copy(nodes, base / "custom_nodes")
     with server:
@@ -90,3 +97,37 @@ def small_files(harness, models):
         "style_lora.safetensors": lora,
         "detail_lora.safetensors": lora,
     }
+
+
+@pytest.fixture(scope="module")
+def frontend(browser, cpu_server):
+    pytest.importorskip("comfyui_frontend_package", reason="needs the frontend")
+    cpu_server.post("/settings", {"Comfy.TutorialCompleted": True})
+    page = browser.new_page(viewport={"width": 1600, "height": 1000})
+    page.set_default_timeout(120_000)
+    errors = []
+    page.on("pageerror", lambda error: errors.append(f"{error} {error.stack}"))
+    page.on("console", lambda line: line.type == "error" and errors.append(f"{line.text} {line.location}"))
+    page.route(lambda url: urlparse(url).hostname != "127.0.0.1", lambda route: route.abort())
+    page.goto(cpu_server.url)
+    page.wait_for_selector(PANEL_TAB)
+    # The frontend opens a workflow of its own, which would replace one loaded too early.
+    page.wait_for_function("app.extensionManager.workflow.activeWorkflow && !app.extensionManager.spinner")
+    yield page, errors
+    page.close()
+
+
+@pytest.fixture
+def page(frontend):
+    page, errors = frontend
+    yield page
+    ours = [error for error in errors if any(mark in error for mark in ("/extensions/", "paged_quant"))]
+    errors.clear()
+    assert ours == []
+
+
+@pytest.fixture(params=[False, True], ids=["canvas", "Nodes 2.0"])
+def vue_nodes(page, request):
+    set_setting(page, "Comfy.VueNodes.Enabled", request.param)
+    yield request.param
+    set_setting(page, "Comfy.VueNodes.Enabled", False)

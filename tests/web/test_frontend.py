@@ -1,19 +1,29 @@
 """The panel and the nodes in the real ComfyUI frontend."""
 
-import importlib.util
 import io
 import json
-from urllib.parse import quote, urlparse
+from urllib.parse import quote
 
 import pytest
 
 from paged_quant.tests.released.releases import RELEASES, label, recorded
+from paged_quant.tests.web.driving import (
+    PANEL_TAB,
+    PROMPT,
+    SAVED,
+    SET_WIDGETS,
+    add_alone,
+    close_toasts,
+    exported,
+    load,
+    run,
+    set_setting,
+)
 from paged_quant.tests.web.examples import (
     NAMES,
     ROOT,
     api_form,
     blueprints,
-    nodes_of,
     skip_if_too_new,
     ui_form,
 )
@@ -24,90 +34,9 @@ from paged_quant.workflows.loaders import DEFAULTS
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
-pytestmark = [
-    pytest.mark.comfy,
-    pytest.mark.skipif(not importlib.util.find_spec("comfyui_frontend_package"), reason="needs the frontend"),
-]
+pytestmark = pytest.mark.comfy
 
 Image = pytest.importorskip("PIL.Image")
-
-PROMPT = "async () => JSON.stringify((await app.graphToPrompt()).output)"
-SAVED = "() => JSON.stringify(app.graph.serialize())"
-PANEL_TAB = ".paged-quant-tab-button"
-SET_WIDGETS = """([type, values]) => {
-    for (const widget of app.graph.findNodesByType(type)[0].widgets) {
-        if (widget.name in values) widget.value = values[widget.name];
-    }
-}"""
-
-
-@pytest.fixture(scope="module")
-def frontend(browser, cpu_server):
-    cpu_server.post("/settings", {"Comfy.TutorialCompleted": True})
-    page = browser.new_page(viewport={"width": 1600, "height": 1000})
-    page.set_default_timeout(120_000)
-    errors = []
-    page.on("pageerror", lambda error: errors.append(f"{error} {error.stack}"))
-    page.on("console", lambda line: line.type == "error" and errors.append(f"{line.text} {line.location}"))
-    page.route(lambda url: urlparse(url).hostname != "127.0.0.1", lambda route: route.abort())
-    page.goto(cpu_server.url)
-    page.wait_for_selector(PANEL_TAB)
-    # The frontend opens a workflow of its own, which would replace one loaded too early.
-    page.wait_for_function("app.extensionManager.workflow.activeWorkflow && !app.extensionManager.spinner")
-    yield page, errors
-    page.close()
-
-
-@pytest.fixture
-def page(frontend):
-    page, errors = frontend
-    yield page
-    ours = [error for error in errors if any(mark in error for mark in ("/extensions/", "paged_quant"))]
-    errors.clear()
-    assert ours == []
-
-
-@pytest.fixture(params=[False, True], ids=["canvas", "Nodes 2.0"])
-def vue_nodes(page, request):
-    set_setting(page, "Comfy.VueNodes.Enabled", request.param)
-    yield request.param
-    set_setting(page, "Comfy.VueNodes.Enabled", False)
-
-
-def set_setting(page, name, value):
-    page.evaluate("([name, value]) => app.extensionManager.setting.set(name, value)", [name, value])
-
-
-def load(page, workflow, files=None):
-    for node in nodes_of(workflow) if files else ():
-        node["widgets_values"] = [files.get(value, value) for value in node.get("widgets_values") or ()]
-    page.evaluate("workflow => app.loadGraphData(workflow).then(() => null)", workflow)
-
-
-def add_alone(page, node_type):
-    """A new workflow with one node, which the page's scripts know as `node`."""
-    load(page, {"nodes": [], "links": [], "version": 0.4, "last_node_id": 0, "last_link_id": 0})
-    page.evaluate(
-        """type => {
-            Object.assign(app.canvas.ds, { scale: 1, offset: [0, 0] });
-            window.node = LiteGraph.createNode(type);
-            node.pos = [500, 200];
-            app.graph.add(node);
-            app.canvas.setDirty(true, true);
-        }""",
-        node_type,
-    )
-
-
-def run(page):
-    page.get_by_test_id("queue-button").click()
-
-
-def exported(page):
-    prompt = json.loads(page.evaluate(PROMPT))
-    for node in prompt.values():
-        del node["_meta"]
-    return prompt
 
 
 def without_defaults(prompt):
@@ -174,12 +103,16 @@ def test_a_stock_blueprint_runs_on_the_pack_after_one_click_and_is_saved_unchang
     page.click(PANEL_TAB)
 
 
-def test_doctor_runs_from_the_panel(page):
+def test_doctor_runs_from_the_panel_with_the_switchs_matmul_and_fits_it(page, server):
+    server.post("/paged_quant/switch", {"take_over": True, "matmul": "exact"})
     page.click(PANEL_TAB)
     doctor = page.locator(".pq-doctor")
     doctor.get_by_role("button").click()
-    expect(doctor.locator("pre")).to_contain_text("a trial page was mapped", timeout=300_000)
-    expect(doctor).to_contain_text("Every check ran.")
+    report = doctor.locator(".pq-report")
+    expect(report).to_contain_text("a trial page was mapped", timeout=300_000)
+    expect(report).to_contain_text("Kernels, with matmul=exact")
+    expect(doctor.locator("p").first).to_have_text("Not run: the kernels' times (there is no NVIDIA card).")
+    assert report.evaluate("it => it.scrollWidth <= it.clientWidth")
     page.click(PANEL_TAB)
 
 
@@ -199,7 +132,7 @@ def test_the_commands_swap_the_open_graph_in_a_new_tab_and_back(page, comfy_path
         assert node["inputs"].items() <= paged[key]["inputs"].items()
     assert swap("stock") == stock
     assert page.evaluate("app.extensionManager.workflow.openWorkflows.length") == tabs + 2
-    page.evaluate("app.extensionManager.toast.removeAll()")
+    close_toasts(page)
 
 
 def test_the_search_finds_the_loader_and_no_stand_in(page):
@@ -217,11 +150,11 @@ def test_the_search_finds_the_loader_and_no_stand_in(page):
 
 def test_a_size_is_kept_as_typed_and_the_arrows_skip_the_gap_below_zero(page, vue_nodes):
     add_alone(page, "SetVRAMWatermark")
-    field = page.locator(".lg-node [aria-label=watermark_gb]")
+    field = page.locator(".lg-node")
 
     def click(part):
         if vue_nodes:
-            field.get_by_test_id(part).click()
+            field.get_by_test_id(part).first.click()
             return
         page.wait_for_function("node.widgets[0].last_y")
         across = {"decrement": "22", "middle": "node.size[0] / 2", "increment": "node.size[0] - 22"}[part]
@@ -238,16 +171,19 @@ def test_a_size_is_kept_as_typed_and_the_arrows_skip_the_gap_below_zero(page, vu
         assert value() == expected
     if not vue_nodes:
         click("middle")
-    box = field.locator("input") if vue_nodes else page.locator(".graphdialog input")
+    box = field.locator("input").first if vue_nodes else page.locator(".graphdialog input")
     box.fill("0.125")
     box.press("Enter")
     assert value() == 0.125
+    for expected in (0, -1):
+        click("decrement")
+        assert value() == expected
 
 
 def test_the_map_on_the_node_says_which_blocks_are_fused(page):
     add_alone(page, "VBARStats")
     snapshot = {"models": [sample_model(blocks=BLOCKS)], "advice": {"limit": "unknown", "text": ""}}
-    page.evaluate("snapshot => node.onExecuted({ vbar_stats: [snapshot] })", snapshot)
+    page.evaluate("snapshot => void (app.nodeOutputs = { [node.id]: { vbar_stats: [snapshot] } })", snapshot)
     blocks = page.locator(".pq-compact .pq-blocks:visible")
     expect(blocks).to_contain_text("22 of 23 blocks fused")
     expect(blocks).to_contain_text("single_blocks.3 (another pack has replaced its forward)")
@@ -362,6 +298,11 @@ def test_the_conversion_examples_reports_fit_and_stay_true(page, server, small_f
     expect(views.filter(has_text=small_files["flux1-dev.safetensors"])).to_contain_text("bfloat16")
     assert saved.inner_text().startswith("Wrote ")
     assert saved.evaluate("it => it.scrollWidth <= it.clientWidth && it.scrollHeight > it.clientHeight")
+    scale = page.evaluate("app.canvas.ds.scale")
+    saved.hover()
+    page.mouse.wheel(0, 120)
+    page.wait_for_function("it => it.scrollTop > 0", arg=saved.element_handle(), timeout=30_000)
+    assert page.evaluate("app.canvas.ds.scale") == scale
     expect(views.locator(".pq-age:visible")).to_have_count(0)
 
     page.evaluate(SET_WIDGETS, ["SaveQuantizedModel", {"skip_layers": "misspelt"}])

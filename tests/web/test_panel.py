@@ -9,6 +9,8 @@ from urllib.parse import urlparse
 import pytest
 
 from paged_quant.nodes.advice import advise, advise_run
+from paged_quant.nodes.host.options import ATTENTION_MODES
+from paged_quant.quant import MATMUL_MODES
 from paged_quant.tests.web.samples import (
     BLOCKS,
     CARD,
@@ -210,20 +212,41 @@ def test_buttons_post_and_report_the_answer(bench, button, answer, notice):
     assert posts == [f"{ORIGIN}/paged_quant/{button.lower()}/7"]
 
 
-def test_doctors_report_is_shown_as_text_and_outlives_a_refusal(bench):
-    report = "Device\n  FAILED            <b>模型</b>"
-    bench.command_answer = (200, {"report": report, "passed": False})
+def test_doctors_report_is_shown_as_text_and_outlives_a_refusal_which_goes(bench):
+    report = f"Device\n  FAILED            <b>模型</b>\n{' ' * 20}and more\nResult\n  Failed: Device.\n"
+    bench.command_answer = (200, {"report": report, "passed": False, "summary": "Failed: Device."})
+    bench.page.clock.install()
     doctor = bench.open().locator(".pq-doctor")
     doctor.get_by_role("button").click()
-    expect(doctor.locator(".pq-problem")).to_contain_text("A check failed")
+    expect(doctor.locator(".pq-problem:visible")).to_have_text("Failed: Device.")
     with bench.page.expect_download() as saved:
         doctor.get_by_role("link").click()
     assert Path(saved.value.path()).read_text(encoding="utf-8") == report
 
     bench.command_answer = (409, {"error": "Doctor is running already."})
     doctor.get_by_role("button").click()
-    expect(doctor.locator(".pq-problem")).to_have_text("Doctor is running already.")
-    assert doctor.locator("pre").text_content() == report
+    expect(doctor.get_by_role("alert")).to_have_text("Doctor is running already.")
+    expect(doctor.locator(".pq-report > *")).to_have_text(["Device", "FAILED", "<b>模型</b> and more"])
+    bench.page.clock.fast_forward(11_000)
+    expect(doctor).not_to_contain_text("already")
+
+
+def test_a_failure_takes_the_verdicts_place_which_outlives_the_models(bench):
+    bench.changes = {"advice": {"limit": "link", "text": "It was slow."}}
+    callout = bench.open().locator(".pq-callout:visible p")
+    expect(callout).to_have_text("It was slow.")
+    bench.changes["failure"] = {"node": "Loader (node 1)", "text": "b.gguf: it is cut off."}
+    expect(callout).to_have_text("The last prompt failed in Loader (node 1): b.gguf: it is cut off.")
+
+
+def test_the_matmul_in_effect_is_shown_and_the_menus_explain_each_value(bench):
+    bench.switch |= {"take_over": True, "loaders": [], "has_own_loaders": True}
+    page = bench.open(model(matmul="exact"))
+    expect(page.locator(".pq-model header")).to_contain_text("matmul exact")
+    for name, values in (("matmul", MATMUL_MODES), ("attention", ATTENTION_MODES)):
+        options = page.get_by_role("combobox", name=name).locator("option")
+        expect(options).to_have_text([re.compile(f"^{value}: .") for value in values])
+    expect(page.locator(".pq-left li")).to_have_text([re.compile("own loaders: they follow their inputs")])
 
 
 def test_a_queued_command_is_shown_for_as_long_as_it_waits(bench):

@@ -24,40 +24,31 @@ export function addNodeView(node, client) {
   // The option keeps the view out of the prompt, and this keeps it out of the saved workflow.
   widget.serialize = false;
   node.setSize([width, node.computeSize()[1]]);
-
-  // A prompt may be refused, fail or be stopped before it reaches the node.
-  const { onExecuted, onExecutionStart } = node;
-  widget.beforeQueued = () => view.age.outdate();
-  node.onExecutionStart = function () {
-    onExecutionStart?.call(this);
-    view.age.outdate();
-  };
-  node.onExecuted = function (output) {
-    onExecuted?.call(this, output);
-    const value = valueOf(this, output);
-    if (value) view.update(value);
-  };
 }
 
-export function restoreNodeViews(graph, outputs) {
-  for (const [id, output] of Object.entries(outputs)) {
-    const node = findNode(graph, id);
-    const value = views.has(node) && valueOf(node, output);
-    if (!value) continue;
-    views.get(node).update(value);
-    // Nothing tells whether the last prompt gave this output.
-    views.get(node).age.outdate();
+/** Of several results for one node, the last counts. */
+export function showResults(graph, results) {
+  const latest = new Map(results.map((result) => [findNode(graph, result.id), result]));
+  for (const [node, { output, error, isCurrent }] of latest) {
+    const view = views.get(node);
+    if (!view) continue;
+    const isItsError = view instanceof NodeReport && error?.node_type === node.comfyClass;
+    const value = isItsError
+      ? error.exception_message.trim()
+      : output?.[ON_NODES[node.comfyClass].key]?.at(-1);
+    if (value) view.update(value);
+    if (!value || !isCurrent) view.age.outdate();
   }
 }
 
-export function showErrorOnNode(graph, { node_id, node_type, exception_message }) {
-  const node = findNode(graph, node_id);
-  const view = node?.comfyClass === node_type && views.get(node);
-  if (view instanceof NodeReport) view.update(exception_message.trim());
-}
-
-function valueOf(node, output) {
-  return output?.[ON_NODES[node.comfyClass].key]?.at(-1);
+/** Nodes 2.0 hands the wheel to the canvas, unless it is over something that has the keyboard's focus. */
+export function scrollViewsUnderWheel() {
+  const keepFromCanvas = (event) => {
+    const view = event.target.closest?.(".pq-node .pq-scroll");
+    const isZoom = event.ctrlKey || event.metaKey;
+    if (view && view.scrollHeight > view.clientHeight && !isZoom) event.stopPropagation();
+  };
+  addEventListener("wheel", keepFromCanvas, { capture: true, passive: true });
 }
 
 /** Before a node's own id stand the ids of the subgraph nodes that lead to it, or that of its subgraph. */

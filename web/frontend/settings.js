@@ -1,5 +1,5 @@
 import { problemOf } from "../panel/client.js";
-import { OPTIONS, TAKE_OVER } from "../panel/switch_view.js";
+import { choiceText, OPTIONS, TAKE_OVER } from "../panel/switch_view.js";
 
 const idOf = (name) => `PagedQuant.${name}`;
 
@@ -12,9 +12,10 @@ export class SwitchSettings {
   constructor(app, client) {
     this.#app = app;
     this.#client = client;
-    const options = Object.entries(OPTIONS).map(([name, { values, tooltip }]) =>
-      this.#define(name, { name, tooltip, type: "combo", options: values, defaultValue: values[0] }),
-    );
+    const options = Object.entries(OPTIONS).map(([name, { values, tooltip }]) => {
+      const options = Object.keys(values).map((value) => ({ value, text: choiceText(name, value) }));
+      return this.#define(name, { name, tooltip, type: "combo", options, defaultValue: options[0].value });
+    });
     const { label, tooltip } = TAKE_OVER;
     // The dialog lists them last to first.
     this.definitions = [

@@ -14,8 +14,8 @@ export function tuneSizeWidgets(node) {
   }
 }
 
-/** Nothing lies between automatic and 0, so a step from either one lands on the other. */
+/** Nothing lies between automatic and 0. Only the step down from 0 itself leads to automatic. */
 function skipGap(value) {
   if (value <= AUTOMATIC || value >= 0) return value;
-  return value < AUTOMATIC / 2 ? 0 : AUTOMATIC;
+  return value === -ARROW_GIB ? AUTOMATIC : 0;
 }

@@ -46,7 +46,7 @@ export class Client {
     return (await this.#request("POST", `${action}/${id}`)).status;
   }
 
-  /** Resolves to the `report`, and whether its checks `passed`. */
+  /** Resolves to the `report`, its `summary`, and whether its checks `passed`. */
   doctor() {
     return this.#request("POST", "doctor", undefined, DOCTOR_TIMEOUT_MS);
   }

@@ -118,6 +118,7 @@ function facts(model, snapshot) {
   return [
     model.place && rivals > 1 && `${model.place}${ORDINALS[ordinalRules.select(model.place)]} in line`,
     model.priority !== "normal" && `${model.priority} priority`,
+    model.matmul && `matmul ${model.matmul}`,
     snapshot.devices.length > 1 && deviceName(model.device),
     model.owner === "comfy" ? "paged by ComfyUI" : `${size(model.page_bytes)} pages`,
   ].filter(Boolean);
@@ -150,5 +151,5 @@ function remark(model, snapshot) {
   }
   if (model.replay?.disabled) return `Replay is off: ${model.replay.disabled}`;
   const limited = !["nothing", "unknown"].includes(model.advice.limit);
-  return limited && model.advice.text !== snapshot.advice.text ? model.advice.text : "";
+  return limited && !snapshot.advice.text.startsWith(model.advice.text) ? model.advice.text : "";
 }

@@ -53,7 +53,7 @@ class CompactModel {
 
   update(model) {
     setText(this.#name, model.title);
-    setText(this.#resident, residentText(model));
+    setText(this.#resident, `${model.matmul ? `matmul ${model.matmul} · ` : ""}${residentText(model)}`);
     this.#grid.update(model);
     this.#blocks.update(model);
     this.#rewrites.update(model);

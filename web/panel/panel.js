@@ -56,6 +56,7 @@ export class Panel {
     if (commands.length) this.#data.append(swapButtons(commands));
     this.#data.append(new DoctorView(client).element);
     this.#switch.element.hidden = this.#callout.element.hidden = this.#legend.hidden = true;
+    this.element.addEventListener("keydown", keepTypingInMenus);
     pollWhileVisible(this.element, () => this.#poll());
   }
 
@@ -78,8 +79,8 @@ export class Panel {
     this.#setLive(true);
     this.#data.hidden = this.#switch.element.hidden = false;
     this.#empty.element.hidden = !empty;
-    this.#callout.element.hidden = this.#legend.hidden = empty;
-    this.#callout.showAdvice(snapshot.advice);
+    this.#legend.hidden = empty;
+    this.#showVerdict(snapshot, empty);
     this.#devices.update(snapshot.devices);
     // Where the processor is a device, its own bar shows the RAM.
     const showsRam = snapshot.ram && !snapshot.devices.some(({ device }) => device === "cpu");
@@ -87,6 +88,12 @@ export class Panel {
     this.#ram.update(showsRam ? [snapshot.ram] : []);
     this.#models.update(busiestFirst(snapshot.models), snapshot);
     this.#fillUnpaged(snapshot.unpaged_models);
+  }
+
+  #showVerdict({ advice, failure }, empty) {
+    this.#callout.element.hidden = empty && !failure && advice.limit === "unknown";
+    if (failure) this.#callout.show("error", `The last prompt failed in ${failure.node}: ${failure.text}`);
+    else this.#callout.showAdvice(advice);
   }
 
   #showOffline(error) {
@@ -104,10 +111,17 @@ export class Panel {
   }
 }
 
+/** ComfyUI takes plain keys for its shortcuts everywhere but in text fields. */
+function keepTypingInMenus(event) {
+  const isTyping = !(event.ctrlKey || event.metaKey || event.key === "Escape");
+  if (isTyping && event.target.matches("select")) event.stopPropagation();
+}
+
 function swapButtons(commands) {
   const buttons = commands.map((command) => {
     const button = h("button", { type: "button" }, command.label);
-    button.addEventListener("click", () => command.function());
+    // The second click of a double click would act on the copy.
+    button.addEventListener("click", ({ detail }) => detail > 1 || command.function());
     return button;
   });
   const note = h("p", { class: "pq-muted" }, "Each opens a copy in a new tab, with other loader nodes.");

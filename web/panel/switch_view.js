@@ -1,21 +1,34 @@
-import { problemOf } from "./client.js";
-import { filler, h, setText } from "./dom.js";
+import { filler, h } from "./dom.js";
+import { Problem } from "./problem.js";
 
 export const TAKE_OVER = {
   label: "Run stock loaders on PagedQuant",
   tooltip: "Applies to every prompt that this server gets. Workflows and pictures keep their stock nodes.",
 };
-/** What the switch gives to the loaders. The first value is the default. */
+/** What the switch gives to the loaders. Each value has what it means, and the first is the default. */
 export const OPTIONS = {
   matmul: {
-    values: ["auto", "exact", "fast"],
-    tooltip: "As on Load Quantized Model, for the loaders that the switch takes over.",
+    values: {
+      auto: "fast, near stock's error",
+      exact: "most accurate, slower",
+      fast: "float files in int8 too",
+    },
+    tooltip: "How weights are multiplied, in the loaders that the switch takes over. A change reloads them.",
   },
   attention: {
-    values: ["auto", "exact", "int8", "host"],
-    tooltip: "As on Load Quantized Model, for the diffusion models that the switch takes over.",
+    values: {
+      auto: "int8 where it errs little",
+      exact: "never rounded, slower",
+      int8: "int8, whatever its error",
+      host: "ComfyUI's own choice",
+    },
+    tooltip: "How attention is computed, in the diffusion models that the switch takes over.",
   },
 };
+
+export function choiceText(name, value) {
+  return `${value}: ${OPTIONS[name].values[value]}`;
+}
 
 /** The switch, its options, and the loaders that it had to leave alone. */
 export class SwitchView {
@@ -25,7 +38,11 @@ export class SwitchView {
   #settings;
   #toggle = h("input", { type: "checkbox", role: "switch" });
   #menus = Object.entries(OPTIONS).map(([name, { values }]) =>
-    h("select", { name }, ...values.map((value) => h("option", {}, value))),
+    h(
+      "select",
+      { name },
+      ...Object.keys(values).map((value) => h("option", { value }, choiceText(name, value))),
+    ),
   );
   #options = h(
     "div",
@@ -34,7 +51,7 @@ export class SwitchView {
       h("label", { class: "pq-row pq-muted", title: OPTIONS[menu.name].tooltip }, menu.name, menu),
     ),
   );
-  #problem = h("p", { class: "pq-problem", role: "alert" });
+  #problem = new Problem();
   #left = h("ul", { class: "pq-left" });
   #fillLeft = filler(this.#left, (rows) => rows.map(leftRow));
   element = h(
@@ -42,7 +59,7 @@ export class SwitchView {
     { class: "pq-switch" },
     h("label", { class: "pq-row", title: TAKE_OVER.tooltip }, h("strong", {}, TAKE_OVER.label), this.#toggle),
     this.#options,
-    this.#problem,
+    this.#problem.element,
     this.#left,
   );
 
@@ -66,9 +83,9 @@ export class SwitchView {
     this.#sending++;
     try {
       settings = await this.#client.setSwitch(changes);
-      setText(this.#problem, "");
+      this.#problem.clear();
     } catch (error) {
-      setText(this.#problem, problemOf(error));
+      this.#problem.show(error);
     }
     this.#sending--;
     this.#changedAt = performance.now();
@@ -84,12 +101,19 @@ export class SwitchView {
   }
 }
 
+const NO_LOADERS = ["Nothing to take over", "the last prompt has no stock model or encoder loader"];
+const OWN_LOADERS = [
+  "The last prompt has PagedQuant's own loaders",
+  "they follow their inputs, not these menus",
+];
+
 /** [what, why] */
-function leftAlone({ loaders, declined, error }) {
+function leftAlone({ loaders, declined, error, has_own_loaders }) {
   const left = (loaders ?? []).filter(({ reason }) => reason);
   return [
     error && ["The last prompt ran as it came", error],
-    loaders?.length === 0 && ["Nothing to take over", "the last prompt has no stock model or encoder loader"],
+    loaders?.length === 0 && !has_own_loaders && NO_LOADERS,
+    loaders && has_own_loaders && OWN_LOADERS,
     ...left.map(({ node, loader, reason }) => [`${loader} (node ${node}) is not taken over`, reason]),
     ...declined.map(({ name, loader, reason }) => [`${name} is left to ${loader}`, reason]),
   ].filter(Boolean);
