@@ -176,7 +176,10 @@ class Comparison:
             "next": side.next,
             "error": side.error,
             "results": results,
-            "warnings": words.warnings(side.label, results, side.left_to_stock, side.was_disturbed),
+            "warnings": [
+                *words.warnings(side.label, results, side.left_to_stock, side.was_disturbed),
+                *words.unsteadiness(side.label, side.first, side.next),
+            ],
         }
         if stock is None:
             return shown

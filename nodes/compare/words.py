@@ -9,6 +9,8 @@ Json = dict[str, Any]
 
 # Two sides that are nearer than this, or whose runs overlap, count as equally fast.
 _NOISE = 0.03
+# A side is unsteady if a next run exceeds its quickest run by both of these.
+_UNSTEADY_RATIO, _UNSTEADY_SECONDS = 1.3, 0.2
 
 
 def label(settings: Json) -> str:
@@ -56,6 +58,19 @@ def warnings(side: str, results: list[Json], left_to_stock: list[Json], was_dist
     if was_disturbed:
         found.append(f"Another prompt ran between the runs of {side}, so its times may be too long.")
     return found
+
+
+def unsteadiness(side: str, first: Json | None, later: Json | None) -> list[str]:
+    """The first run has more to do, so it can only show that a next one was held up."""
+    if not (first and later):
+        return []
+    least, most = min(first["seconds"], *later["all_seconds"]), max(later["all_seconds"])
+    if most <= max(least * _UNSTEADY_RATIO, least + _UNSTEADY_SECONDS):
+        return []
+    return [
+        f"The times of {side} are unsteady, from {seconds(least)} to {seconds(most)}. "
+        "If another program was busy, compare again."
+    ]
 
 
 def seconds(value: float) -> str:

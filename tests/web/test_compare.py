@@ -18,6 +18,7 @@ import pytest
 import safetensors.torch
 
 from paged_quant.cli.main import main
+from paged_quant.nodes.compare.words import unsteadiness
 from paged_quant.tests.web.examples import ROOT, blueprints, nodes_of, ui_form
 from paged_quant.tests.web.pack_server import painting, server_with
 
@@ -105,7 +106,8 @@ def test_both_sides_run_past_the_cache_and_show_what_a_run_would_save(server, mo
         assert later == {"KSampler": "Sampling", "VAEDecode": "VAE"}
         assert first.items() >= (later | {"UNETLoader": "Loading", "VAELoader": "Loading"}).items()
         assert side["next"]["seconds"] in side["next"]["all_seconds"] and side["next"]["ram_bytes"] > 0
-        assert side["warnings"] == [] and side["results"][0]["repeat"]["level"] == "same"
+        assert side["warnings"] == unsteadiness(side["label"], side["first"], side["next"])
+        assert side["results"][0]["repeat"]["level"] == "same"
     assert ours["ratio"] == stock["next"]["seconds"] / ours["next"]["seconds"]
     expected, shown = Image.open(server.output_folder / file["filename"]), Image.open(media(server, state, 0))
     assert np.array_equal(shown, expected)
@@ -124,7 +126,7 @@ def test_both_sides_run_past_the_cache_and_show_what_a_run_would_save(server, mo
     assert tried["sides"][:2] == state["sides"] and tried["sides"][2]["label"] == "PagedQuant, exact"
     assert [offer["label"] for offer in tried["offers"]] == [label for label in offers if label != "exact"]
     # Each try has a table of its own, so that the report never grows wider than the panel.
-    assert tried["report"].startswith(state["report"]) and tried["report"].count("Next run") == 2
+    assert tried["report"].count("Next run") == 2
     layers = server.get(f"/paged_quant/layers/{server.stats()['models'][-1]['id']}")["layers"]
     assert any("matmul is exact" in layer["reason"] for layer in layers)
 

@@ -86,3 +86,17 @@ def test_the_verdict_claims_no_more_than_the_runs_show(stock, ours, outcome, ope
     runs = [times and {"seconds": times[len(times) // 2], "all_seconds": times} for times in (stock, ours)]
     verdict = words.verdict(*runs)
     assert verdict["outcome"] == outcome and verdict["verdict"].startswith(opening)
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "span"),
+    [
+        (30.0, [2.0, 2.1, 2.2], None),
+        (0.5, [0.1, 0.1, 0.2], None),
+        (5.0, [2.0, 2.1, 3.0], "from 2.00 s to 3.00 s"),
+        (8.4, [12.0], "from 8.40 s to 12.0 s"),
+    ],
+)
+def test_a_side_that_was_held_up_is_called_unsteady(first, later, span):
+    found = words.unsteadiness("Stock", {"seconds": first}, {"all_seconds": later})
+    assert [span in sentence for sentence in found] == [True] * bool(span)
