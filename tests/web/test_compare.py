@@ -353,6 +353,7 @@ def test_one_click_compares_a_stock_blueprint_and_equal_runs_are_called_the_same
         "Sampling",
         "Peak RAM",
     }
+    expect(view.get_by_role("rowheader", name="Sampling").first).to_have_css("padding-left", "10px")
     assert page.evaluate(prompt) == before and page.evaluate("app.nodeOutputs") == {}
 
     view.get_by_text("For a bug report").click()
@@ -399,3 +400,9 @@ def test_the_panel_asks_before_paid_nodes_and_plays_both_clips_under_the_slider(
     page.keyboard.press("Escape")
     expect(view.locator("dialog")).to_be_hidden()
     expect(stage).to_be_visible()
+
+
+@pytest.mark.parametrize(("palette", "blue"), [("light", "rgb(36, 112, 219)"), ("dark", "rgb(76, 154, 255)")])
+def test_the_colours_follow_the_frontends_palette(page, palette, blue):
+    page.evaluate("name => app.extensionManager.setting.set('Comfy.ColorPalette', name)", palette)
+    expect(page.locator(".pq-compare")).to_have_css("accent-color", blue)
