@@ -120,6 +120,22 @@ def test_inspect_says_what_the_loader_says_and_pages_nothing(harness, server, mo
         assert report.startswith(refusal.value.message.strip()) and " refuses this file" in report
 
 
+def test_a_checkpoint_is_inspected_whole_and_saved_from_its_model_alone(server, models, save):
+    parts = {
+        "model.diffusion_model.": ("flux_tiny", "bf16"),
+        "text_encoders.clip_l.transformer.": ("clip_l", "fp8"),
+    }
+    name = models.checkpoint("inspected.safetensors", parts)
+    (report,) = server.run(
+        {"1": {"class_type": "InspectCheckpoint", "inputs": {"file": f"checkpoints/{name}"}}}
+    ).ui("text")
+    assert report.startswith("Load Quantized Checkpoint takes this file.") and server.stats()["models"] == []
+
+    alone = safetensors.torch.load_file(models.path("flux_tiny").with_name(models.model("flux_tiny")))
+    size = format_bytes(sum(tensor.nbytes for tensor in alone.values()))
+    assert f", from {size}. " in save("part/m", lambda graph: graph.checkpoint(name))[1]
+
+
 def test_inspect_names_the_kernels_of_the_matmul_in_effect(server, models):
     def matmul(folder, architecture):
         inputs = {"file": f"{folder}/{models.model(architecture, 'fp8')}"}
