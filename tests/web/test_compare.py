@@ -19,7 +19,8 @@ import safetensors.torch
 
 from paged_quant.cli.main import main
 from paged_quant.nodes.compare.words import unsteadiness
-from paged_quant.tests.web.examples import ROOT, blueprints, nodes_of, ui_form
+from paged_quant.tests.web.driving import PANEL_TAB, PROMPT, load, set_setting
+from paged_quant.tests.web.examples import ROOT, blueprints, ui_form
 from paged_quant.tests.web.pack_server import painting, server_with
 
 pytestmark = pytest.mark.comfy
@@ -302,7 +303,7 @@ def page(browser, server):
     page.wait_for_function(
         "window.app?.extensionManager?.workflow.activeWorkflow && !app.extensionManager.spinner"
     )
-    page.click(".paged-quant-tab-button, [data-testid=paged-quant-tab-button]")
+    page.click(PANEL_TAB)
     yield page
     page.close()
     assert [error for error in errors if "/extensions/" in error] == []
@@ -320,7 +321,7 @@ def click(page, name):
 def test_one_click_compares_a_stock_blueprint_and_equal_runs_are_called_the_same(
     page, server, comfy_path, models, is_vue
 ):
-    page.evaluate("on => app.extensionManager.setting.set('Comfy.VueNodes.Enabled', on)", is_vue)
+    set_setting(page, "Comfy.VueNodes.Enabled", is_vue)
     blueprint = blueprints(comfy_path)["Text to Image (Z-Image-Turbo)"]
     small = {
         "z_image_turbo_bf16.safetensors": models.model("flux_tiny"),
@@ -329,11 +330,8 @@ def test_one_click_compares_a_stock_blueprint_and_equal_runs_are_called_the_same
         1024: 32,
         8: 1,
     }
-    for node in nodes_of(blueprint):
-        node["widgets_values"] = [small.get(value, value) for value in node.get("widgets_values") or ()]
-    page.evaluate("workflow => app.loadGraphData(workflow).then(() => null)", blueprint)
-    prompt = "async () => JSON.stringify((await app.graphToPrompt()).output)"
-    before, view = page.evaluate(prompt), page.locator(".pq-compare")
+    load(page, blueprint, small)
+    before, view = page.evaluate(PROMPT), page.locator(".pq-compare")
 
     click(page, "Compare with stock")
     expect(view).to_contain_text("PagedQuant (1 of 2)")
@@ -354,7 +352,7 @@ def test_one_click_compares_a_stock_blueprint_and_equal_runs_are_called_the_same
         "Peak RAM",
     }
     expect(view.get_by_role("rowheader", name="Sampling").first).to_have_css("padding-left", "10px")
-    assert page.evaluate(prompt) == before and page.evaluate("app.nodeOutputs") == {}
+    assert page.evaluate(PROMPT) == before and page.evaluate("app.nodeOutputs") == {}
 
     view.get_by_text("For a bug report").click()
     click(page, "Copy the report")
@@ -404,5 +402,5 @@ def test_the_panel_asks_before_paid_nodes_and_plays_both_clips_under_the_slider(
 
 @pytest.mark.parametrize(("palette", "blue"), [("light", "rgb(36, 112, 219)"), ("dark", "rgb(76, 154, 255)")])
 def test_the_colours_follow_the_frontends_palette(page, palette, blue):
-    page.evaluate("name => app.extensionManager.setting.set('Comfy.ColorPalette', name)", palette)
+    set_setting(page, "Comfy.ColorPalette", palette)
     expect(page.locator(".pq-compare")).to_have_css("accent-color", blue)
