@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import logging
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ from ..errors import first_line
 from . import cache
 from .card import HOPPER
 from .errors import BuildError
+
+logger = logging.getLogger("paged_quant")
 
 SOURCE_FOLDER = Path(__file__).parent / "cuda"
 
@@ -125,11 +128,14 @@ def _compile(nvrtc: Any, name: str, text: str, options: tuple[str, ...]) -> byte
         raise BuildError(f"NVRTC could not start on {name}.cu: {status.name}")
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        raw = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, raw)
+        if log := raw.rstrip(b"\0").decode(errors="replace"):
+            # The panel has room for one line. A bug report needs them all, and the macros.
+            level = logging.INFO if status else logging.DEBUG
+            logger.log(level, "PagedQuant: NVRTC says of\n%s\n%s", text, log)
         if status:
-            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-            nvrtc.nvrtcGetProgramLog(program, log)
-            lines = log.rstrip(b"\0").decode(errors="replace").splitlines()
-            first_error = next((line for line in lines if "error" in line), status.name)
+            first_error = next((line for line in log.splitlines() if "error" in line), status.name)
             raise BuildError(f"{name}.cu did not compile: {first_error.strip()}")
         binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, binary)

@@ -1,6 +1,7 @@
 """The compiler and its cache, with the real NVRTC. No card is needed."""
 
 import logging
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -99,7 +100,9 @@ def sources_for(target):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_kernel_compiles(target):
+def test_every_kernel_compiles(target, monkeypatch, caplog):
+    monkeypatch.setattr(compiler, "_OPTIONS", (*compiler._OPTIONS, "--ptxas-options=--warn-on-spills"))
+    caplog.set_level(logging.DEBUG, "paged_quant")
     if target not in compiler._nvrtc()[0].nvrtcGetSupportedArchs()[1]:
         pytest.skip("this NVRTC is older than the card")
     sources = list(sources_for(target))
@@ -107,6 +110,10 @@ def test_every_kernel_compiles(target):
         binaries = list(pool.map(lambda source: compiler.build(source, target, target), sources))
     for source, binary in zip(sources, binaries, strict=True):
         assert binary.startswith(ELF) and source.name.encode() in binary
+    # These two use every register. On sm_120 the matmul spills the most, but only after its main loop.
+    allowed = {"attention_sm80": 96, "gemm_sm80": {90: 192, 100: 640, 120: 640}.get(target, 32)}
+    spills = re.findall(r"in function '(\w+)', (\d+) bytes spill stores", caplog.text)
+    assert [(name, size) for name, size in spills if int(size) > allowed.get(name, 0)] == []
     if target == 90:
         assert {source.name for source in sources} == {
             path.stem for path in compiler.SOURCE_FOLDER.glob("*.cu")
@@ -139,6 +146,14 @@ def test_the_key_follows_the_headers_and_the_card(folder, own_sources):
         forget()
         binaries.add(compiler.build(compiler.Source("fill", ()), generation, 86))
     assert len(binaries) == len(list(folder.iterdir())) == 3
+
+
+def test_the_log_has_every_error_of_a_kernel(own_sources, caplog):
+    caplog.set_level(logging.INFO, "paged_quant")
+    (own_sources / "wrong.cu").write_text("int first() { return one; }\nint second() { return two; }\n")
+    with pytest.raises(BuildError, match=r'wrong\.cu\(1\): error.*"one"'):
+        compiler.build(compiler.Source("wrong", (("WIDTH", 7),)), 86, 86)
+    assert all(words in caplog.text for words in ("#define WIDTH 7", '"one"', '"two"'))
 
 
 def test_a_cache_that_cannot_be_written_costs_nothing_but_time(folder):

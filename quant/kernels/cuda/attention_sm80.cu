@@ -54,6 +54,7 @@ INLINE void score(Rows32::Scores& scores, u32 queries, u32 keys) {
             u32 k[4];
             load_matrices((keys ^ byte) + key * HEAD, k[0], k[1], k[2], k[3]);
             UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
+                // A thread holds 4 scores for each 8 keys. The second half of `i` takes the second 8.
                 u32* const d = scores[i % STRIPS] + key / 2 + i / STRIPS * 4;
                 const u32 *a = q[i % STRIPS], *b = k + i / STRIPS * 2;
                 if (byte) signed_product(d, a, b, d[0], d[1], d[2], d[3]);
@@ -71,6 +72,7 @@ INLINE void add_values(Rows32& softmax, const Rows32::Bytes& bytes, u32 values) 
             u32 v[4];
             load_matrices(values + part * 8 * VALUE_KEYS, v[0], v[1], v[2], v[3]);
             UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
+                // The first half of `i` starts each strip's sum with keys 0-31, and the second adds 32-63.
                 u32* const d = products[part][i % STRIPS];
                 if (i < STRIPS) unsigned_product(d, bytes[i % STRIPS], v, 0, 0, 0, 0);
                 else unsigned_product(d, bytes[i % STRIPS] + 4, v + 2, d[0], d[1], d[2], d[3]);
@@ -98,6 +100,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_sm80(const Pa
     fetch<sizeof shared.queries>(shared_address(shared.queries) + own, p.queries + task.first_query * HEAD + own);
     fetch_tile(0, shared.ring[0]);
 
+    // `load_matrices` reads four matrices of 8 rows by 16 bytes, and lanes 8 m to 8 m + 7 name the rows of the
+    // m-th. These addresses put the four in the order in which the product takes its registers:
+    //
+    //     q: one left operand       k: two right operands     v: two right operands
+    //     bytes   0-15  16-31       bytes   0-15  16-31       keys          0-15  16-31  32-47  48-63
+    //     rows 0-7   0      2       keys 0-7   0      1       channels 0-7     0      1      2      3
+    //         8-15   1      3           8-15   2      3
     const u32 query_row = threadIdx.x / WARP * STRIPS * 16 + lane % 16;
     const u32 in_queries = shared_address(shared.queries) + swizzled<HEAD>(query_row, lane / 16 * 16);
     const u32 in_keys = swizzled<HEAD>(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 16);
