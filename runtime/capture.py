@@ -12,11 +12,23 @@ import torch
 
 
 @contextlib.contextmanager
+def no_collections() -> Iterator[None]:
+    """A finalizer that frees device memory would ruin a capture, or abort if its graph has not run yet."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@contextlib.contextmanager
 def capture(graph: torch.cuda.CUDAGraph, pool: Any = None) -> Iterator[None]:
-    collecting, sync_mode = gc.isenabled(), torch.cuda.get_sync_debug_mode()
+    """Use it under `no_collections`, until the graph has run."""
+    sync_mode = torch.cuda.get_sync_debug_mode()
     torch.cuda.current_stream().synchronize()
     torch.cuda.empty_cache()
-    gc.disable()  # a finalizer that frees device memory would ruin the capture
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -33,8 +45,6 @@ def capture(graph: torch.cuda.CUDAGraph, pool: Any = None) -> Iterator[None]:
         graph.capture_end()
     finally:
         torch.cuda.set_sync_debug_mode(sync_mode)
-        if collecting:
-            gc.enable()
 
 
 def drop(graphs: Iterable[torch.cuda.CUDAGraph], device: torch.device) -> None:

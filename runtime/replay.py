@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from .. import aimdo
 from ..quant.errors import first_line
 from .budget import Surroundings
-from .capture import capture, drop
+from .capture import capture, drop, no_collections
 from .rewrites import Rewrites
 
 log = logging.getLogger("paged_quant")
@@ -172,7 +172,7 @@ class Replayer:
                 expected = call(static)
                 self._captures, self._idle_captures = self._captures + 1, self._idle_captures + 1
                 captured = _Graph(torch.cuda.CUDAGraph(), static, torch.empty_like(expected))
-                with pager.replayed():
+                with pager.replayed(), no_collections():
                     problem = self._record(captured, call)
                     if not problem and not torch.equal(captured.replay(leaves), expected):
                         problem = "a replayed step differed from the eager one"

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..quant.errors import first_line
-from .capture import capture, drop
+from .capture import capture, drop, no_collections
 from .few_rows import FewRows, Siblings
 from .model import PagedModel
 
@@ -115,7 +115,10 @@ class TokenPart:
         if not self._recording and not graphs.obstacle:
             graphs.wanted_to_capture = True
             if self._model.pager.can_capture(self._blocks):
-                self._record(inputs, self._like_outputs)
+                with no_collections():
+                    self._record(inputs, self._like_outputs)
+                    if self._recording:
+                        return self._replay(self._recording, inputs)
         return self._replay(self._recording, inputs) if self._recording else self._function(*inputs)
 
     def forget(self) -> None:
