@@ -61,9 +61,11 @@ def flux(width: int, double: int, single: int, context: int, cls: Any = comfy.ld
     )
 
 
-def wan(width: int, feed_forward: int, layers: int) -> Any:
+def wan(
+    width: int, feed_forward: int, layers: int, cls: Any = comfy.ldm.wan.model.WanModel, **more: Any
+) -> Any:
     sizes = {"dim": width, "ffn_dim": feed_forward, "num_heads": width // 128, "num_layers": layers}
-    return comfy.ldm.wan.model.WanModel(**sizes, **BUILD)
+    return cls(**sizes, **more, **BUILD)
 
 
 def wan_for_clip_l() -> Any:
@@ -109,6 +111,26 @@ def z_image(width: int, layers: int, context: int) -> Any:
     fixed = {"in_channels": 16, "qk_norm": True, "axes_dims": [32, 48, 48], "ffn_dim_multiplier": 8 / 3}
     return recent(
         "lumina.model", "NextDiT", z_image_modulation=True, pad_tokens_multiple=32, **sizes, **fixed
+    )
+
+
+def lumina2() -> Any:
+    sizes = {"dim": 2304, "n_layers": 8, "n_heads": 24, "n_kv_heads": 8, "cap_feat_dim": 2304}
+    return recent("lumina.model", "NextDiT", in_channels=16, qk_norm=True, axes_dims=[32] * 3, **sizes)
+
+
+def kandinsky5() -> Any:
+    """The one for pictures."""
+    sizes = {"model_dim": 2560, "ff_dim": 10240, "visual_embed_dim": 64, "num_visual_blocks": 8}
+    return recent("kandinsky5.model", "Kandinsky5", axes_dims=(32, 48, 48), **sizes)
+
+
+def cosmos() -> Any:
+    """Predict 2 at the width that Anima has too."""
+    sizes = {"model_channels": 2048, "num_heads": 16, "num_blocks": 8, "in_channels": 16, "out_channels": 16}
+    grid = {"max_img_h": 240, "max_img_w": 240, "max_frames": 128, "patch_spatial": 2, "patch_temporal": 1}
+    return recent(
+        "cosmos.predict2", "MiniTrainDIT", pos_emb_cls="rope3d", use_adaln_lora=True, **sizes, **grid
     )
 
 
@@ -235,6 +257,21 @@ ARCHITECTURES: dict[str, Callable[[], torch.nn.Module]] = {
     ),
     "ltx": partial(ltx, 32, 48, 8),
     "ltx_tiny": partial(ltx, 4, 2, 1),
+    # At full width, with only their first blocks.
+    "flux_cut": partial(flux, 3072, 2, 4, 4096),
+    "flux2_cut": partial(flux2, 3072, 1, 4, 7680),
+    "krea2_cut": partial(krea2, layers=4),
+    "qwen_image_cut": partial(qwen_image, num_layers=4),
+    "wan_cut": partial(wan, 5120, 13824, 2),
+    "h3_cut": partial(h3, num_layers=2, token_refiner_num_layers=1),
+    "ltx_cut": partial(ltx, 32, 2, 1),
+    "ideogram4_cut": partial(recent, "ideogram4.model", "Ideogram4Transformer2DModel", num_layers=6),
+    "joyimage_cut": partial(recent, "joyimage.model", "JoyImageTransformer3DModel", num_layers=6),
+    "kandinsky5_cut": kandinsky5,
+    "cosmos_cut": cosmos,
+    "vace_cut": partial(wan, 5120, 13824, 2, comfy.ldm.wan.model.VaceWanModel, vace_layers=1, vace_in_dim=96),
+    "lumina2_cut": lumina2,
+    "ernie": partial(recent, "ernie.model", "ErnieImageModel"),
     "sd15_tiny": sd15_tiny,
     "controlnet_sd15_tiny": partial(sd15_tiny, cls=comfy.cldm.cldm.ControlNet, hint_channels=3),
     "sdxl": partial(
@@ -274,7 +311,11 @@ def role_of(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> str:
 
 def file_key(path: str, name: str) -> str:
     # Flux's files call these `scale`, and the host knows a Flux ControlNet by that.
-    return f"{path}.scale" if path.endswith(("query_norm", "key_norm")) else f"{path}.{name}".lstrip(".")
+    return (
+        f"{path}.scale"
+        if path.endswith((".norm.query_norm", ".norm.key_norm"))
+        else f"{path}.{name}".lstrip(".")
+    )
 
 
 def stored(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:

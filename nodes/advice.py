@@ -22,6 +22,10 @@ _STEPS_JUDGED = 3
 # The share of a step that is lost if no layer has a kernel, or no block is fused. A run cannot measure
 # what it did not do, so these are rough. They rank the causes, and are never shown.
 _COST_OF_FALLBACK, _COST_UNFUSED = 0.5, 0.2
+_REMEDIES = {
+    "another pack": "Bypass that pack's node, if you can do without it.",
+    "torch.compile": "Try it without the node that compiles them.",
+}
 # Copies never lie evenly under the compute, so the advice counts on only this much of what it could hide.
 _EVENNESS = 0.75
 
@@ -131,7 +135,7 @@ def _causes(turn: Entry) -> Iterator[_Cause]:
         count, total = (sum(group["count"] for group in groups) for groups in (unfused, turn["blocks"]))
         reason = str(max(unfused, key=lambda group: group["count"])["reason"]).rstrip(".")
         finding = f"{count} of {total} {'is' if count == 1 else 'are'} not fused ({reason})"
-        remedy = "Bypass that pack's node, if you can do without it." if "another pack" in reason else ""
+        remedy = next((text for cause, text in _REMEDIES.items() if cause in reason), "")
         advice = _on_kernels(turn, "Unfused blocks limit", finding, remedy)
         yield _Cause(computing * _COST_UNFUSED * count / total, advice)
 

@@ -102,10 +102,11 @@ def _block_remarks(model: Mapping[str, Any]) -> list[str]:
     names: dict[str | None, list[str]] = {}
     for group in model.get("blocks") or ():
         names.setdefault(None if group["fused"] else group["reason"], []).append(group["names"])
+    cuts = dict.fromkeys(cause for group in model.get("blocks") or () for cause in group["breaks"])
     return [
         f"Fused: {', '.join(blocks)}" if reason is None else f"Not fused: {', '.join(blocks)} ({reason})"
         for reason, blocks in names.items()
-    ]
+    ] + [f"Fused up to and after {cause.replace('`', '')}" for cause in cuts]
 
 
 def _cell(draw: ImageDraw.ImageDraw, x: int, y: int, side: int, state: str) -> None:

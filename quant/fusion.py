@@ -7,55 +7,70 @@ with `entries`, an int32 [tokens] that gives each token's row in it, or None if 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-Activation = Literal["gelu", "silu", "sigmoid"]
+from .formula import FIRST, Term
+
+#: A residual as a formula over y, x and the gate.
+SUM: Term = "add", FIRST, ("operand", 1)
+GATED_SUM: Term = "add", ("mul", FIRST, ("operand", 2)), ("operand", 1)
 
 
 class Norm(NamedTuple):
-    """An RMS norm, or a layer norm if it is `centered`."""
+    """The RMS norm of q or k. It spans as many columns as its weight has."""
 
     eps: float
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-    centered: bool = False
+    weight: Tensor
     #: The weight is stored as its distance from one.
     plus_one: bool = False
 
 
+class Operand(NamedTuple):
+    """[items or 1, tokens or 1, columns], or a table. With fewer columns, each serves a span of them."""
+
+    values: Tensor
+    entries: Tensor | None = None
+
+    def of(self, items: slice, tokens: slice | Tensor) -> Operand:
+        values = self.values if len(self.values) == 1 else self.values[items]
+        if self.entries is not None:
+            return Operand(values, self.entries[tokens].contiguous())
+        return Operand(values if values.shape[1] == 1 else values[:, tokens])
+
+
 class Prologue(NamedTuple):
-    """Stands for `cat(lead, activation(norm(x) * (1 + scale) + shift) * times)`. GELU is the tanh form."""
+    """Stands for `cat(lead, formula(x, *others))`. A formula with a mean has no lead."""
 
     x: Tensor
-    norm: Norm | None = None
-    scale: Tensor | None = None
-    shift: Tensor | None = None
-    entries: Tensor | None = None
-    activation: Activation | None = None
-    #: As wide as x, or with one factor for each head.
-    times: Tensor | None = None
+    formula: Term = FIRST
+    others: tuple[Operand, ...] = ()
+    numbers: tuple[float, ...] = ()
     lead: Tensor | None = None
-    #: Brings the values into fp16's range, and makes a NaN zero.
-    saturate: bool = False
-    #: `times` holds logits, and each factor is twice their sigmoid.
-    logits: bool = False
+    #: That of its values as floats, if it is not x's.
+    cast: torch.dtype | None = None
 
     @property
     def columns(self) -> int:
         return self.x.shape[2] + (0 if self.lead is None else self.lead.shape[2])
 
     @property
+    def dtype(self) -> torch.dtype:
+        return self.cast or self.x.dtype
+
+    @property
     def is_plain(self) -> bool:
-        parts = self.norm, self.scale, self.shift, self.activation, self.times, self.lead
-        return all(part is None for part in parts) and not self.saturate
+        return self.formula == FIRST and self.lead is None and self.cast is None
+
+    def of(self, items: slice, tokens: slice | Tensor) -> Prologue:
+        others = tuple(operand.of(items, tokens) for operand in self.others)
+        lead = None if self.lead is None else self.lead[items, tokens]
+        return self._replace(x=self.x[items, tokens], others=others, lead=lead)
 
     def of_tokens(self, tokens: slice | Tensor) -> Prologue:
-        times, lead = (None if part is None else part[:, tokens] for part in (self.times, self.lead))
-        entries = None if self.entries is None else self.entries[tokens].contiguous()
-        return self._replace(x=self.x[:, tokens], entries=entries, times=times, lead=lead)
+        return self.of(slice(None), tokens)
 
 
 class Residual(NamedTuple):
@@ -64,6 +79,16 @@ class Residual(NamedTuple):
     x: Tensor
     gate: Tensor | None = None
     entries: Tensor | None = None
+
+    def of(self, items: slice, tokens: slice) -> Residual:
+        gate = () if self.gate is None else Operand(self.gate, self.entries).of(items, tokens)
+        return Residual(self.x[items, tokens], *gate)
+
+    def around(self, y: Tensor) -> Prologue:
+        """The same as a pass of its own."""
+        if self.gate is None:
+            return Prologue(y, SUM, (Operand(self.x),))
+        return Prologue(y, GATED_SUM, (Operand(self.x), Operand(self.gate, self.entries)))
 
 
 @dataclass(frozen=True)

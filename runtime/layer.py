@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from .. import aimdo, quant
-from ..quant.fusion import Form, Residual
+from ..quant.fusion import Residual
 from ..quant.kernels.gemv import Pending
 from . import in_place, matmuls
 from .adapters import LayerPatch
 from .branches import Operation, convolve
+from .fusing.placeholder import settle
+from .fusing.recorder import thread
 from .layer_state import Bound, LayerState
 from .lazy import LazyWeight, decode_from_ram
 from .shared_input import Input
@@ -41,6 +43,13 @@ class PagedLayer(LayerState):
         return bool(self.pieces)
 
     def linear(self, x: Tensor) -> Tensor:
+        if recorder := thread.recorder:
+            may_wait = recorder.context.owner is self.model and not self.merges_patch and self.index >= 0
+            if may_wait and (result := recorder.linear(self, x)) is not None:
+                return result
+            with recorder.paused(self):
+                return self.linear(x)
+        settle(x, self)
         if not self._needs_a_copy(x):
             if (few_rows := self.model.few_rows) is not None and matmuls.are_few(self, x):
                 return few_rows.linear(self, x)
@@ -61,18 +70,10 @@ class PagedLayer(LayerState):
         """`linear` for a fused block, on the model's device. It refuses a patch that has to be merged."""
         return self._use(matmuls.bind_product, x.dtype, (x, out, residual))
 
-    def form(self, x: Input) -> Form | None:
-        """In a step: how `multiply` will take `x`. None is as floats."""
-        if self.is_unchecked(x.dtype):
-            self.expect_repeats()  # the product is to follow, and should find the bytes still there
-            return cast(Form | None, self._use(matmuls.bind_form, x.dtype, x))
-        self.model.stage()
-        return cast(Form | None, matmuls.bind_form(self, self._small_on_device(), x.dtype, x)(x))
-
-    def expect_repeats(self) -> None:
-        """This layer is about to work in pieces, and so will its like in the model's other blocks."""
-        if not self.model.pager.in_loop(self.index):
-            self.model.expect_loops()
+    @property
+    def is_in_a_loop(self) -> bool:
+        """Whether the pager expects it to work in pieces."""
+        return self.model.pager.in_loop(self.index)
 
     def apply(self, operation: Operation, x: Tensor) -> Tensor:
         """`operation(x, weight, bias)` on the decoded and patched weight."""
@@ -155,6 +156,10 @@ class PagedLayer(LayerState):
 
     def _use(self, binder: Binder, dtype: torch.dtype, argument: Any) -> Tensor:
         model = self.model
+        if thread.recorder:
+            # What waits there has layers of its own, which must not be asked for while this one is held.
+            with thread.recorder.paused(self):
+                return self._use(binder, dtype, argument)
         if not model.stepping:
             with model.step(whole=False):
                 return self._use(binder, dtype, argument)

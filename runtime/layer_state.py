@@ -89,10 +89,6 @@ class LayerState:
     def guard(self) -> Guard | None:
         return self._guards.get(self.weight_in_use)
 
-    def is_unchecked(self, dtype: torch.dtype) -> bool:
-        """Whether its route in this run is still open."""
-        return bool(self.plan(dtype, matmul=True).rewrite) and self.guard not in self.model.rewrites.verdicts
-
     def paged_tensors(self) -> dict[str, Tensor]:
         return paged_tensors(self.weight_in_use)
 

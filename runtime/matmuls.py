@@ -89,14 +89,6 @@ def bind_product(layer: LayerState, tensors: Tensors, dtype: torch.dtype, argume
     return lambda arguments: routed(arguments[0])(arguments)
 
 
-def bind_form(layer: LayerState, tensors: Tensors, dtype: torch.dtype, _: Input) -> Callable[[Input], Any]:
-    """Its result says how the product takes an input. It reads the weight only where `layer.is_unchecked`."""
-    plan = layer.plan(dtype, matmul=True)
-    if plan.rewrite is None:
-        return lambda _: _form(layer, (plan, tensors, None))
-    return _routed(layer, tensors, dtype, lambda route: _form(layer, route))
-
-
 def _routed(
     layer: LayerState, tensors: Tensors, dtype: torch.dtype, make: Callable[[Route], Made]
 ) -> Callable[[Tensor | Input], Made]:

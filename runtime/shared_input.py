@@ -17,27 +17,20 @@ class Input:
 
     def __init__(self, source: Prologue, with_floats: bool = False, readers: Sequence[object] = ()) -> None:
         """`with_floats` is for a later layer that takes floats: they come from the first codes' pass."""
-        self._source: Prologue | None = source
+        self._source = source
         self._with_floats, self.readers = with_floats, readers
         self._prepared: dict[Form | None, Prepared] = {}
-        self.dtype, self.rows = source.x.dtype, source.x.shape[:2].numel()
+        self.dtype, self.rows = source.dtype, source.x.shape[:2].numel()
 
     def prepared(self, form: Form | None) -> Prepared:
         if (known := self._prepared.get(form)) is not None:
             return known
-        assert self._source is not None
         is_joint = self._with_floats and not self._prepared
         self._prepared |= passes.prepare_for(self._source, (form, None) if is_joint else (form,))
         return self._prepared[form]
 
-    def keep_only(self, form: Form | None) -> None:
-        """Lets go of the source, so that its floats can be freed."""
-        self.prepared(form)
-        self._source = None
-
     def sample(self) -> Tensor:
         """Some tokens of each item, as floats [rows, columns]."""
-        assert self._source is not None
         some = self._source.of_tokens(checked_tokens(self.rows))
         return passes.prepare(some, None).values.flatten(0, 1)
 

@@ -33,8 +33,10 @@ class ProbeAttentionTrouble(Probe):
         clone, waiting = model.clone(), json.loads(troubles)
 
         def due(what: str, block: int, options: dict[str, Any]) -> list[dict[str, Any]]:
+            # Reading the step cuts a fused block, and so adds a rounding. It does that with any troubles.
+            step = _step(options)
             here = (each for each in waiting if (each["what"], each["block"]) == (what, block))
-            return [each for each in here if "steps" not in each or _step(options) in each["steps"]]
+            return [each for each in here if "steps" not in each or step in each["steps"]]
 
         def patch(q: Tensor, k: Tensor, v: Tensor, extra_options: dict[str, Any], **_: Any) -> dict[str, Any]:
             block = extra_options["block_index"] if extra_options["block_type"] == "single" else -1

@@ -70,6 +70,47 @@ class ProbeWrapHost(Probe):
         return ()
 
 
+class ProbeSetResult(Probe):
+    """Has a function do nothing but return a value, which is given as JSON."""
+
+    INPUTS = {"function": TEXT, "result": TEXT, "nonce": NONCE}
+    OUTPUT_NODE = True
+
+    def run(self, function: str, result: str, nonce: str) -> tuple[()]:
+        _set_until_restored(*_resolve(function), lambda *_, **__: json.loads(result))
+        return ()
+
+
+class ProbeBreakFunction(Probe):
+    """Has a function raise this error or, without one, give NaN."""
+
+    INPUTS = {"function": TEXT, "error": TEXT, "nonce": NONCE}
+    OUTPUT_NODE = True
+
+    def run(self, function: str, error: str, nonce: str) -> tuple[()]:
+        owner, name = _resolve(function)
+        original = getattr(owner, name)
+
+        def broken(*args: Any, **kwargs: Any) -> Any:
+            if error:
+                raise RuntimeError(error)
+            return original(*args, **kwargs) * torch.nan
+
+        _set_until_restored(owner, name, broken)
+        return ()
+
+
+class ProbeSetFlag(Probe):
+    """As if it had been on the command line, for code that reads it later."""
+
+    INPUTS = {"name": TEXT, "nonce": NONCE}
+    OUTPUT_NODE = True
+
+    def run(self, name: str, nonce: str) -> tuple[()]:
+        _set_until_restored(*_resolve(f"comfy.cli_args:args.{name}"), True)
+        return ()
+
+
 class ProbeSetNumber(Probe):
     INPUTS = {"name": TEXT, "value": COUNT, "nonce": NONCE}
     OUTPUT_NODE = True
@@ -131,9 +172,34 @@ class ProbeDoubleForward(Probe):
 
     def run(self, model: Any, path: str) -> tuple[Any]:
         clone, module = model.clone(), model.get_model_object(f"diffusion_model.{path}")
-        # A pack that copies the host's code does not come through our subclass.
-        kind = vars(type(module)).get("paged_quant_host", type(module))
-        forward = MethodType(lambda *args, **kwargs: 2 * kind.forward(*args, **kwargs), module)
+        forward = MethodType(lambda *args, **kwargs: 2 * type(module).forward(*args, **kwargs), module)
+        clone.add_object_patch(f"diffusion_model.{path}.forward", forward)
+        return (clone,)
+
+
+class ProbeAwkwardForward(Probe):
+    """Has one module's result go through code that a recording cannot see into."""
+
+    INPUTS = {"model": MODEL, "path": TEXT, "kind": TEXT}
+    RETURN_TYPES = ("MODEL",)
+
+    def run(self, model: Any, path: str, kind: str) -> tuple[Any]:
+        def in_an_extension(x: torch.Tensor) -> torch.Tensor:
+            # This asks for the address in C++, as the kernels of other packs do.
+            return torch.from_dlpack(torch.utils.dlpack.to_dlpack(x)) * 2
+
+        def after_a_read(x: torch.Tensor) -> torch.Tensor:
+            return in_an_extension(x + (x.max().item() > 0))
+
+        def sorting(x: torch.Tensor) -> torch.Tensor:
+            return x.sort(dim=1).values
+
+        compiled = torch.compile(lambda x: x.tanh() * 2, backend="eager", fullgraph=True)
+        change = {"extension": in_an_extension, "late": after_a_read, "compiled": compiled, "sort": sorting}[
+            kind
+        ]
+        clone, module = model.clone(), model.get_model_object(f"diffusion_model.{path}")
+        forward = MethodType(lambda *args, **kwargs: change(type(module).forward(*args, **kwargs)), module)
         clone.add_object_patch(f"diffusion_model.{path}.forward", forward)
         return (clone,)
 

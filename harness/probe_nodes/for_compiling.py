@@ -1,23 +1,33 @@
-"""Lets a test tell the kernels that were compiled ahead from those that a step had to wait for."""
+"""Nodes for tests of torch.compile."""
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
-from .probe import ANY, NONCE, Probe
-from .slices import pack_module
+import torch
+from comfy_api.torch_helpers import set_torch_compile_wrapper
+
+from .probe import MODEL, NONCE, Probe
 
 
-class ProbeCompiled(Probe):
-    """Waits for the compiling threads, and lists the kernels that the pack has asked for so far."""
+class ProbeCompileBlocks(Probe):
+    """Compiles each member of some lists as one graph, or else the whole model."""
 
-    INPUTS = {"after": ANY, "nonce": NONCE}
+    INPUTS = {"model": MODEL, "lists": ("STRING", {}), "backend": ("STRING", {})}
+    RETURN_TYPES = ("MODEL",)
+
+    def run(self, model: Any, lists: str, backend: str) -> tuple[Any]:
+        clone, paths = model.clone(), [f"diffusion_model.{each}" for each in lists.split()]
+        keys = [f"{path}.{index}" for path in paths for index in range(len(model.get_model_object(path)))]
+        set_torch_compile_wrapper(clone, backend, fullgraph=True, keys=keys)
+        return (clone,)
+
+
+class ProbeResetCompiler(Probe):
+    INPUTS = {"nonce": NONCE}
     OUTPUT_NODE = True
 
-    def run(self, after: Any, nonce: str) -> dict[str, Any]:
-        builds = pack_module("quant.kernels.builds")
-        for thread in threading.enumerate():
-            if thread.name == builds.THREAD_NAME:
-                thread.join()
-        return {"ui": {"compiled": [repr(source) for source, _, _ in builds._builds]}}
+    def run(self, nonce: str) -> tuple[()]:
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+        return ()

@@ -17,7 +17,8 @@ from comfy.ops import manual_cast, run_every_op
 from torch import Tensor, nn
 
 from ... import quant
-from ...runtime import LayerPatch, LazyWeight, PagedLayer
+from ...runtime import LayerPatch, LazyWeight, PagedLayer, graph_ops
+from ...runtime.fusing.recorder import thread
 from ...runtime.layer_state import Role
 from ...runtime.modules import outside_graphs
 from ...runtime.owner import Owner
@@ -65,6 +66,9 @@ class Paged(nn.Module):
     _view_state: object = None
     _bias_state: object = None
     _slots: dict[str, Slot]
+    #: For a compiled graph: what it calls the layer by, and the shape of the patched weight.
+    _key: Tensor
+    _shape: tuple[int, ...]
     weight_function: list[Any]
     bias_function: list[Any]
     comfy_cast_weights = True
@@ -163,7 +167,7 @@ class Paged(nn.Module):
                 slot = self._slots[name] = Slot(layer, name, views.get(name), _listener(self))
                 if name in self._parameters:
                     self._parameters[name] = slot.shown  # type: ignore[assignment]
-            vars(self)["_view"] = self.weight
+            vars(self).update(_view=self.weight, _key=graph_ops.key_for(self._from_graph))
         self._show()
 
     def _notice_assignments(self) -> None:
@@ -193,6 +197,7 @@ class Paged(nn.Module):
         weight, bias = parameters["weight"], parameters.get("bias")
         vars(self).update(
             _view=weight if paged else None,
+            _shape=tuple(weight.shape),  # type: ignore[union-attr]
             _bias_view=bias,
             _view_state=getattr(weight, "__dict__", None),
             _bias_state=getattr(bias, "__dict__", None),
@@ -228,6 +233,13 @@ class Paged(nn.Module):
 
     def _set_view(self, name: str, view: LazyWeight) -> None:
         self._parameters[name] = as_parameter(view)  # type: ignore[assignment]
+
+    def _from_graph(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        result: Tensor = self._run(x)
+        return result
+
+    def _run(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
 
     def _is_ours(self) -> bool:
         """False once another pack has wrapped, written or replaced a parameter: the host's path runs."""
@@ -267,8 +279,14 @@ def _listener(module: Paged) -> Callable[[], None]:
 class _Convolution(Paged):
     takes_branches = True
 
-    @outside_graphs
     def forward_comfy_cast_weights(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not graph_ops.is_tracing() or args or kwargs:
+            return self._run(x, *args, **kwargs)
+        like = self._conv_forward(x, x.new_empty(self._shape), None)  # type: ignore[operator]
+        return graph_ops.layer(x, self._key, like.shape, x.dtype)
+
+    @outside_graphs
+    def _run(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not self._is_ours():
             host: Any = super()
             return host.forward_comfy_cast_weights(x, *args, **kwargs)
@@ -359,21 +377,33 @@ class PagedOperations(manual_cast):
         _full_precision_mm = True
         comfy_force_forward = True
 
-        @outside_graphs
         def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if graph_ops.is_tracing():
+                return graph_ops.layer(input, self._key, (*input.shape[:-1], self._shape[0]), input.dtype)
+            # No compiler is at work under a recorder, and shutting one out takes as long as the call.
+            return self._multiply(input) if thread.recorder else self._run(input)
+
+        def _multiply(self, x: Tensor) -> Any:
             run_every_op()
             if self._is_ours():
-                return self.layer.linear(input)  # type: ignore[union-attr]
-            return manual_cast.Linear.forward_comfy_cast_weights(self, input)
+                return self.layer.linear(x)  # type: ignore[union-attr]
+            return manual_cast.Linear.forward_comfy_cast_weights(self, x)
+
+        _run = outside_graphs(_multiply)
 
     class Embedding(Paged, manual_cast.Embedding):
         role = "table"
 
-        @outside_graphs
         def forward_comfy_cast_weights(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Any:
+            if graph_ops.is_tracing() and out_dtype:
+                return graph_ops.layer(input, self._key, (*input.shape, self._shape[1]), out_dtype)
+            return self._from_graph(input, out_dtype)
+
+        @outside_graphs
+        def _from_graph(self, x: Tensor, dtype: torch.dtype | None) -> Any:
             if self._is_ours() and self.max_norm is None:
-                return self._layer().rows(input, out_dtype or self.weight.dtype)
-            return manual_cast.Embedding.forward_comfy_cast_weights(self, input, out_dtype=out_dtype)
+                return self._layer().rows(x, dtype or self.weight.dtype)
+            return manual_cast.Embedding.forward_comfy_cast_weights(self, x, out_dtype=dtype)
 
     class Conv1d(_Convolution, manual_cast.Conv1d):
         pass

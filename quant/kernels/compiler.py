@@ -46,14 +46,19 @@ def build(source: Source, generation: int, target: int) -> bytes:
     """Machine code for the card `target`, using no instruction newer than `generation`."""
     binary = cached(source, generation, target)
     if binary is None:
-        (nvrtc, version), text = _nvrtc(), _text(source, generation)
-        if target not in nvrtc.nvrtcGetSupportedArchs()[1]:
-            raise BuildError(
-                f"NVRTC {version} cannot compile for sm_{target}. Install a torch built for this card"
-            )
-        binary = _compile(nvrtc, source.name, text, _options(target))
+        require_target(target)
+        text = _text(source, generation)
+        binary = _compile(_nvrtc()[0], source.name, text, _options(target))
         cache.write(entry_name(source.name, text, target), binary)
     return binary
+
+
+def require_target(target: int) -> None:
+    nvrtc, version = _nvrtc()
+    if target not in nvrtc.nvrtcGetSupportedArchs()[1]:
+        raise BuildError(
+            f"NVRTC {version} cannot compile for sm_{target}. Install a torch built for this card"
+        )
 
 
 def cached(source: Source, generation: int, target: int) -> bytes | None:

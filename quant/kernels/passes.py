@@ -10,45 +10,41 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..fusion import Form, Norm, Prepared, Prologue, Residual, Rope
+from ..formula import Term, has_mean
+from ..fusion import Form, Norm, Prepared, Prologue, Rope
 from ..swizzle import round_up
 from .card import Card
 from .compiler import Source
 from .errors import Unsupported
+from .formulas import OperandKind, code_of
 from .launcher import current_stream, load
 from .nest import RUN, STRIP, address_of
 from .readers import element_type
-from .rows import NOWHERE, RESIDUAL, ROWS, Frame, Located
+from .rows import NOWHERE, ROWS, Frame, Located
 
-_PREPARE = struct.Struct(f"{ROWS * 5}3Q{RESIDUAL}4QIf")
-_ROPE = struct.Struct(f"{ROWS * 2}2Q{ROWS}2If4x")
-_ACTIVATIONS = {None: 0, "gelu": 1, "silu": 2, "sigmoid": 3}
-_NO_NORM = Norm(0.0)
+MOST_NUMBERS = 8
+_ROPE = struct.Struct(f"{ROWS * 2}2Q{ROWS * 2}q2If4x")
+_NO_NUMBERS = (0.0,) * MOST_NUMBERS
 _VALUES_PER_THREAD = 4 * RUN
 _MOST_THREADS = 1024
 _REGISTERS = 1 << 16
+MOST_COLUMNS = _MOST_THREADS * _VALUES_PER_THREAD
+
+
+@functools.cache
+def _prepare_params(operands: int) -> struct.Struct:
+    return struct.Struct(f"{f'{ROWS}Q' * operands}{ROWS}4Q{MOST_NUMBERS}fQ")
 
 
 class PrepareKind(NamedTuple):
     """All that the kernel is compiled for."""
 
+    formula: Term
+    operands: tuple[OperandKind, ...]
     dtype: torch.dtype
-    form: Form | None
     columns: int
     lead_columns: int = 0
-    #: 0 for none, 1 for an RMS norm and 2 for a layer norm.
-    norm: int = 0
-    weight: bool = False
-    plus_one: bool = False
-    bias: bool = False
-    scale: bool = False
-    shift: bool = False
-    activation: str | None = None
-    #: How many columns one of `times` serves, or 0.
-    times_span: int = 0
-    logits: bool = False
-    saturate: bool = False
-    residual: bool = False
+    form: Form | None = None
     #: Beside the codes, if there is a form.
     floats: bool = False
     #: The form's columns have factors, which `form` here leaves out.
@@ -58,30 +54,26 @@ class PrepareKind(NamedTuple):
         group = (self.form and self.form.group) or 1
         if self.lead_columns % RUN or self.columns % group or group > STRIP:
             raise Unsupported(f"there is no fused kernel for rows of {self.columns} in groups of {group}")
-        if (self.times_span > 1 and self.times_span % RUN) or (self.norm and self.lead_columns):
+        spans = [span for _, span, _ in self.operands if span > 1]
+        if any(span % RUN for span in spans) or (self.lead_columns and has_mean(self.formula)):
             raise Unsupported("there is no fused kernel for this prologue")
+        # What is loaded ahead waits in registers, beside the 32 values that a mean holds there.
+        held = sum(4 * RUN * dtype.itemsize // 4 for dtype, _, is_streamed in self.operands if is_streamed)
+        registers = 56 if held <= 16 and not has_mean(self.formula) else max(64, held + 32)
         return Source.of(
             "prepare",
-            _PREPARE,
-            IN=element_type(self.dtype),
+            _prepare_params(len(self.operands)),
+            OPERANDS=len(self.operands),
+            NUMBERS=MOST_NUMBERS,
+            FORMULA=code_of(self.formula, self.operands),
+            OUT=element_type(self.dtype),
             CODES=element_type(self.form.codes if self.form else torch.int8),
             WRITES_CODES=self.form is not None,
             WRITES_FLOATS=self.floats or self.form is None,
             ROTATION=group,
             LEAD_COLUMNS=self.lead_columns,
-            NORM_KIND=self.norm,
-            HAS_WEIGHT=self.weight,
-            WEIGHT_PLUS_ONE=self.plus_one,
-            HAS_BIAS=self.bias,
-            HAS_SCALE=self.scale,
-            HAS_SHIFT=self.shift,
-            ACTIVATION=_ACTIVATIONS[self.activation],
-            TIMES_SPAN=self.times_span,
-            LOGITS=self.logits,
-            SATURATE=self.saturate,
-            RESIDUAL=self.residual,
             HAS_FACTORS=self.factors,
-            **_block_for(self.columns, 64 if self.norm or self.times_span or self.residual else 56),
+            **_block_for(self.columns, registers),
         )
 
 
@@ -124,7 +116,8 @@ def _block_for(columns: int, registers: int = 64) -> dict[str, int]:
     if columns % RUN or not 0 < threads <= _MOST_THREADS:
         raise Unsupported(f"there is no fused kernel for rows of {columns} values")
     # Holding a thread to so few registers leaves room for other rows to load while this one is worked on.
-    return {"COLUMNS": columns, "THREADS": threads, "BLOCKS": min(_REGISTERS // (registers * threads), 12)}
+    blocks = _REGISTERS // (registers * threads)
+    return {"COLUMNS": columns, "THREADS": threads, "BLOCKS": min(max(blocks, 1), 12)}
 
 
 @functools.cache
@@ -134,52 +127,36 @@ def kernel_of(kind: Any, fields: tuple[Any, ...], card: Card) -> tuple[Callable[
 
 
 def prepare(
-    prologue: Prologue,
-    residual: Residual | None,
-    floats: Tensor | None,
-    form: Form | None,
-    quantized: Prepared | None,
-    card: Card,
+    prologue: Prologue, floats: Tensor | None, form: Form | None, quantized: Prepared | None, card: Card
 ) -> None:
     """Fills the contiguous `floats`, or `quantized` in `form`, or both."""
-    x, norm, scale, shift, entries, _, times, lead, _, _ = prologue
+    x, formula, others, numbers, lead, cast = prologue
     frame, own, columns = Frame(x), x.shape[2], prologue.columns
+    located, kinds = [*frame.rows(x, own), 0], [(frame.dtype, 1, True)]
+    for values, entries in others:
+        _, rows, width = values.shape
+        if own % width or (entries is None and rows not in (1, frame.tokens)):
+            raise Unsupported(f"an operand {list(values.shape)} does not go with {list(x.shape)}")
+        located += frame.locate(values, values.dtype, rows, width, 16 if width == own else 1)
+        located.append(frame.entries(entries))
+        kinds.append((values.dtype, own // width, entries is None and rows > 1 and width == own))
     codes, scales = quantized or (None, None)
     factors = form and form.factors
-    eps, weight, bias, _, _ = norm or _NO_NORM
-    span = 0 if times is None else own // times.shape[2]
-    params = _PREPARE.pack(
-        *frame.rows(x, own),
-        *(NOWHERE if times is None else frame.rows(times, own // span, 16 if span == 1 else 1)),
+    params = _prepare_params(len(kinds)).pack(
+        *located,
         *frame.rows(lead, columns - own),
-        *frame.table(scale, own, entries),
-        *frame.table(shift, own, entries),
-        frame.entries(entries),
-        frame.vector(weight, own),
-        frame.vector(bias, own),
-        *frame.residual(residual, own),
         address_of(floats),
         address_of(codes),
         address_of(scales),
         frame.vector(factors.values if factors else None, columns, torch.float32),
+        *numbers,
+        *_NO_NUMBERS[len(numbers) :],
         frame.tokens,
-        eps,
     )
-    kind = describe_prepare(prologue, residual is not None, floats is not None, form)
+    writes = form and Form(form.codes, form.group), form is not None and floats is not None, bool(factors)
+    kind = formula, tuple(kinds), cast or frame.dtype, columns, columns - own, *writes
     launch, threads = kernel_of(PrepareKind, kind, card)
     launch(frame.items * frame.tokens, threads, 0, current_stream(frame.device_index), params)
-
-
-def describe_prepare(prologue: Prologue, residual: bool, floats: bool, form: Form | None) -> tuple[Any, ...]:
-    """The fields of a `PrepareKind`."""
-    x, norm, scale, shift, _, activation, times, lead, saturate, logits = prologue
-    own, lead_columns = x.shape[2], 0 if lead is None else lead.shape[2]
-    _, weight, bias, centered, plus_one = norm or _NO_NORM
-    span = 0 if times is None else own // times.shape[2]
-    normalizing = 0 if norm is None else 1 + centered, weight is not None, plus_one, bias is not None
-    rest = scale is not None, shift is not None, activation, span, logits, saturate, residual, floats
-    bare, has_factors = form and Form(form.codes, form.group), bool(form and form.factors)
-    return x.dtype, bare, own + lead_columns, lead_columns, *normalizing, *rest, has_factors
 
 
 def describe_rope(
@@ -188,8 +165,6 @@ def describe_rope(
     """The fields of a `RopeKind`."""
     kind: tuple[Any, ...] = dtype, columns, head, 0, False
     if norm is not None:
-        if norm.weight is None or norm.centered or norm.bias is not None:
-            raise Unsupported("there is no fused kernel for this norm of q and k")
         kind = dtype, columns, head, len(norm.weight), norm.plus_one
     if rope is None:
         return kind
@@ -211,21 +186,28 @@ def describe_turn(
 
 
 def norm_and_rope(
-    tensors: Sequence[Tensor], norms: Sequence[Norm], head: int, rope: Rope | None, card: Card
+    tensors: Sequence[Tensor],
+    norms: Sequence[Norm | None],
+    head: int,
+    rope: Rope | None,
+    card: Card,
+    out: Tensor | None = None,
 ) -> None:
-    """For one tensor, or for two whose shapes and kinds of norm are the same."""
-    frame, columns, norm = Frame(tensors[0]), tensors[0].shape[2], norms[0]
-    kind, table = describe_turn(frame, columns, head, norm, rope)
+    """For two tensors whose shapes and kinds of norm are the same, or for one, which may have an `out`."""
+    frame, columns, first, last = Frame(tensors[0]), tensors[0].shape[2], norms[0], norms[-1]
+    kind, table = describe_turn(frame, columns, head, first, rope)
     span = kind[3]
     params = _ROPE.pack(
         *frame.rows(tensors[0], columns),
         *frame.rows(tensors[-1], columns),
-        frame.vector(norm.weight, span),
-        frame.vector(norms[-1].weight, span),
+        frame.vector(first.weight if first else None, span),
+        frame.vector(last.weight if last else None, span),
         *table,
+        *(NOWHERE if out is None else frame.rows(out[:, :, 0], head)),
+        (head if out is None else out.stride(2)) * frame.dtype.itemsize,
         len(tensors),
         frame.tokens,
-        norm.eps,
+        first.eps if first else 0.0,
     )
     launch, threads = kernel_of(RopeKind, kind, card)
     launch(frame.items * frame.tokens * len(tensors), threads, 0, current_stream(frame.device_index), params)

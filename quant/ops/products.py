@@ -7,10 +7,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..fusion import Form, Prepared, Prologue, Residual
+from ..fusion import Form, Prepared, Residual
 from ..packed import Tensors
 from .compose import fold_in_fp16, with_factors
-from .passes import add_residual
+from .passes import write
 from .plans import Linear, LinearPlan, LowRank, Product
 
 
@@ -43,7 +43,7 @@ def finish(y: Tensor, out: Tensor | None, residual: Residual | None) -> Tensor:
         return y if out is None else out.copy_(y)
     y = y.contiguous()
     out = y if out is None else out
-    add_residual(Prologue(y), residual, out)
+    write(residual.around(y), out)
     return out
 
 

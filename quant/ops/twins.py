@@ -21,7 +21,7 @@ from ..rounding import cast_to_fp8, choose_scale
 from ..swizzle import pad_to
 from . import cublas
 from .compose import add_low_rank, on_matrices
-from .pass_twins import add_residual
+from .pass_twins import values_of
 from .plans import DecodePlan, Linear, LinearPlan, LowRank, Product, QuantizePlan, QuantizeRequest, Request
 from .registry import register_layout_op
 from .rewrite import CHECKED_ROWS, Rewrite, differences
@@ -156,7 +156,7 @@ def _row_scaled_linear(request: Request) -> LinearPlan:
                 y.addmm_(hidden.float(), low_rank.up.float().t())
             y = y.to(dtype).view(*x.values.shape[:2], n)
             if residual is not None:
-                y = add_residual(y.float(), residual).to(dtype)
+                y = values_of(residual.around(y)).to(dtype)
             return y if out is None else out.copy_(y)
 
         return product

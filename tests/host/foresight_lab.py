@@ -13,13 +13,14 @@ import torch
 from comfy.nested_tensor import NestedTensor
 
 from paged_quant.harness import SAMPLING
-from paged_quant.nodes.host.blocks import fusion, rehearsal
 from paged_quant.nodes.host.load import compiling, loading
 from paged_quant.nodes.host.options import LoadOptions
 from paged_quant.quant import open_checkpoint
 from paged_quant.quant.kernels import builds, cache, card
 from paged_quant.quant.kernels.passes import PrepareKind
-from paged_quant.quant.ops import foresight, passes
+from paged_quant.quant.ops import passes
+from paged_quant.runtime.fusing.foresight import sources_of
+from paged_quant.runtime.fusing.planner import Plan
 from paged_quant.tests.host import channels_lab, file_lab
 
 ADA = card.Card(torch.device("cpu"), 89, 89, 16)
@@ -44,33 +45,48 @@ def _write(name, format):
 
 
 def _sample(model, name):
-    if name not in WITH_SOUND:
-        return file_lab.sample(model, name)
-    latent = NestedTensor([torch.zeros(shape) for shape in WITH_SOUND[name]])
-    prompt = [[torch.ones(1, 4, SAMPLING[name].context_dim), {"unprocessed_ltxav_embeds": True}]]
+    format = model.model.model_config.latent_format
+    picture = 1, format.latent_channels, *[1] * (format.latent_dimensions - 2), 8, 8
+    streams = [torch.zeros(shape) for shape in WITH_SOUND.get(name, [picture])]
+    latent = NestedTensor(streams) if name in WITH_SOUND else streams[0]
+    extra = {"unprocessed_ltxav_embeds": True, "pooled_output": torch.ones(1, 768)}
+    prompt = [[torch.ones(1, 8, SAMPLING[name].context_dim), extra]]
     return comfy.sample.sample(
         model, latent, 1, 1.0, "euler", "simple", prompt, prompt, latent, disable_pbar=True, seed=0
     )
 
 
+def _kind(prologue, form, floats):
+    x, others = prologue.x, prologue.others
+    columns, operands = x.shape[2], [(x.dtype, 1, True)]
+    for values, entries in others:
+        _, rows, width = values.shape
+        operands.append((values.dtype, columns // width, entries is None and rows > 1 and width == columns))
+    plain = form and form._replace(factors=None)
+    sizes = prologue.columns, prologue.columns - columns
+    return PrepareKind(
+        prologue.formula, tuple(operands), prologue.dtype, *sizes, plain, floats, bool(form and form.factors)
+    )
+
+
 def passes_of(name, format):
-    """The kernels of the passes in a real run, and those that the rehearsal finds."""
-    with _as_an_rtx_40():
-        model = loading.load_model(_write(name, format), LoadOptions())
-        blocks = [
-            (module, fusion.FAMILIES[host])
-            for module in model.model.modules()
-            if (host := f"{type(module).__module__}.{type(module).__name__}") in fusion.FAMILIES
-        ]
-        rehearsed = rehearsal.rehearse(blocks, model.paged.dtype)
-        _sample(model, name)  # The blocks' trials make passes too, but never on a card.
-        with passes.noting() as noted:
-            _sample(model, name)
-    kinds = [kind for note in noted for kind in ([note] if isinstance(note, PrepareKind) else note)]
-    return {
-        "used": sorted({repr(kind.source()) for kind in kinds}),
-        "foreseen": list(map(repr, foresight.sources_of(rehearsed, ADA, int8_attention=False))),
-    }
+    """The kernels of the passes before the matmuls of a real run, and all that its plans have asked for."""
+    used, foreseen, prepare_for, run = set(), set(), passes.prepare_for, Plan.run
+
+    def noting(prologue, forms):
+        codes = [form for form in forms if form]
+        used.update(_kind(prologue, form, None in forms and not prologue.is_plain) for form in codes)
+        used.update([] if codes or prologue.is_plain else [_kind(prologue, None, False)])
+        return prepare_for(prologue, forms)
+
+    def foreseeing(plan, given, context):
+        foreseen.update(sources_of(plan.steps, given, ADA, int8_attention=False))
+        with mock.patch.object(passes, "prepare_for", noting):
+            return run(plan, given, context)
+
+    with _as_an_rtx_40(), mock.patch.object(Plan, "run", foreseeing):
+        _sample(loading.load_model(_write(name, format), LoadOptions()), name)
+    return {"used": sorted(repr(kind.source()) for kind in used), "foreseen": list(map(repr, foreseen))}
 
 
 def asked_for(name, format):

@@ -1,6 +1,7 @@
 """The `attention` input: its choices, and that they depend on the prompt alone."""
 
 import json
+import re
 import uuid
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ import torch
 
 from paged_quant.harness import SAMPLING, TINY_MODELS, Graph, newest_entry
 from paged_quant.tests.host.support import PICTURE, assert_same_bits, error
-from paged_quant.tests.host.test_blocks import assert_all_fused, eight_bits, file_of, probe, restored  # noqa: F401 (fixtures)
+from paged_quant.tests.host.test_blocks import assert_all_fused, eight_bits, file_of, probe, restored, unfuse  # noqa: F401 (fixtures)
 
 pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("eight_bits", "short_is_enough")]
 
@@ -97,13 +98,7 @@ def test_every_family_takes_int8_fused_or_not(host, architecture):
     assert all("fewer than" in row["reason"] for row in rows(name, fused) if row["reason"])
     assert 0 < error(fused.tensor, exact.tensor) < 0.05
 
-    probe(
-        host,
-        "ProbeEditHost",
-        function=".nodes.host.blocks.seat:obstacle",
-        old="return None",
-        new="return 'no'",
-    )
+    unfuse(host)
     unfused = host.result(name, size=size)
     assert not any(group["fused"] for group in host.entry(name, unfused)["blocks"])
     assert reasons(name, unfused) == reasons(name, fused)
@@ -180,15 +175,11 @@ def test_where_every_layer_fails_the_bits_are_the_hosts(host):
 
 
 @pytest.mark.parametrize(
-    ("new", "why"),
-    [
-        ("return self.plan(operands.q, operands.k / 0, operands.v / 0) #", "was not finite"),
-        ("raise RuntimeError('no launch') #", "could not run it (no launch)"),
-    ],
+    ("fault", "why"), [("", "was not finite"), ("no launch", "could not run it (no launch)")]
 )
-def test_a_broken_kernel_is_dropped_even_where_int8_is_asked_for(host, new, why):
+def test_a_broken_kernel_is_dropped_even_where_int8_is_asked_for(host, fault, why):
     name = host.flux_file()
-    probe(host, "ProbeEditHost", function=f"{PACKAGE}.kernels:Int8.attend", old="return ", new=new)
+    probe(host, "ProbeBreakFunction", function=f"{PACKAGE}.kernels:Int8.attend", error=fault)
     result = host.result(name, attention="int8")
     assert all(why in reason for reason in reasons(name, result).values())
     assert_same_bits(result.tensor, host.latent(name, attention="host"))
@@ -200,7 +191,10 @@ def test_a_compiled_model_names_its_layers_and_is_checked_too(host):
     result = host.run(
         lambda graph: graph.add("TorchCompileModel", model=graph.model(name), backend=backend), WIDE
     )
-    assert reasons(name, result) == exact_in(2)
+    # The graph tells which layer ran last, and in a double block that lies in one of its streams.
+    assert {
+        re.sub(r"\.\w+_attn", "", names): why for names, why in reasons(name, result).items()
+    } == exact_in(2)
 
 
 @pytest.mark.parametrize("steps", [1, 7])
@@ -219,7 +213,9 @@ def test_trouble_in_any_one_step_is_caught(host, step):
 
 
 def test_a_verdict_outlives_neither_its_prompt_nor_a_failed_try(host):
-    name, sharp = host.flux_file("fp8"), {"what": "sharp", "block": 1}
+    # In f32, a CPU would not show where a result is rounded.
+    probe(host, "ProbeSetResult", function="comfy.model_management:should_use_bf16", result="true")
+    name, sharp = host.copy_of(host.flux_file("fp8")).name, {"what": "sharp", "block": 1}
     clean, failing = troubled(host, name, []), troubled(host, name, [sharp])
     assert (reasons(name, clean), reasons(name, failing)) == (ALL_INT8, exact_in(1))
     for troubles, expected in (([], clean), ([sharp], failing)):

@@ -29,11 +29,7 @@ def test_another_nodes_override_outranks_every_mode(host):
 
 def test_a_flag_outranks_auto_but_not_a_choice_on_the_loader(host):
     name = host.flux_file("fp8")
-    old, new = (
-        "vars(comfy.cli_args.args)",
-        "vars(comfy.cli_args.parser.parse_args(['--use-split-cross-attention']))",
-    )
-    probe(host, "ProbeEditHost", function=f"{PACKAGE}.policy:_users_choice", old=old, new=new)
+    probe(host, "ProbeSetFlag", name="use_split_cross_attention")
     why = "ComfyUI was started with --use-split-cross-attention"
     assert reasons(name, host.result(name)) == {"all layers": why}
     assert reasons(name, host.result(name, attention="int8")) == ALL_INT8

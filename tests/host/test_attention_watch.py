@@ -19,7 +19,7 @@ from paged_quant.tests.host.test_attention import (
     short_is_enough,  # noqa: F401 (a fixture)
     troubled,
 )
-from paged_quant.tests.host.test_blocks import file_of, probe, restored  # noqa: F401 (a fixture)
+from paged_quant.tests.host.test_blocks import file_of, probe, restored, unfuse  # noqa: F401 (a fixture)
 
 pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("short_is_enough", "floats_take_int8")]
 
@@ -33,11 +33,11 @@ AGAIN = "does a step again"
 def floats_take_int8(host):
     """With float matmuls, all that parts two results is their attention."""
     function = f"{PACKAGE}.policy:_quantizes_inputs"
-    probe(host, "ProbeEditHost", function=function, old="return 2 *", new="return True or 2 *")
+    probe(host, "ProbeSetResult", function=function, result="true")
 
 
 def always_wait(host):
-    probe(host, "ProbeEditHost", function=OBSTACLE, old="self._keeps_state", new="True")
+    probe(host, "ProbeSetResult", function=OBSTACLE, result='"the test says so"')
 
 
 def file_with(host, architecture, trouble, edge):
@@ -71,10 +71,9 @@ def failed(name, result):
 
 def go(host, way):
     if way == "unfused":
-        function = ".nodes.host.blocks.seat:obstacle"
-        probe(host, "ProbeEditHost", function=function, old="return None", new="return 'no'")
+        unfuse(host)
     elif way == "in pieces":
-        probe(host, "ProbeSetNumber", name=".runtime.fused:PIECE_BYTES", value=1)
+        probe(host, "ProbeSetNumber", name=".runtime.fusing.products:PIECE_BYTES", value=1)
 
 
 FIRST_BLOCK = {
@@ -116,7 +115,7 @@ def test_the_same_weights_without_their_trouble_stay_in_int8(host, architecture,
 
 def test_a_clip_in_pieces_looks_again_only_for_rows_unlike_its_sample(host):
     go(host, "in pieces")
-    second_passes = counter(host, ".nodes.host.blocks.h3:_Pieces.exact")
+    second_passes = counter(host, f"{PACKAGE}.deferred:_Pieces.exact")
     name = file_with(host, "h3_tiny", "audio", LAST)
     once, _ = run(host, name, "h3_tiny", sigmas=(0.5, 0.25, 0))
     assert (failed(name, once), second_passes()) == (["blocks.0.attn"], 0)
@@ -230,7 +229,7 @@ def test_a_repeat_for_one_item_or_for_lack_of_memory_sways_no_other_verdict(host
     waited = troubled(host, name, [sharp], size)
     assert reasons(name, waited) == exact_in(1)
     # The patch that makes the trouble keeps nothing that matters, so its step can be repeated after all.
-    probe(host, "ProbeEditHost", function=OBSTACLE, old="_in_options(options) or ", new="")
+    probe(host, "ProbeSetResult", function=".nodes.host.step.repeats:_in_options", result="null")
     for troubles in ([sharp], [sharp, {"what": "oom", "block": 3, "steps": [1]}]):
         seen = len(host.server.log())
         result = troubled(host, name, troubles, size)

@@ -1,4 +1,4 @@
-"""Fused blocks give the host's result, or step aside and say why."""
+"""Fused blocks give the host's result, whoever has changed them, or step aside and say why."""
 
 import uuid
 from dataclasses import replace
@@ -11,6 +11,7 @@ from paged_quant.tests.host.support import Host, assert_same_bits, error
 pytestmark = pytest.mark.comfy
 
 ADA = 89
+READS_MEMORY = "an extension of another pack reads its tensors without telling torch"
 SINGLE = "comfy.ldm.flux.layers:SingleStreamBlock.forward"
 
 
@@ -45,16 +46,23 @@ def file_of(host, architecture, format="bf16"):
     return host.models.model(architecture, format)
 
 
-def reasons(host, name, result):
-    """By the blocks' names; None for those that are fused."""
+def unfuse(host):
+    probe(host, "ProbeSetResult", function=".nodes.host.blocks.fusion:_obstacle", result='"the test says so"')
+
+
+def groups(name, result):
     ours = [entry for entry in result.ui("vbar_stats")[0]["models"] if entry["owner"] == "paged_quant"]
-    return {group["names"]: group["reason"] for group in newest_entry({"models": ours}, name)["blocks"]}
+    return newest_entry({"models": ours}, name)["blocks"]
+
+
+def faults(name, result):
+    """By the blocks' names: why they are not fused, or what cuts their traces."""
+    found = {group["names"]: group["reason"] or group["breaks"] for group in groups(name, result)}
+    return {names: fault for names, fault in found.items() if fault}
 
 
 def assert_all_fused(host, name, result):
-    if name.startswith("ltx"):
-        host.skip_before_0_33("LTX's block takes another form of rope, so ours steps aside")
-    assert set(reasons(host, name, result).values()) == {None}
+    assert groups(name, result) and all(group["fused"] for group in groups(name, result))
 
 
 def beside_stock(host, name, size, change, **sampler):
@@ -78,7 +86,11 @@ def unchanged(graph, model):
 @pytest.mark.parametrize("architecture", TINY_MODELS)
 def test_a_float_model_is_fused_and_gives_stocks_result(host, architecture):
     name, size = file_of(host, architecture), replace(SAMPLING[architecture], cfg=2.0, batch=2, steps=1)
-    assert_all_fused(host, name, beside_stock(host, name, size, unchanged))
+    result = beside_stock(host, name, size, unchanged)
+    # A cycle would hold a block's tensors until the collector runs, which under replay ends the process.
+    host.run(lambda graph: graph.add("ProbeNoGarbage", model=graph.model(name)), size)
+    assert_all_fused(host, name, result)
+    assert faults(name, result) == {}
 
 
 @pytest.mark.usefixtures("eight_bits")
@@ -128,111 +140,118 @@ def test_reference_latents_at_timestep_zero(host, architecture):
 
 
 @pytest.mark.parametrize(
-    ("function", "old", "new", "why"),
+    ("function", "old", "new"),
     [
-        (SINGLE, "(1 + mod.scale)", "(1.3 + mod.scale)", "computes something else"),
-        (
-            "comfy.ldm.flux.layers:apply_mod",
-            "tensor * m_mult",
-            "tensor * m_mult * 2",
-            "computes something else",
-        ),
-        (SINGLE, "return x", "return x * (1 + ('sigmas' in transformer_options))", "the option sigmas"),
+        (SINGLE, "(1 + mod.scale)", "(1.3 + mod.scale)"),
+        ("comfy.ldm.flux.layers:apply_mod", "tensor * m_mult", "tensor * m_mult * 2"),
+        (SINGLE, "return x", "return x * (1 + ('sigmas' in {**transformer_options}))"),
+        (SINGLE, "return x", "return x / 2 if transformer_options['block_index'] % 2 else x"),
     ],
 )
-def test_a_changed_host_gives_its_own_picture_and_a_reason(host, function, old, new, why):
+def test_a_changed_host_stays_fused_and_gives_its_own_picture(host, function, old, new):
     name, size = file_of(host, "flux_tiny"), SAMPLING["flux_tiny"]
     before = host.latent(name, size=size)
     probe(host, "ProbeEditHost", function=function, old=old, new=new)
     ours = beside_stock(host, name, size, unchanged)
     assert error(ours.tensor, before) > 2 * host.rounding
-    assert why in reasons(host, name, ours)["single_blocks.0-3"] and why in host.server.log()
+    assert faults(name, ours) == {}
 
     probe(host, "ProbeRestore")
-    again = host.result(name, size=size)
-    assert_all_fused(host, name, again)
-    assert_same_bits(again.tensor, before)
+    assert_same_bits(host.latent(name, size=size), before)
 
 
-@pytest.mark.parametrize("guard", ["x.dtype == torch.float16", "False and comfy.model_management.clamp_fp16"])
-def test_a_host_that_guards_against_fp16s_overflows_keeps_its_block(host, guard):
-    """A trial in f32 cannot see such a guard, and without it the picture may be black."""
-    name, size = file_of(host, "wan_tiny"), replace(SAMPLING["wan_tiny"], steps=1)
-
-    def run(dtype):
-        return host.run(lambda g: g.add("ModelComputeDtype", model=g.model(name), dtype=dtype), size)
-
-    assert_all_fused(host, name, run("fp16"))
-    guarded = {"old": "return x", "new": f"return x.clamp(-65504, 65504) if {guard} else x"}
+def test_a_new_guard_against_fp16s_overflows_is_kept(host):
+    tensors, size = host.tensors(file_of(host, "wan_tiny")), replace(SAMPLING["wan_tiny"], steps=1)
+    tensors["blocks.0.ffn.2.bias"][3], tensors["blocks.0.modulation"][0, 5, 3] = 6e4, 4
+    name, guarded = host.save(tensors), {"old": "return x", "new": "return x.clamp(-65504, 65504)"}
     probe(host, "ProbeEditHost", function="comfy.ldm.wan.model:WanAttentionBlock.forward", **guarded)
-    (reason,) = reasons(host, name, run("fp16")).values()
-    assert "treats fp16 in a way of its own" in reason
-    assert_all_fused(host, name, run("fp32"))
-
-
-def test_a_change_that_is_far_below_the_rounding_of_a_picture_is_seen(host):
-    name = file_of(host, "flux_tiny", "fp8")
-    probe(host, "ProbeEditHost", function=SINGLE, old="(1 + mod.scale)", new="(1.002 + mod.scale)")
-    assert reasons(host, name, host.result(name)) == {
-        "double_blocks.0-1": None,
-        "single_blocks.0-3": "this ComfyUI's block computes something else",
-    }
-
-
-def test_a_helper_that_changes_after_the_trial_leads_to_a_new_one(host):
-    name, size = file_of(host, "h3_tiny"), SAMPLING["h3_tiny"]
-    assert_all_fused(host, name, host.result(name, size=size))
-    probe(host, "ProbeWrapHost", function="comfy.ops:linear_input_act")
-    ours = beside_stock(host, name, size, unchanged)
-    assert reasons(host, name, ours)["blocks.0-1"] == "this ComfyUI's block computes something else"
-
-
-def test_a_pack_that_patches_the_hosts_module(host):
-    name = file_of(host, "flux_tiny")
-    probe(host, "ProbeWrapHost", function="comfy.ldm.flux.layers:attention")
-    ours = beside_stock(host, name, SAMPLING["flux_tiny"], unchanged)
-    assert (
-        reasons(host, name, ours)["double_blocks.0-1"]
-        == "another pack has replaced DoubleStreamBlock's attention"
+    ours, stock = (
+        host.run(
+            lambda g, paged=paged: g.add("ModelComputeDtype", model=g.model(name, paged=paged), dtype="fp16"),
+            size,
+        )
+        for paged in (True, False)
     )
+    assert error(ours.tensor, stock.tensor) < 2e-2 and faults(name, ours) == {}
 
 
 @pytest.mark.parametrize(
-    ("path", "why"),
-    [
-        ("single_blocks.1", "another pack has replaced its forward"),
-        ("single_blocks.1.linear2", "another pack has changed its linear2"),
-        ("single_blocks.1.norm.key_norm", "another pack has changed its norm.key_norm"),
-    ],
+    ("architecture", "function"),
+    [("h3_tiny", "comfy.ops:linear_input_act"), ("flux_tiny", "comfy.ldm.flux.layers:attention")],
 )
-def test_a_pack_that_replaces_a_forward(host, path, why):
+def test_a_pack_that_wraps_a_function_of_the_hosts(host, architecture, function):
+    name, size = file_of(host, architecture), SAMPLING[architecture]
+    before = host.latent(name, size=size)
+    probe(host, "ProbeWrapHost", function=function)
+    ours = beside_stock(host, name, size, unchanged)
+    assert error(ours.tensor, before) > host.rounding and faults(name, ours) == {}
+
+
+@pytest.mark.parametrize(
+    "path", ["single_blocks.1", "single_blocks.1.linear2", "single_blocks.1.norm.key_norm"]
+)
+def test_a_pack_that_replaces_a_forward(host, path):
     name, size = file_of(host, "flux_tiny"), SAMPLING["flux_tiny"]
     before = host.latent(name, size=size)
     ours = beside_stock(
         host, name, size, lambda graph, model: graph.add("ProbeDoubleForward", model=model, path=path)
     )
-    assert reasons(host, name, ours) == {
-        "double_blocks.0-1": None,
-        "single_blocks.0": None,
-        "single_blocks.1": why,
-        "single_blocks.2-3": None,
-    }
-    assert error(ours.tensor, before) > 1e-3
-    after = host.result(name, size=size)
-    assert_all_fused(host, name, after)
-    assert_same_bits(after.tensor, before)
+    assert error(ours.tensor, before) > 1e-3 and faults(name, ours) == {}
+    assert_same_bits(host.latent(name, size=size), before)
 
 
 @pytest.mark.parametrize(
-    ("kind", "why"), [("override", None), ("attn1_output_patch", "it has the patch attn1_output_patch")]
+    ("kind", "expected"),
+    [
+        ("sort", {"single_blocks.1": ["`sort` in probe_nodes's sorting"]}),
+        ("extension", {"single_blocks.0-3": READS_MEMORY}),
+        ("late", {"single_blocks.0-3": READS_MEMORY}),
+        ("compiled", {"single_blocks.0-3": "a part of it is compiled by torch.compile"}),
+    ],
 )
-def test_the_hosts_hooks_on_attention(host, kind, why):
+def test_code_that_cannot_be_put_off_runs_and_is_named(host, kind, expected):
+    name, size = file_of(host, "flux_tiny"), SAMPLING["flux_tiny"]
+    before = host.latent(name, size=size)
+
+    def change(graph, model):
+        return graph.add("ProbeAwkwardForward", model=model, path="single_blocks.1.linear2", kind=kind)
+
+    ours = beside_stock(host, name, size, change)
+    assert error(ours.tensor, before) > 1e-3
+    assert faults(name, ours) == expected
+    after = host.result(name, size=size)
+    assert faults(name, after) == {}
+    assert_same_bits(after.tensor, before)
+
+
+@pytest.mark.parametrize("kind", ["override", "attn1_output_patch"])
+def test_the_hosts_hooks_on_attention(host, kind):
     name, size = file_of(host, "flux_tiny"), SAMPLING["flux_tiny"]
     ours = beside_stock(
         host, name, size, lambda graph, model: graph.add("ProbeAttentionPatch", model=model, kind=kind)
     )
-    assert set(reasons(host, name, ours).values()) == {why}
+    assert_all_fused(host, name, ours)
     assert error(ours.tensor, host.latent(name, size=size)) > host.rounding
+
+
+@pytest.mark.parametrize("kind", ["lora", "loha"])
+def test_a_bypass_lora_is_a_side_branch_where_it_is_a_plain_one(host, kind):
+    name, size = file_of(host, "wan_tiny"), SAMPLING["wan_tiny"]
+    first, last = (write_adapter(host.models, "wan_tiny", kind, seed=seed) for seed in (1, 0))
+
+    def bypass(graph, model):
+        # In ComfyUI, a second bypass takes the place of the first.
+        for lora in (first, last):
+            model = graph.add("LoraLoaderBypassModelOnly", model=model, lora_name=lora, strength_model=0.8)
+        return model
+
+    before = host.latent(name, size=size)
+    ours = beside_stock(host, name, size, bypass)
+    assert_all_fused(host, name, ours)
+    assert error(ours.tensor, before) > 2 * host.rounding
+    if kind == "lora":
+        assert_same_bits(ours.tensor, host.latent(name, size=size, loras=[(last, 0.8)]))
+    assert_same_bits(host.latent(name, size=size), before)
 
 
 def test_easy_cache(host):
@@ -245,11 +264,11 @@ def test_easy_cache(host):
     assert error(ours.tensor, host.latent(name, size=size)) > host.rounding, "no step was skipped"
 
 
-def test_a_patch_that_is_merged_on_each_call_is_left_to_the_hosts_block(host):
+def test_a_patch_that_is_merged_on_each_call_cuts_the_trace(host):
     name, loha = file_of(host, "flux_tiny"), write_adapter(host.models, "flux_tiny", "loha")
     ours = host.result(name, loras=[loha], matmul="exact")
     host.assert_matches(ours.tensor, host.stock_latent(name, loras=[loha]))
-    assert all("is merged into" in reason for reason in reasons(host, name, ours).values())
+    assert faults(name, ours)["single_blocks.0-3"] == ["a layer that is patched on each call"]
 
 
 def streamed(host, name, size, change=unchanged):
@@ -280,8 +299,8 @@ def assert_streams_as_much(entry, reference):
 def test_pieces_give_the_same_result_and_stream_no_more(host, architecture, size):
     name, size = file_of(host, architecture, "int8_convrot"), replace(SAMPLING[architecture], **size, steps=3)
     whole, once = streamed(host, name, size)
-    probe(host, "ProbeSetNumber", name=".runtime.fused:PIECE_BYTES", value=1)
-    counted = ".runtime.layer:PagedLayer.expect_repeats"
+    probe(host, "ProbeSetNumber", name=".runtime.fusing.products:PIECE_BYTES", value=1)
+    counted = ".runtime.fusing.products:Product.of_piece"
     probe(host, "ProbeCountCalls", function=counted)
     in_pieces, now = streamed(host, name, size)
     assert probe(host, "ProbeCountCalls", function=counted).ui("calls")[0] > 0
@@ -300,45 +319,9 @@ def test_another_packs_chunks_stream_no_more(host):
     chunked, now = streamed(
         host, name, size, lambda graph, model: graph.add("ProbeChunkedFeedForward", model=model, chunks=4)
     )
-    assert reasons(host, name, chunked)["blocks.0-1"] == "another pack has changed its mlp"
+    assert faults(name, chunked) == {}
     assert error(chunked.tensor, whole.tensor) < host.rounding
     assert_streams_as_much(now, once)
-
-
-FOLDED = ".nodes.host.blocks.input_act:_fused"
-
-
-@pytest.fixture
-def folded_calls(host, comfy_path):
-    """Counts the calls of the host's `linear_input_act` that our layers served."""
-    if "def linear_input_act(linear, x, input_act):" not in (comfy_path / "comfy" / "ops.py").read_text():
-        pytest.skip("this ComfyUI has no linear_input_act of the form that the test edits")
-    probe(host, "ProbeCountCalls", function=FOLDED)
-    return lambda: probe(host, "ProbeCountCalls", function=FOLDED).ui("calls")[0]
-
-
-@pytest.mark.parametrize("architecture", ["h3_tiny", "wan_tiny"])
-def test_an_unfused_block_still_folds_its_activation_into_the_layer(host, folded_calls, architecture):
-    name, size = file_of(host, architecture), replace(SAMPLING[architecture], steps=3)
-    beside_stock(
-        host, name, size, lambda graph, model: graph.add("ProbeDoubleForward", model=model, path="blocks.0")
-    )
-    assert folded_calls() >= size.steps
-
-
-def test_a_later_host_has_its_norm_and_residual_folded_too(host, folded_calls):
-    later = """def linear_input_act(linear, x, input_act, weight, eps, residual, scale):
-    return residual + scale * linear(torch.nn.functional.rms_norm(x, weight.shape, weight, eps))
-def earlier(linear, x, input_act):"""
-    old = "def linear_input_act(linear, x, input_act):"
-    probe(host, "ProbeEditHost", function="comfy.ops:linear_input_act", old=old, new=later)
-    arguments = '"rms_norm", x.new_full((self[2].in_features,), 0.5), 1e-5, x, x[:, :1]'
-    feed_forward = "comfy.ldm.wan.model:WanFeedForward.forward"
-    probe(host, "ProbeEditHost", function=feed_forward, old='"gelu_tanh"', new=arguments)
-    name, size = file_of(host, "wan_tiny"), SAMPLING["wan_tiny"]
-    ours = beside_stock(host, name, size, unchanged)
-    assert reasons(host, name, ours) == {"blocks.0-2": "this ComfyUI's block computes something else"}
-    assert folded_calls() >= 3 * size.steps
 
 
 def test_fusing_can_be_turned_off(host, testbed):
@@ -346,5 +329,5 @@ def test_fusing_can_be_turned_off(host, testbed):
     with testbed.server("unfused", env={"PAGED_QUANT_FUSE": "0"}) as server:
         unfused = Host(testbed, server)
         result = unfused.result(name)
-        assert reasons(unfused, name, result) == {}
+        assert groups(name, result) == []
     host.assert_matches(result.tensor, host.stock_latent(name))

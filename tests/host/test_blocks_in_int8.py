@@ -34,7 +34,7 @@ def assert_same_bits_through_floats(host, name, size):
     direct = host.latent(name, size=size)
     between = calls(host, served)
     function = ".nodes.host.attention.override:Override.attend_directly"
-    probe(host, "ProbeEditHost", function=function, old="plan is None", new="True")
+    probe(host, "ProbeSetResult", function=function, result="null")
     assert_same_bits(host.latent(name, size=size), direct)
     assert between - before < calls(host, served) - between
     return between - before
@@ -42,20 +42,18 @@ def assert_same_bits_through_floats(host, name, size):
 
 @pytest.mark.parametrize("architecture", TINY_MODELS)
 def test_the_direct_way_gives_the_bits_that_were_checked(host, architecture):
-    if architecture == "ltx_tiny":
-        host.skip_before_0_33("LTX's block steps aside, so there is no direct way")
     size = replace(SAMPLING[architecture], width=192, height=160)
     assert assert_same_bits_through_floats(host, file_of(host, architecture, "fp8"), size) > 0
 
 
 def test_so_does_a_long_clip_in_pieces(host):
-    probe(host, "ProbeSetNumber", name=".runtime.fused:PIECE_BYTES", value=1)
+    probe(host, "ProbeSetNumber", name=".runtime.fusing.products:PIECE_BYTES", value=1)
     name, size, blocks = file_of(host, "h3_tiny", "fp8"), LONG_CLIP, 2
     made, made_again, checked, whole = map(
         partial(counter, host),
         (
-            ".nodes.host.blocks.h3:_Pieces.in_int8",
-            ".nodes.host.blocks.h3:_Pieces.exact",
+            f"{PACKAGE}.deferred:_Pieces.in_int8",
+            f"{PACKAGE}.deferred:_Pieces.exact",
             f"{PACKAGE}.checks:Checks._record",
             f"{PACKAGE}.override:Override._by_verdicts",
         ),
@@ -64,7 +62,7 @@ def test_so_does_a_long_clip_in_pieces(host):
     # The check is made in pieces too, in the same pass, so that no step makes the whole result from floats.
     assert (made(), checked(), made_again(), whole()) == (blocks * size.steps, blocks * size.steps, 0, 0)
     function = f"{PACKAGE}.override:Override.attend_in_pieces"
-    probe(host, "ProbeEditHost", function=function, old="kernel.plan is None", new="True")
+    probe(host, "ProbeSetResult", function=function, result="null")
     assert_same_bits(host.latent(name, size=size), in_pieces)
     assert made() == 0
 
@@ -79,7 +77,7 @@ def test_a_long_clip_goes_by_heads_in_int8_and_by_queries_where_it_is_exact(host
     assert error(by_heads.tensor, whole.tensor) < 1e-2
 
     # With pieces, a block makes its own check, so even its first step hands no whole call to the override.
-    probe(host, "ProbeSetNumber", name=".runtime.fused:PIECE_BYTES", value=1)
+    probe(host, "ProbeSetNumber", name=".runtime.fusing.products:PIECE_BYTES", value=1)
     whole_calls, exact_calls = (
         counter(host, f"{PACKAGE}.override:{f}") for f in ("Override._by_verdicts", "_exact")
     )
@@ -101,9 +99,8 @@ def test_a_long_clip_goes_by_heads_in_int8_and_by_queries_where_it_is_exact(host
 
 def test_a_long_clips_check_makes_no_whole_q_k_and_v_and_leaves_no_tensor_behind(host):
     name, size = file_of(host, "h3_tiny", "fp8"), replace(LONG_CLIP, steps=1)
-    host.latent(name, size=size)  # the blocks' trials run on tensors of their own
-    probe(host, "ProbeSetNumber", name=".runtime.fused:PIECE_BYTES", value=1)
-    projections = partial(probe, host, "ProbeCountCalls", function=".nodes.host.blocks.h3:linear")
+    probe(host, "ProbeSetNumber", name=".runtime.fusing.products:PIECE_BYTES", value=1)
+    projections = partial(probe, host, "ProbeCountCalls", function=".runtime.layer:PagedLayer.multiply")
     projections()
     result = host.run(lambda graph: graph.add("ProbeNoGarbage", model=graph.model(name)), size)
     assert reasons(name, result)["blocks.0-1.attn"] is None

@@ -93,6 +93,9 @@ def test_a_model_with_and_without_a_lora(lab, name):
     assert outcome["is_detected"]
     assert outcome["lora_effect"] > 0.01
     assert_like_stock(outcome)
+    # The detectors' nodes call the network themselves, outside any step.
+    fused = set() if name in ("rt_detr", "sam3") else {True}
+    assert {group["fused"] for group in outcome["blocks"]} == fused
 
 
 @pytest.mark.parametrize("name", ENCODERS)

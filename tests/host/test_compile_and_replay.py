@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from paged_quant.harness import Graph
-from paged_quant.tests.host.support import PICTURE, assert_same_bits
+from paged_quant.harness import Graph, write_adapter
+from paged_quant.tests.host.support import PICTURE, assert_same_bits, error
+from paged_quant.tests.host.test_attention import short_is_enough  # noqa: F401 (a fixture)
+from paged_quant.tests.host.test_blocks import faults, probe, restored  # noqa: F401 (a fixture)
 
 pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("emptied")]
 
@@ -36,6 +38,30 @@ def test_a_compiled_model_does_not_recompile_as_pages_move(host):
     for result in results[1:]:
         assert_same_bits(result.tensor, results[0].tensor)
         assert result.ui("compiled_graphs") == results[0].ui("compiled_graphs")
+
+
+@pytest.mark.usefixtures("restored", "short_is_enough")
+@pytest.mark.parametrize(
+    ("lists", "graphs"), [("single_blocks", 1), ("double_blocks single_blocks", 2), ("", 1)]
+)
+def test_what_the_user_compiles_becomes_whole_graphs_that_its_like_share(host, lists, graphs):
+    name, lora = host.models.model("flux_tiny", "fp8"), write_adapter(host.models, "flux_tiny")
+    probe(host, "ProbeResetCompiler")
+    graph, backend = Graph(), "inductor" if host.on_gpu and lists == "single_blocks" else "aot_eager"
+    model = graph.watermark(graph.lora(graph.model(name, attention="int8"), lora), 0)
+    latent = graph.stats(
+        graph.sample(graph.add("ProbeCompileBlocks", model=model, lists=lists, backend=backend), PICTURE)
+    )
+    graph.record(latent)
+    graph.add("ProbeCompilations", after=latent)
+    result = host.server.run(graph)
+    assert result.ui("compiled_graphs") == [graphs]
+    compiled = {
+        names.partition(".")[0] for names, fault in faults(name, result).items() if "torch.compile" in fault
+    }
+    assert compiled == set((lists or "double_blocks single_blocks final_layer").split())
+    assert all(row["reason"] is None for row in host.entry(name, result)["attention"])
+    assert error(result.tensor, host.latent(name, loras=[lora], attention="int8")) < 0.03
 
 
 @pytest.mark.parametrize("format", ["fp8", "int8_convrot", "nvfp4"])

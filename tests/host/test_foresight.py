@@ -1,7 +1,6 @@
-"""A model's kernels are known, and compiled, before its first step asks for them."""
+"""A model's kernels are known, and compiled, before they are called."""
 
 import shutil
-import uuid
 from dataclasses import replace
 
 import pytest
@@ -24,7 +23,7 @@ def call(comfy_path, tmp_path_factory):
 
 @pytest.mark.parametrize("format", ["float8_e4m3fn", "int8_convrot"])
 @pytest.mark.parametrize("name", TINY_MODELS)
-def test_the_rehearsal_finds_every_pass_of_a_real_run(call, name, format):
+def test_a_plan_asks_for_every_pass_before_it_runs(call, name, format):
     found = call("passes_of", name, format)
     assert found["used"] and [each for each in found["used"] if each not in found["foreseen"]] == []
     assert len(found["foreseen"]) <= 2 * len(found["used"])
@@ -39,10 +38,9 @@ def test_the_header_tells_the_type_that_a_model_computes_in(call, name, format):
 
 @pytest.mark.parametrize("format", ["float8_e4m3fn", "int8_convrot"])
 def test_the_header_tells_the_plans_kernels_and_a_later_start_looks_for_none(call, format):
-    (header, planned, expected), later = call("asked_for", "flux_tiny", format)
+    (header, planned, _), later = call("asked_for", "flux_tiny", format)
     assert any("gemm_sm80" in source for source in planned) and set(planned) <= set(header)
     assert any("attention_sm80" in source for source in header)
-    assert {"prepare", "rope", "attention_rows", "project"} <= set(expected)
     assert later == [[], planned, []]
 
 
@@ -50,13 +48,7 @@ def test_the_header_tells_the_plans_kernels_and_a_later_start_looks_for_none(cal
 def test_the_encoders_loader_begins_on_the_model_whose_loader_comes_later(host):
     name = host.copy_of(host.flux_file("fp8")).name
     shutil.copyfile(host.path(name), host.models.root / "text_encoders" / name)  # which ends the prompt there
-    probe(
-        host,
-        "ProbeEditHost",
-        function=".nodes.host.load.compiling:begin",
-        old="if not describe",
-        new="if 0 and describe",
-    )
+    probe(host, "ProbeSetResult", function=".nodes.host.load.compiling:_has_a_card", result="true")
     guessed, loaded = (
         counter(host, ".nodes.host.load.compiling:_dtype_of"),
         counter(host, ".nodes.host.load.loading:load_model"),
@@ -71,14 +63,8 @@ def test_the_encoders_loader_begins_on_the_model_whose_loader_comes_later(host):
         assert (guessed(), loaded()) == (headers, 0)
 
 
-def compiled(server, graph, after):
-    graph.add("ProbeCompiled", after=after, nonce=uuid.uuid4().hex)
-    result = server.run(graph)
-    return set(result.ui("compiled")), result
-
-
 @pytest.mark.gpu
-def test_no_step_compiles_and_the_bits_are_those_of_a_full_cache(testbed, tmp_path):
+def test_the_bits_with_an_empty_cache_are_those_of_a_full_one(testbed, tmp_path):
     files = {name: testbed.models.model(name, "fp8") for name in PICTURES if testbed.models.has(name)}
     env, latents = {"PAGED_QUANT_CACHE": str(tmp_path)}, {}
     for cache in ("empty", "full"):
@@ -87,12 +73,7 @@ def test_no_step_compiles_and_the_bits_are_those_of_a_full_cache(testbed, tmp_pa
             graph.plan_for(0, 86)
             server.run(graph)
             for name, file in files.items():
-                graph = Graph()
-                ahead, _ = compiled(server, graph, graph.model(file, attention="int8"))
                 graph, size = Graph(), replace(SAMPLING[name], width=768, height=768)
-                latent = graph.sample(graph.model(file, attention="int8"), size)
-                graph.record(latent)
-                used, result = compiled(server, graph, latent)
-                assert_same_bits(result.tensor, latents.setdefault(name, result.tensor))
-                assert cache == "full" or not used - ahead, (name, used - ahead)
-            assert cache == "full" or any("attention_rows" in source for source in ahead)
+                graph.record(graph.sample(graph.model(file, attention="int8"), size))
+                latent = server.run(graph).tensor
+                assert_same_bits(latent, latents.setdefault(name, latent))

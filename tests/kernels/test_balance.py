@@ -7,7 +7,8 @@ from paged_quant import quant
 from paged_quant.harness.makers import REWRITTEN_FORMATS
 from paged_quant.harness.packed_weights import FORMATS, on_device, random_weight
 from paged_quant.quant.balance import BALANCE, Balance, input_factors, survey, weight_factors
-from paged_quant.quant.fusion import Factors, Form, Norm, Prologue
+from paged_quant.quant.formula import FIRST, ONE, rms_norm
+from paged_quant.quant.fusion import Factors, Form, Prologue
 from paged_quant.quant.ops import LowRank, passes, products, twins
 from paged_quant.tests.kernels.support import (
     BF16,
@@ -115,7 +116,7 @@ def test_a_pass_with_factors_matches_its_twin(columns, lead, group):
     factors, results = normal(columns, dtype=F32, seed=2).exp(), []
     for device in ("cpu", GPU):
         x = normal(2, 9, columns).to(device)
-        source = Prologue(x[..., lead:], lead=x[..., :lead]) if lead else Prologue(x, Norm(1e-6))
+        source = Prologue(x[..., lead:], lead=x[..., :lead]) if lead else Prologue(x, rms_norm(FIRST, ONE))
         results.append(passes.prepare(source, Form(torch.int8, group, Factors(0, factors.to(device)))))
     twin, kernel = results
     assert error(kernel.scales, twin.scales) < 1e-5

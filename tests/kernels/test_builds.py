@@ -121,7 +121,8 @@ import runpy, sys, torch
 runpy.run_path(sys.argv[1])
 from paged_quant.quant.kernels import builds, passes
 from paged_quant.quant.kernels.card import Card
-sources = [passes.PrepareKind(torch.bfloat16, None, 256 * strips).source() for strips in range(1, 101)]
+plain = ("operand", 0), ((torch.bfloat16, 1, True),), torch.bfloat16
+sources = [passes.PrepareKind(*plain, 256 * strips).source() for strips in range(1, 101)]
 for source in sources:
     builds.start(source, Card(None, 86, 86))
 builds.build(sources[0], 86, 86)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from paged_quant.harness.packed_weights import FORMATS, random_weight
+from paged_quant.quant import formula
 from paged_quant.quant.fusion import Form
 from paged_quant.quant.kernels import (
     attention,
@@ -79,10 +80,14 @@ def sources_for(target):
     yield token_attention.source(64, 3, dtype)
     yield gemm.CublasGemm.source(int8)
     form = (Form(torch.int8, 256), Form(E4M3), None)[index % 3]
-    yield passes.PrepareKind(
-        dtype, form, 768, norm=1 + index % 2, weight=True, scale=True, factors=True
-    ).source()
-    yield passes.PrepareKind(dtype, form, 768, 256, activation="silu", times_span=1, saturate=True).source()
+    other, operands = ("operand", 1), ((dtype, 1, True), (torch.float32, (1, 64)[index % 2], False))
+    normed = "mul", (formula.layer_norm, formula.rms_norm)[index % 2](formula.FIRST, ("number", 0)), other
+    yield passes.PrepareKind(normed, operands, dtype, 768, form=form, factors=True).source()
+    everything = formula.FIRST
+    for name in sorted(formula.OPERATIONS.keys() - {"mean"}):
+        count = {"finite": 4}.get(name, name in ("add", "sub", "mul", "div", "max", "min"))
+        everything = name, everything, *[other] * count
+    yield passes.PrepareKind(everything, operands, dtype, 768, 256, form).source()
     yield passes.RopeKind(dtype, 384, 128, (128, 384)[index % 2], pairs=48, split=index % 3 == 0).source()
     if target >= 80:
         yield gemm.AmpereGemm.source(fp8 if target in (89, 120) else int8, gemm.RINGS[index % 2])

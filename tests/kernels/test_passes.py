@@ -7,7 +7,8 @@ from torch.utils._pytree import tree_map_only
 
 from paged_quant.harness.packed_weights import FORMATS, on_device, random_weight
 from paged_quant.quant import PackedWeight
-from paged_quant.quant.fusion import Form, Norm, Prologue, Residual, Rope
+from paged_quant.quant.formula import FIRST, ONE, OPERATIONS, layer_norm, rms_norm
+from paged_quant.quant.fusion import Form, Heads, Norm, Operand, Prologue, Residual, Rope
 from paged_quant.quant.ops import LowRank, Unsupported, passes, plan_linear
 from paged_quant.quant.ops.products import bind_product, form_of
 from paged_quant.quant.rotation import rotate
@@ -27,6 +28,8 @@ from paged_quant.tests.kernels.support import (
 
 E4M3 = torch.float8_e4m3fn
 ENTRIES = torch.tensor([2, 0, 0, 1, 2], dtype=torch.int32)
+A, B, C, D = (("operand", place) for place in range(1, 5))
+NUMBER, GELU = ("number", 0), ("gelu_tanh", FIRST)
 
 
 def to(device, value):
@@ -49,24 +52,31 @@ def prologue(name, width, dtype):
     if name == "layer norm":
         value = functional.layer_norm(x64, (width,), w64, bias.double(), 1e-2)
         value = value * (1 + scale[:, ENTRIES].double()) + shift[:, ENTRIES]
-        return Prologue(x, Norm(1e-2, weight, bias, centered=True), scale, shift, ENTRIES), value
+        normed = "add", ("mul", layer_norm(FIRST, NUMBER), A), B
+        others = (
+            *(Operand(each[None, None]) for each in (weight, bias)),
+            *(Operand(each, ENTRIES) for each in (scale, shift)),
+        )
+        return Prologue(x, ("add", ("mul", normed, ("add", ONE, C)), D), others, (1e-2,)), value
     if name == "rms norm":
-        value = functional.rms_norm(x64, (width,), 1 + w64, 1e-2) * (1 + scale[:1, :1].double())
-        return Prologue(x, Norm(1e-2, weight, plus_one=True), scale[:1, :1]), value
+        value = functional.rms_norm(x64, (width,), 1 + w64, 1e-2) * scale[:, :1].double()
+        formula = "mul", ("mul", rms_norm(FIRST, NUMBER), ("add", A, ONE)), B
+        return Prologue(
+            x, formula, (Operand(weight.float()[None, None]), Operand(scale[:, :1])), (1e-2,)
+        ), value
     if name == "gelu after a lead":
         value = torch.cat((other[..., :40].double(), gelu(x64[..., 40:])), dim=2)
-        return Prologue(x[..., 40:], activation="gelu", lead=other[..., :40]), value
+        return Prologue(x[..., 40:], GELU, lead=other[..., :40]), value
     if name == "swiglu":
-        return Prologue(x, activation="silu", times=other), functional.silu(x64) * other
+        return Prologue(x, ("mul", ("silu", FIRST), A), (Operand(other),)), functional.silu(x64) * other
     if name == "sigmoid gate":
-        return Prologue(x, activation="sigmoid", times=other), x64.sigmoid() * other
+        return Prologue(x, ("mul", ("sigmoid", FIRST), A), (Operand(other),)), x64.sigmoid() * other
     if name == "head gates":
-        gates = normal(2, 5, 2, dtype=dtype, seed=3)
-        return Prologue(x, times=gates), x64 * gates.repeat_interleave(width // 2, dim=2)
-    if name == "head logits":
         logits = normal(2, 5, 2, dtype=dtype, size=3, seed=3)
-        gates = 2 * logits.double().sigmoid().repeat_interleave(width // 2, dim=2)
-        return Prologue(x, times=logits, logits=True), x64 * gates
+        gates = logits.double().sigmoid().repeat_interleave(width // 2, dim=2)
+        return Prologue(x, ("mul", FIRST, ("sigmoid", A)), (Operand(logits),)), x64 * gates
+    if name == "from f32":
+        return Prologue(x.float(), GELU, cast=dtype), gelu(x64)
     return Prologue(x), x64
 
 
@@ -83,8 +93,8 @@ def prologue(name, width, dtype):
         ("swiglu", 32768, BF16, Form(torch.int8, 256)),
         ("sigmoid gate", 80, F16, Form(torch.int8, 4)),
         ("head gates", 256, BF16, None),
-        ("head logits", 256, F16, None),
-        ("head logits", 4096, BF16, Form(E4M3)),
+        ("from f32", 256, F16, None),
+        ("head gates", 4096, BF16, Form(E4M3)),
         ("plain", 5376, BF16, Form(torch.int8)),
     ],
 )
@@ -110,26 +120,36 @@ def test_siblings_in_several_forms_each_get_what_they_would_alone(device):
         assert_same_bits(together[form].values, passes.prepare(source, form).values)
 
 
-def test_saturation_keeps_fp16_finite(device):
-    x = torch.tensor([300.0, 300.0, float("nan"), 20.0] * 4, dtype=F16, device=device).view(1, 2, 8)
-    times = x.new_tensor([300.0, -300.0, 1.0, 2.0] * 4).view(1, 2, 8)
-    values = passes.prepare(Prologue(x, activation="silu", times=times, saturate=True), None).values
-    assert values[0, 0, :4].tolist() == [65504, -65504, 0, 40]
+def test_every_operation_gives_its_twins_value_also_for_infinities_and_nan(device):
+    x, other = normal(2, 1, 4, 256, dtype=F32, size=3)
+    x[0, 0, :4] = torch.tensor([torch.nan, torch.inf, -torch.inf, 7e4])
+    bounds = (("constant", value) for value in (0.0, 65504.0, -65504.0, 65520.0))
+    operands = dict.fromkeys(("add", "sub", "mul", "div", "max", "min"), (A,)) | {"finite": tuple(bounds)}
+    for name in OPERATIONS:
+        source = Prologue(x, (name, FIRST, *operands.get(name, ())), (Operand(other),))
+        expected, values = (passes.prepare(to(each, source), None).values.cpu() for each in ("cpu", device))
+        if name.startswith("gelu"):  # Torch's own kernels differ on infinities.
+            expected, values = expected[:, 1:], values[:, 1:]
+        torch.testing.assert_close(values, expected, rtol=2e-5, atol=2e-6, equal_nan=True, msg=name)
+        if name == "finite":
+            assert values[0, 0, :4].tolist() == [0, 65504, -65504, 65504]
 
 
 def test_a_broken_token_stays_broken_and_alone(device):
     x = normal(1, 3, 512).to(device)
     x[0, 1, 300] = float("nan")
-    scales = passes.prepare(Prologue(x, activation="gelu"), Form(torch.int8, 256)).scales
+    scales = passes.prepare(Prologue(x, GELU), Form(torch.int8, 256)).scales
     assert scales.isnan().tolist() == [[False, True, False]]
 
 
 def test_a_norm_before_the_residual(device):
     (y, x), gate, weight = normal(2, 2, 5, 1288), normal(2, 3, 1288, seed=1), normal(1288, seed=2)
     expected = x + gate[:, ENTRIES] * functional.rms_norm(y.double(), (1288,), weight.double(), 1e-5)
-    source, residual = to(device, (Prologue(y, Norm(1e-5, weight)), Residual(x, gate, ENTRIES)))
-    passes.add_residual(source, residual, residual.x)
-    assert error(residual.x, expected) < 0.003
+    formula = "add", FIRST, ("mul", C, ("mul", rms_norm(A, NUMBER), B))
+    others = Operand(y), Operand(weight[None, None]), Operand(gate, ENTRIES)
+    source = to(device, Prologue(x, formula, others, (1e-5,)))
+    passes.write(source, source.x)
+    assert error(source.x, expected) < 0.003
 
 
 @pytest.mark.parametrize(
@@ -159,7 +179,11 @@ def test_norm_and_rope(heads, head, whole_row, pairs, split, table_heads, table_
             values[..., places] = (table[:, :, :, pair].double() @ values[..., places, None])[..., 0]
 
     buffer, norms, rope = to(device, (buffer, norms, Rope(table, split) if pairs else None))
-    passes.norm_and_rope(buffer[..., 16:].split(widths, dim=2), norms, head, rope)
+    q, k = buffer[..., 16:].split(widths, dim=2)
+    by_heads = q.new_empty(2, heads[0], 5, head).transpose(1, 2)
+    passes.turn_into(Heads(q.unflatten(2, (-1, head)), norms[0], rope), by_heads)
+    passes.norm_and_rope((q, k), norms, head, rope)
+    assert_same_bits(by_heads.flatten(2), q)
     assert error(buffer, expected) < 0.003
     assert_same_bits(buffer[..., :16], expected[..., :16].to(BF16))
 
@@ -169,13 +193,18 @@ def test_an_operand_that_a_kernel_would_misread_is_refused():
     x, table = normal(2, 5, 264).to(GPU), normal(2, 3, 256).to(GPU)
     good = x[..., :256]
     for source in (
-        Prologue(x[..., 4:260], activation="gelu"),
-        Prologue(good, scale=table),
-        Prologue(good, scale=table[:, :1].half()),
-        Prologue(good, scale=table[:, :1].cpu()),
-        Prologue(good, scale=table, entries=ENTRIES[:4].to(GPU)),
-        Prologue(good, times=good[:, :4]),
-        Prologue(good[:, :0], activation="gelu"),
+        Prologue(x[..., 4:260], GELU),
+        Prologue(good[:, :0], GELU),
+        *(
+            Prologue(good, ("mul", FIRST, A), (operand,))
+            for operand in (
+                Operand(table),
+                Operand(table[:, :1].cpu()),
+                Operand(table, ENTRIES[:4].to(GPU)),
+                Operand(good[:, :4]),
+                Operand(table[:, :1, :100]),
+            )
+        ),
     ):
         with pytest.raises(Unsupported):
             passes.prepare(source, None)
@@ -203,7 +232,7 @@ def test_every_format_takes_a_prologue_and_a_residual(matmul, capability, device
         layer = Layer(weight, rank=16)
         plan = plan_linear(weight, BF16, device, matmul, "native", capability=capability)
         form = form_of(plan, on_device(weight.tensors, device), 256)
-        prepared = passes.prepare(to(device, Prologue(x, activation="gelu")), form)
+        prepared = passes.prepare(to(device, Prologue(x, GELU)), form)
         y = product_of(layer, plan, device)(prepared, None, to(device, residual))
         expected = layer.exact(functional.gelu(x.double(), approximate="tanh"))
         limit = 0.01 if plan.kernel.endswith("float matmul") else 0.05

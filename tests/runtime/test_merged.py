@@ -9,18 +9,17 @@ from torch import nn
 from torch.nn import functional
 
 from paged_quant import quant, runtime
-from paged_quant.quant.fusion import Prologue
 from paged_quant.runtime import (
     KroneckerBranch,
     LayerPatch,
     Limits,
     LowRankBranch,
     PagedLayer,
-    fused,
     merged,
     merged_store,
 )
 from paged_quant.runtime.scratch import ScratchFile
+from paged_quant.tests.fusing.support import products
 
 FORMATS = ["none", "int8_convrot", "float8_e4m3fn", "nvfp4"]
 
@@ -49,7 +48,7 @@ def merge_once(layer, merge):
 
 def both_ways(layer, x):
     """As a module calls it, and as a fused block does."""
-    return torch.stack([layer.linear(x), fused.linear(layer, Prologue(x))])
+    return torch.stack([layer.linear(x), *products([layer], x)])
 
 
 @pytest.mark.parametrize("format", FORMATS)

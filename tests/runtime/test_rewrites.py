@@ -9,9 +9,9 @@ from torch import nn
 
 from paged_quant import quant, runtime
 from paged_quant.harness.makers import quantizers
-from paged_quant.quant.fusion import Prologue, Residual
 from paged_quant.quant.ops import passes
-from paged_quant.runtime import LayerPatch, Limits, LowRankBranch, fused
+from paged_quant.runtime import LayerPatch, Limits, LowRankBranch
+from paged_quant.tests.fusing.support import products
 from paged_quant.tests.kernels.support import BF16, F32, assert_same_bits, normal
 from paged_quant.tests.runtime.test_merged import Adding, merge_once
 
@@ -58,7 +58,7 @@ def sparse_columns():
 
 
 def both_ways(layer, x):
-    return [layer.linear(x), fused.linear(layer, Prologue(x))]
+    return [layer.linear(x), *products([layer], x)]
 
 
 def over_stock(y, layer, floats, x, error):
@@ -142,7 +142,7 @@ def test_siblings_share_a_pass_only_where_their_columns_are_alike(build, device,
     floats = [with_columns(1 / 100), with_columns(1), with_columns(1 / 100, seed=4), with_columns(1, seed=5)]
     model, layers = build(*floats)
     x, forms, prepare_for = with_channels(100, device), [], passes.prepare_for
-    step = functools.partial(model.run, lambda: fused.linears(layers, Prologue(x)))
+    step = functools.partial(model.run, lambda: products(layers, x))
     first = step()
     monkeypatch.setattr(passes, "prepare_for", lambda *given: forms.append(given[1]) or prepare_for(*given))
     for y, again, layer, own in zip(first, step(), layers, floats, strict=True):
@@ -158,7 +158,7 @@ def test_siblings_share_a_joint_balance_where_none_could_take_the_others(build, 
     model, layers = build(*floats)
     x, forms, prepare_for = normal(1, 64, K).to(device), [], passes.prepare_for
     x[..., :3] *= 100
-    step = functools.partial(model.run, lambda: fused.linears(layers, Prologue(x)))
+    step = functools.partial(model.run, lambda: products(layers, x))
     step()
     monkeypatch.setattr(passes, "prepare_for", lambda *given: forms.append(given[1]) or prepare_for(*given))
     assert all(over_stock(*each, x, error) < 1.25 for each in zip(step(), layers, floats, strict=True))
@@ -186,7 +186,7 @@ def test_the_same_bits_at_every_watermark_and_no_layer_is_streamed_twice_for_its
         model.set_limits(Limits(cap))
         model.begin_run()
         for _ in range(2):
-            results.append(model.run(lambda: torch.cat(fused.linears(layers, Prologue(x)))))
+            results.append(model.run(lambda: torch.cat(products(layers, x))))
             assert model.pager._trace == list(range(len(layers)))
     for result in results[1:]:
         assert_same_bits(result, results[0])
@@ -198,8 +198,7 @@ def test_an_input_in_pieces_is_checked_on_its_first(build, device, error, floats
     x = with_channels(1000, device)
 
     def step():
-        pieces = ((rows, x[:, rows]) for rows in (slice(0, 60), slice(60, 100)))
-        return fused.linear_of_pieces(layer, pieces, Residual(x.new_zeros(1, 100, N)))
+        return torch.cat([products([layer], piece)[0] for piece in x.split(60, dim=1)], dim=1)
 
     first = model.run(step)
     assert_same_bits(model.run(step), first)
@@ -212,7 +211,7 @@ def test_a_replayed_run_is_checked_all_the_same(build, device):
     model.pager.ram.wait()
 
     def body(x):
-        return torch.cat(fused.linears(layers, Prologue(x)))
+        return torch.cat(products(layers, x))
 
     x = with_channels(1000, device)
     expected = model.run(lambda: body(x))

@@ -56,13 +56,20 @@ def model(pages=40, resident=24, name="flux-fp8.safetensors", **changes):
 
 
 BLOCKS = [
-    {"names": "double_blocks.0-18", "count": 19, "fused": True, "reason": None},
-    {"names": "single_blocks.0-2", "count": 3, "fused": True, "reason": None},
+    {"names": "double_blocks.0-18", "count": 19, "fused": True, "reason": None, "breaks": []},
+    {
+        "names": "single_blocks.0-2",
+        "count": 3,
+        "fused": True,
+        "reason": None,
+        "breaks": ["`sort` in NAG's attend"],
+    },
     {
         "names": "single_blocks.3",
         "count": 1,
         "fused": False,
-        "reason": "another pack has replaced its forward",
+        "reason": "another pack has replaced or skipped it",
+        "breaks": [],
     },
 ]
 

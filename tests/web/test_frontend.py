@@ -186,7 +186,7 @@ def test_the_map_on_the_node_says_which_blocks_are_fused(page):
     page.evaluate("snapshot => void (app.nodeOutputs = { [node.id]: { vbar_stats: [snapshot] } })", snapshot)
     blocks = page.locator(".pq-compact .pq-blocks:visible")
     expect(blocks).to_contain_text("22 of 23 blocks fused")
-    expect(blocks).to_contain_text("single_blocks.3 (another pack has replaced its forward)")
+    expect(blocks).to_contain_text("single_blocks.3 (another pack has replaced or skipped it)")
 
 
 def test_the_panel_and_the_map_name_the_attention_that_the_loader_chose(page, server, small_files):

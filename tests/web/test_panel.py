@@ -286,7 +286,8 @@ def test_blocks_say_which_are_fused_and_why_not(bench):
         [
             "22 of 23 blocks fused",
             "Fused: double_blocks.0-18, single_blocks.0-2",
-            "Not fused: single_blocks.3 (another pack has replaced its forward)",
+            "Fused up to and after sort in NAG's attend: single_blocks.0-2",
+            "Not fused: single_blocks.3 (another pack has replaced or skipped it)",
         ]
     )
 

@@ -37,8 +37,8 @@ def test_a_finished_prompt_is_judged_by_what_was_true_then(harness, server, samp
 def test_the_first_of_two_models_is_named_for_its_unfused_blocks(harness, server, models, sampled):
     graph, name = harness.Graph(), models.model("flux_tiny")
     model = graph.model(name)
-    for number in range(4):
-        model = graph.add("ProbeDoubleForward", model=model, path=f"single_blocks.{number}")
+    for path in ("double_blocks.0.img_mlp", "single_blocks.0.linear2"):
+        model = graph.add("ProbeAwkwardForward", model=model, path=path, kind="extension")
     latent = graph.sample(model, harness.Sampling(16, 16, steps=16))
     graph.nodes[latent.node]["_meta"] = {"title": "High noise"}
     graph.stats(sampled(graph, "fp8", -1, latent)[1])

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from ....quant.ops import Unsupported
 from ....runtime.attention_check import Operands
+from ....runtime.fusing.placeholder import Placeholder
 
 _POSITIONS = ("q", "k", "v", "heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
 _PASSED_ON = ("attn_precision", "scale", "enable_gqa", "low_precision_attention", "transformer_options")
 # A layer's own preference counts before the step, in whether there is an override at all.
 _KNOWN = frozenset((*_POSITIONS, *_PASSED_ON, "_inside_attn_wrapper", "preferred_attention"))
+_OF_TENSORS = frozenset(_POSITIONS) - {"attn_precision"}
 _EXACT = ("pytorch", "flash", "xformers", "split", "sub_quad", "basic")
 
 
@@ -91,7 +93,9 @@ class Call:
         named = self._named = dict(zip(_POSITIONS, args, strict=False), **keywords)
         if len(named) != len(args) + len(keywords) or not named.keys() >= set(_POSITIONS[:4]):
             raise Unsupported("the model calls it with other arguments")
-        q, k, v, mask, _ = self.operands()
+        q, k, v, mask, _ = operands = self.operands()
+        # A placeholder holds no memory, and each of its views costs a call of the recorder.
+        self.waiting = operands if type(q) is Placeholder else None
         if k.shape != v.shape or q.shape[2] != named["heads"]:
             raise Unsupported("its q, k and v are of unusual shapes")
         if not q.dtype == k.dtype == v.dtype or len({t.device for t in (q, k, v, mask) if t is not None}) > 1:
@@ -126,6 +130,10 @@ class Call:
     def unrepeated(self, operands: Operands) -> Operands:
         """With one of each head of k and v, as a fused block gives them to the int8 kernel by itself."""
         return operands._replace(k=operands.k[:, :, :: self._repeats], v=operands.v[:, :, :: self._repeats])
+
+    def settings(self) -> dict[str, Any]:
+        """Its keywords, but for those that describe its tensors."""
+        return {name: value for name, value in self._named.items() if name not in _OF_TENSORS}
 
     def on_host(self) -> Tensor:
         return self.function(*self._args, **self._keywords)

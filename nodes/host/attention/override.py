@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -13,24 +14,21 @@ import comfy.ldm.modules.attention as host
 import torch
 from torch import Tensor, nn
 
-from ....quant.attention import Heads
 from ....quant.errors import first_line
 from ....quant.ops import Unsupported
 from ....runtime.attention_check import Operands
+from ....runtime.fusing.attention import Projected
+from ....runtime.graph_ops import is_tracing
 from ....runtime.modules import outside_graphs
 from ....runtime.out_of_memory import is_out_of_memory
-from . import kernels, report
-from .calls import Call, CallForm, form_of, full_mask, is_exact, is_the_hosts_default, name_of
+from . import deferred, in_graphs, kernels, report
+from .calls import Call, CallForm, is_exact, is_the_hosts_default, name_of
 from .checks import Checks, Pieces
 from .report import Note
 from .tokens import Kinds
 from .verdicts import Site, Slot, Verdict
 
 HOOK = "optimized_attention_override"
-#: A fused block calls none of its parts, so it names the layer in this keyword.
-OWNER = "paged_quant_owner"
-#: And in this one, how many times it has repeated each head of k and v for the host.
-REPEATS = "paged_quant_repeats"
 
 _MODULE_CALL = nn.Module._call_impl.__code__
 
@@ -49,12 +47,6 @@ class Rules:
     explicit: bool = False
 
 
-def attention_of(options: Mapping[str, Any]) -> Override | None:
-    """Ours, if it is what the host would call. Another node may have put its own in that place since."""
-    override = options.get(HOOK)
-    return override if isinstance(override, Override) and override.is_open else None
-
-
 class Override:
     def __init__(self, rules: Rules, names: Mapping[nn.Module, str], kinds: Kinds, checks: Checks) -> None:
         self._rules, self._names, self._kinds = rules, names, kinds
@@ -62,8 +54,6 @@ class Override:
         #: A pack may keep the options, and call attention with them after the step.
         self.is_open = True
         self.notes: report.Notes = {}
-        # The layers whose queries come in pieces, with the kind of the whole call and why it is exact.
-        self._in_pieces: dict[str, tuple[Hashable, Verdict]] = {}
 
     def close(self) -> None:
         self.is_open = False
@@ -72,119 +62,102 @@ class Override:
     def __deepcopy__(self, _memo: Any) -> Override:
         return self
 
-    @outside_graphs
     def __call__(self, function: Callable[..., Tensor], /, *args: Any, **keywords: Any) -> Tensor:
-        owner, repeats = keywords.pop(OWNER, None), keywords.pop(REPEATS, 1)
+        return (in_graphs.trace if is_tracing() else self._attend)(function, *args, **keywords)
+
+    @outside_graphs
+    def _attend(self, function: Callable[..., Tensor], /, *args: Any, **keywords: Any) -> Tensor:
         if not self.is_open:
             return function(*args, **keywords)
-        name = self._layer(owner)
+        name = self.calling_layer()
         if self._rules.explicit and not is_exact(function):
             function = host.attention_pytorch
         try:
             if not self._rules.explicit and not is_the_hosts_default(function):
                 raise Unsupported("another pack has replaced the model's attention")
-            call = Call(function, args, keywords, repeats)
+            call = Call(function, args, keywords)
         except Unsupported as refusal:
             report.add(self.notes, (name, str(refusal)), Note(_hosts(function), str(refusal)))
         else:
-            return self._serve(name, call)
-        return function(*args, **keywords)
+            if (result := deferred.record(call, self, name)) is not None:
+                return result
+            with deferred.at_once(function):
+                return self.serve(name, call)
+        with deferred.at_once(function):
+            return function(*args, **keywords)
 
     def container_function(self, *args: Any, **keywords: Any) -> Tensor:
         """The host does not say here which of its functions was called."""
         return self(host.optimized_attention, *args, **keywords)
 
     def attend_directly(
-        self,
-        owner: nn.Module,
-        operands: Operands,
-        queries: Sequence[Heads],
-        keys: Sequence[Heads],
-        options: Mapping[str, Any],
-        mask: Any = None,
-        **keywords: Any,
+        self, name: str, form: CallForm, options: Mapping[str, Any], operands: Operands, parts: Projected
     ) -> Tensor | None:
-        """A fused block's self-attention in our int8, if all its items have passed and are watched.
+        """A fused block's attention in our int8, if all its items have passed and are watched.
 
-        `queries` and `keys` are the operands' q and k in runs, with the norm and the rope that they still
-        need. The keywords are those for the host. None changes nothing: the call then goes through the host.
+        The operands' q and k still need the norm and the rope of `parts`. None changes nothing.
         """
-        shape = operands.q.shape
         try:
-            operands = operands._replace(mask=full_mask(mask))
-            form = form_of(shape, shape, operands.q.dtype, operands.mask, keywords)
-            site = self._site(self._layer(owner), form, options)
-            plan = self._int8(site.layer, form).plan
+            plan = self._int8(name, form).plan
         except Unsupported:
             return None
-        slots = self.attempt.slots(site, shape[0])
+        site, items = self._site(name, form, options), len(operands.q)
+        slots = self.attempt.slots(site, items)
         if plan is None or kernels.goes_by_heads(operands) or not self._checks.are_watched(slots):
             return None
-        result = plan(queries, keys, operands.v, bias=kernels.key_bias(operands.mask))
-        self.attempt.advance(site, shape[0])
+        result = plan(parts.queries, parts.keys, operands.v, operands.scale, kernels.key_bias(operands.mask))
+        self.attempt.advance(site, items)
         self._checks.judge(slots, operands, result)
         return result
 
     def attend_in_pieces(
-        self,
-        owner: nn.Module,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        options: Mapping[str, Any],
-        pieces: Pieces,
+        self, name: str, form: CallForm, options: Mapping[str, Any], pieces: Pieces
     ) -> Tensor | None:
-        """The result of `pieces` in our int8, if it passes. `shape` is [1, tokens, heads, head]."""
+        """The result of `pieces` in our int8, if it passes."""
         try:
-            site = self._site(self._layer(owner), form_of(shape, shape, dtype, None, {}), options)
-            kernel = self._int8(site.layer, site.form)
+            kernel = self._int8(name, form)
         except Unsupported:
             return None
+        site = self._site(name, form, options)
         (slot,) = self.attempt.slots(site, 1)
         if kernel.plan is None or _has_failed(self.attempt.verdict(slot)):
             return None
         verdict, result = self._checks.judge_pieces(slot, kernel.plan, pieces)
         if verdict.problem:
             return None
-        report.add(self.notes, (site.layer, site.form), Note(kernel.name, None, verdict.error))
+        report.add(self.notes, (name, form), Note(kernel.name, None, verdict.error))
         self.attempt.advance(site, 1)
         return result
 
-    def takes_pieces(
-        self,
-        owner: nn.Module,
-        q: Sequence[int],
-        k: Sequence[int],
-        dtype: torch.dtype,
-        options: Mapping[str, Any],
-    ) -> bool:
-        """Whether this call is settled on an exact kernel. The caller must then make it, in any pieces."""
-        name = self._layer(owner)
-        self._in_pieces.pop(name, None)
+    def exact_in_pieces(
+        self, name: str, form: CallForm, options: Mapping[str, Any]
+    ) -> Callable[[Call], Tensor] | None:
+        """What serves one item's queries in any pieces, if its call is settled on an exact kernel."""
         try:
-            site = self._site(name, form_of(q, k, dtype, None, {}), options)
-            self._int8(name, site.form)
+            self._int8(name, form)
         except Unsupported as refusal:
-            self._in_pieces[name] = str(refusal), Verdict(str(refusal))
-            return True
-        verdicts = map(self.attempt.verdict, self.attempt.slots(site, q[0]))
-        failed = [verdict for verdict in verdicts if verdict and verdict.problem]
-        if len(failed) < q[0]:
-            return False
-        self.attempt.advance(site, q[0])
-        self._in_pieces[name] = site.form, failed[0]
-        return True
+            return functools.partial(self._serve_exactly, name, str(refusal), Verdict(str(refusal)))
+        site = self._site(name, form, options)
+        verdict = self.attempt.verdict(*self.attempt.slots(site, 1))
+        if not verdict or not verdict.problem:
+            return None
+        self.attempt.advance(site, 1)
+        return functools.partial(self._serve_exactly, name, form, verdict)
 
     def _site(self, name: str, form: CallForm, options: Mapping[str, Any]) -> Site:
         return Site(name, form, self._kinds.borders(form.queries, options))
 
-    def _layer(self, owner: nn.Module | None) -> str:
-        """The innermost of the model's modules that is being called. Hooks would unfuse the blocks."""
+    def calling_layer(self) -> str:
+        """The innermost of the model's modules that is being called. Hooks would pass for another pack's."""
         # Its own frame would be a cycle, which keeps every caller's tensors until the collector runs.
         frame: FrameType | None = sys._getframe(1)
-        while frame and (owner is None or owner not in self._names):
-            owner = frame.f_locals["self"] if frame.f_code is _MODULE_CALL else None
+        while frame:
+            if frame.f_code is _MODULE_CALL and (name := self._names.get(frame.f_locals["self"])):
+                return name
             frame = frame.f_back
-        return "" if owner is None else self._names.get(owner, "")
+        # A graph of the whole model calls no module. Attention follows the layers that make its q, k and v.
+        layer = in_graphs.layer_before.get()
+        return "" if layer is None else self._names.get(layer, "").rpartition(".")[0]
 
     def _int8(self, name: str, form: CallForm) -> kernels.Int8:
         if reason := self._rules.bar(name):
@@ -193,19 +166,16 @@ class Override:
             raise Unsupported("cuDNN is faster at this size")
         return kernels.choose_int8(form, self._rules.device, self._rules.kernels)
 
-    def _serve(self, name: str, call: Call) -> Tensor:
-        kind: Hashable
-        if name in self._in_pieces:
-            kind, verdict = self._in_pieces[name]
-        else:
-            try:
-                if call.device != self._rules.device:
-                    raise Unsupported("it runs on another device than the model")
-                kernel = self._int8(name, call.form)
-            except Unsupported as refusal:
-                kind, verdict = str(refusal), Verdict(str(refusal))
-            else:
-                return self._by_verdicts(name, call, kernel)
+    def serve(self, name: str, call: Call) -> Tensor:
+        try:
+            if call.device != self._rules.device:
+                raise Unsupported("it runs on another device than the model")
+            kernel = self._int8(name, call.form)
+        except Unsupported as refusal:
+            return self._serve_exactly(name, str(refusal), Verdict(str(refusal)), call)
+        return self._by_verdicts(name, call, kernel)
+
+    def _serve_exactly(self, name: str, kind: Hashable, verdict: Verdict, call: Call) -> Tensor:
         result, used = _exact(call)
         report.add(self.notes, (name, kind), Note(used, verdict.problem, verdict.error))
         return result

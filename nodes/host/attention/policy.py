@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from .... import quant
 from ....runtime import PagedModel
-from . import kernels, report, verdicts
+from . import deferred, in_graphs, kernels, report, verdicts
 from .calls import is_the_hosts_default
 from .checks import Checks, problem_with
 from .file_choice import FileChoice
@@ -46,6 +46,12 @@ class Attention:
         #: Grows whenever a step has waited or failed. A graph is then captured from no such step.
         self._unrepeatable_steps = 0
         self._forget_run()
+
+    @property
+    def is_left_to_the_host(self) -> bool:
+        """Whether the host would choose otherwise if the options held any override, even an idle one."""
+        has_own_way = getattr(host.optimized_attention, "container_function", None)
+        return bool(has_own_way or self.file_choice.tensors or self.file_choice.host_obeys())
 
     @property
     def may_take_int8(self) -> bool:
@@ -93,7 +99,7 @@ class Attention:
             return "attention is host"
         if torch.is_grad_enabled() or getattr(comfy.model_management, "in_training", False):
             return "the model is being trained"
-        if HOOK in options and not isinstance(options[HOOK], Override):
+        if HOOK in options and not _is_ours(options[HOOK]):
             return "another node has chosen the attention"
         if self._mode == "exact":
             return Rules(device, choice, lambda _: "attention is exact", explicit=True)
@@ -172,7 +178,7 @@ class Step:
         """Gives the options for one try. The caller's are left as they are."""
         if self._rules is None:
             # A patch of another model of ours may call this one with its own options.
-            is_anothers = isinstance(options.get(HOOK), Override)
+            is_anothers = _is_ours(options.get(HOOK))
             yield {key: value for key, value in options.items() if key != HOOK} if is_anothers else options
             return
         attention = self._attention
@@ -185,7 +191,8 @@ class Step:
         override = Override(self._rules, attention._names, self._kinds, checks)
         is_repeatable = False
         try:
-            yield options | {HOOK: override}
+            with in_graphs.serving(options := options | {HOOK: override}):
+                yield options
             self._finished, is_repeatable = override, not override.attempt.has_waited
         finally:
             override.close()
@@ -210,6 +217,10 @@ class Step:
             finished.attempt.commit()
         attention._note([*notes, *(finished.notes.items() if finished else ())])
         return True
+
+
+def _is_ours(override: object) -> bool:
+    return isinstance(override, Override) or override is deferred.pass_on
 
 
 def _quantizes_inputs(paged: PagedModel) -> bool:

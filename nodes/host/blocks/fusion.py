@@ -1,7 +1,7 @@
-"""Seats our forwards in a model's blocks, and reports on them.
+"""Has a model's blocks recorded for the length of a step, and reports on them.
 
-For the length of a step, each block is given a subclass of its own class. The host's classes stay as they
-are, other nodes see the blocks as the host built them, and a forward that one sets on a block outranks ours.
+Each block is given a `_call_impl` of its own, which torch's `__call__` goes through. So its hooks, and a
+forward that another node has set on it, are inside the recording, and no class is changed.
 """
 
 from __future__ import annotations
@@ -10,130 +10,207 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Iterator
-from typing import Any
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
+import comfy.model_management
 import torch
+from comfy.patcher_extension import WrappersMP
+from comfy_execution.utils import get_executing_context
 from torch import nn
+from torch.nn import functional
 
-from ....runtime import PagedModel
-from ....runtime.modules import outside_graphs
+from ....quant.kernels.card import describe
+from ....runtime import PagedLayer, PagedModel
+from ....runtime.fusing import foresight
+from ....runtime.fusing.operands import Context
+from ....runtime.fusing.recorder import Recorder, Unrecordable, thread
 from ....runtime.settings import settings
-from ..layers import Paged
-from . import flux, h3, krea2, ltx, qwen_image, wan, z_image
-from .input_act import served_class
-from .rehearsal import compile_ahead
-from .seat import Seat
-from .tampering import host_class, is_replaced, subclass
-from .trial import TrialResult
+from ..attention import deferred
+from ..attention.override import HOOK, Override
+from .causes import describe_break
+from .finding import REPLACED, block_at, blocks_in, entries_of, layers_in
 
 log = logging.getLogger("paged_quant")
 
-FAMILIES = {
-    family.host: family
-    for file in (flux, h3, krea2, ltx, qwen_image, wan, z_image)
-    for family in file.FAMILIES
-}
+_WRAPPER = "paged_quant"
 
 
-@functools.cache
-def _seated_class(host: Any) -> type:
-    @outside_graphs
-    @functools.wraps(host.forward)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.paged_quant_seat.run(self, host.forward, args, kwargs)
+class Outcome(NamedTuple):
+    #: Why the block ran unfused.
+    reason: str | None = None
+    #: What had its waiting work run before its end.
+    breaks: tuple[str, ...] = ()
 
-    return subclass(host, forward=forward)
+
+class RunAgain(Exception):
+    """A block has turned out to be unrecordable halfway. It is not recorded in the step's next try."""
 
 
 class Fusion:
-    def __init__(self, model: nn.Module, paged: PagedModel) -> None:
+    def __init__(self, root: nn.Module, paged: PagedModel) -> None:
         self._paged = paged
-        self._verdicts: dict[int, TrialResult] = {}
-        self._seats: list[tuple[str, nn.Module, Seat]] = []
-        #: Each module that has a subclass of ours during a step, with its own class and that one.
-        self._swaps: list[tuple[nn.Module, type, type]] = []
-        self._reasons: dict[str, str | None] = {}
+        self._layers = {name: layers_in(block) for name, block in blocks_in(root) if settings().fuse}
+        self._recorder: Recorder | None = None
+        self._outcomes: dict[str, Outcome] = {}
+        #: By the blocks' lists, for the length of a run.
+        self._unrecordable: dict[str, str] = {}
+        self._run: object = None
+        self._loops: set[frozenset[str]] = set()
         self._logged: set[str] = set()
-        blocks = []
-        for path, module in model.named_modules() if settings().fuse else ():
-            kind: Any = type(module)
-            family = FAMILIES.get(f"{kind.__module__}.{kind.__name__}")
-            if ours := _seated_class(kind) if family else served_class(kind):
-                self._swaps.append((module, kind, ours))
-            if family:
-                seat = vars(module)["paged_quant_seat"] = Seat(module, family, paged, self._verdicts)
-                self._seats.append((path.removeprefix("diffusion_model."), module, seat))
-                paged.likely_loops += [_layers_of(module, part) for part in family.in_pieces]
-                blocks.append((module, family))
-        attention: Any = getattr(model, "paged_attention", None)
-        compile_ahead(blocks, paged, bool(attention and attention.may_take_int8))
+
+    def options_for(self, model: Any, options: dict[str, Any]) -> dict[str, Any]:
+        """For one call of a diffusion model, whose blocks are then recorded."""
+        if not self._layers:
+            return options
+        attention, override = model.paged_attention, options.get(HOOK)
+        if override is None and not attention.is_left_to_the_host:
+            options = options | {HOOK: deferred.pass_on}
+        server = override if isinstance(override, Override) else None
+        may_skip = any(options.get("patches_replace", {}).values())
+
+        def wrapper(executor: Any, *args: Any, **kwargs: Any) -> Any:
+            if executor.class_obj is not model:  # A patch has called another model with these options.
+                return executor(*args, **kwargs)
+            with self._recording(model.diffusion_model, server, attention.may_take_int8, may_skip):
+                return executor(*args, **kwargs)
+
+        # The last wrapper is the innermost, so it finds the modules that a compile node has put in.
+        wrappers = options.get("wrappers", {})
+        own = wrappers.get(WrappersMP.APPLY_MODEL, {}) | {_WRAPPER: [wrapper]}
+        return options | {"wrappers": wrappers | {WrappersMP.APPLY_MODEL: own}}
 
     @contextlib.contextmanager
-    def step(self, options: dict[str, Any], dtype: torch.dtype) -> Iterator[None]:
-        """Around one call of the model, inside its pager's step."""
-        self._verdicts.clear()
-        with self._subclasses():
-            replaced = {name for name, block, _ in self._seats if _is_taken(block)}
-            if replaced:
-                self._paged.expect_loops()
-            for _, _, seat in self._seats:
-                seat.was_called, seat.dtype = False, dtype
-            yield
+    def _recording(
+        self, root: nn.Module, server: Override | None, in_int8: bool, may_skip: bool
+    ) -> Iterator[None]:
+        """Inside a step of the model's pager. `may_skip` says that other nodes stand in for some blocks."""
+        if self._run != (run := get_executing_context()):
+            self._run, self._unrecordable = run, {}
+        obstacle, outcomes, blocks = _obstacle(self._paged), dict[str, Outcome](), dict[nn.Module, str]()
+        for name in self._layers:
+            if isinstance(block := obstacle or block_at(root, name), str):
+                outcomes[name] = Outcome(block)
+            else:
+                blocks[block] = name
+        recorder = self._recorder_for(in_int8)
+        entries = [
+            (block, entry)
+            for block in blocks
+            for entry in entries_of(cast(Any, type(block)))
+            if entry not in vars(block)
+        ]
+        for block, entry in entries:
+            call = functools.partial(self._call, blocks[block], getattr(block, entry), recorder, outcomes)
+            vars(block)[entry] = call
+        served = {functional.scaled_dot_product_attention: functools.partial(deferred.record_sdpa, server)}
+        try:
+            with recorder.step(served) if blocks else contextlib.nullcontext():
+                yield
+        finally:
+            for block, entry in entries:
+                del vars(block)[entry]
+        if may_skip:
+            outcomes = dict.fromkeys(self._layers, Outcome(REPLACED)) | outcomes
         # A block that a cache has skipped keeps what was last said of it.
-        reasons = dict(self._reasons)
-        for name, _, seat in self._seats:
-            if seat.was_called:
-                reasons[name] = seat.reason
-            elif name in replaced:
-                reasons[name] = "another pack has replaced its forward"
-            elif any(options.get("patches_replace", {}).values()):
-                reasons[name] = "another pack has replaced or skipped it"
-        if reasons != self._reasons:
-            self._reasons = reasons
+        if self._outcomes != (outcomes := self._outcomes | outcomes):
+            self._outcomes = outcomes
             self._report()
 
-    @contextlib.contextmanager
-    def _subclasses(self) -> Iterator[None]:
-        swapped = [swap for swap in self._swaps if type(swap[0]) is swap[1]]
-        for module, _, ours in swapped:
-            # Taking a patch off leaves the host's method on the instance, where it would hide ours.
-            if "forward" in vars(module) and not is_replaced(module, "forward"):
-                del vars(module)["forward"]
-            object.__setattr__(module, "__class__", ours)
+    def _recorder_for(self, in_int8: bool) -> Recorder:
+        paged = self._paged
+        if self._recorder is None or self._recorder.context.device != paged.device:
+            # A cycle through the recorder would keep the model's file open until the collector runs.
+            expect_loop = weakref.WeakMethod(self._expect_loop)
+            context = Context(paged.device, paged, lambda layers: expect_loop()(layers))  # type: ignore[misc]
+            context.lasting = paged.surroundings.lasting_allocations
+            self._recorder = Recorder(context)
+        if describe(paged.device).is_cuda:
+            self._recorder.context.on_plan = functools.partial(foresight.compile_ahead, paged.device, in_int8)
+        return self._recorder
+
+    def _call(
+        self,
+        name: str,
+        call: Any,
+        recorder: Recorder,
+        outcomes: dict[str, Outcome],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if torch.compiler.is_compiling() or thread.recorder is recorder:
+            return call(*args, **kwargs)
+        if reason := self._unrecordable.get(_list_of(name)):
+            outcomes[name] = Outcome(reason)
+            return call(*args, **kwargs)
+        breaks: list[str] = []
+        recorder.on_break = lambda cause: breaks.append(describe_break(cause))
+        recorder.context.on_refusal = breaks.append
         try:
-            yield
-        finally:
-            for module, host, ours in swapped:
-                if type(module) is ours:
-                    object.__setattr__(module, "__class__", host)
+            with deferred.at_once(call):
+                result = recorder.run(call, *args, **kwargs)
+        except Unrecordable as error:
+            # Its like have the same code.
+            self._unrecordable[_list_of(name)] = str(error)
+            if recorder.has_run:
+                raise RunAgain from error
+        else:
+            outcomes[name] = Outcome(None, tuple(dict.fromkeys(breaks)))
+            return result
+        return self._call(name, call, recorder, outcomes, *args, **kwargs)
+
+    def _expect_loop(self, layers: Sequence[PagedLayer]) -> None:
+        """The same layers of the other blocks are about to run in pieces too."""
+        if layers[0].is_in_a_loop:
+            return
+        for own in self._layers.values():
+            paths = frozenset(path for path, layer in own.items() if layer in layers)
+            if len(paths) == len(layers) and paths not in self._loops:
+                self._loops.add(paths)
+                alike = (each for each in self._layers.values() if paths <= each.keys())
+                self._paged.likely_loops += [frozenset(each[path].index for path in paths) for each in alike]
+        self._paged.expect_loops()
 
     def _report(self) -> None:
-        def kind(name: str) -> tuple[str, str | None]:
-            return name.rpartition(".")[0], self._reasons.get(name, "")
-
         report = []
-        for (_, reason), run in itertools.groupby((name for name, _, _ in self._seats), kind):
+        for (_, outcome), run in itertools.groupby(
+            self._layers, lambda n: (_list_of(n), self._outcomes.get(n))
+        ):
+            if outcome is None:
+                continue
             first, *others = run
-            names = f"{first}-{others[-1].rpartition('.')[2]}" if others else first
-            if reason != "":
-                report.append(
-                    {"names": names, "count": 1 + len(others), "fused": not reason, "reason": reason}
-                )
-            if reason and reason not in self._logged:
-                self._logged.add(reason)
-                log.info("PagedQuant: %s of %s runs unfused: %s.", names, self._paged.name, reason)
+            names, (reason, breaks) = f"{first}-{others[-1].rpartition('.')[2]}" if others else first, outcome
+            report.append(
+                {
+                    "names": names,
+                    "count": 1 + len(others),
+                    "fused": not reason,
+                    "reason": reason,
+                    "breaks": list(breaks),
+                }
+            )
+            lines = (
+                [f"runs unfused: {reason}"]
+                if reason
+                else [f"is fused up to and after {each}" for each in breaks]
+            )
+            for line in (each for each in lines if each not in self._logged):
+                self._logged.add(line)
+                log.info("PagedQuant: %s of %s %s.", names, self._paged.name, line)
         self._paged.block_report = report
 
 
-def _is_taken(block: nn.Module) -> bool:
-    return host_class(block) is type(block) or "forward" in vars(block)
+def _list_of(name: str) -> str:
+    parent, _, own = name.rpartition(".")
+    return parent if own.isdigit() else name
 
 
-def _layers_of(block: nn.Module, part: str) -> frozenset[int]:
-    """Empty where this ComfyUI's block has no such part."""
-    try:
-        inside = block.get_submodule(part).modules()
-    except AttributeError:
-        return frozenset()
-    return frozenset(module.layer.index for module in inside if isinstance(module, Paged) and module.layer)
+def _obstacle(paged: PagedModel) -> str | None:
+    """Why no fused pass may run now, in any block."""
+    if torch.is_grad_enabled() or getattr(comfy.model_management, "in_training", False):
+        return "the model is being trained"
+    if paged.device.type == "cuda" and paged.kernels in ("kitchen", "torch"):
+        return f"kernels is {paged.kernels}"
+    return foresight.obstacle(paged.device)

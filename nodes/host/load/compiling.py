@@ -37,7 +37,7 @@ _ENCODER_PARTS = ("cond_stage_model.", "conditioner.", "text_encoders.")
 
 def begin(files: Sequence[quant.Checkpoint], options: LoadOptions, are_encoders: bool = False) -> None:
     """For a loader's own files, and then for the diffusion models of the prompt's later loaders."""
-    if not describe(comfy.model_management.get_torch_device()).is_cuda:
+    if not _has_a_card():
         return
     try:
         for file in files:
@@ -48,6 +48,10 @@ def begin(files: Sequence[quant.Checkpoint], options: LoadOptions, are_encoders:
                 _compile_for(quant.open_checkpoint(path), chosen, is_encoder=False)
     except Exception:  # A strange file or a full card is reported by the loader that meets it.
         log.debug("PagedQuant could not compile ahead.", exc_info=True)
+
+
+def _has_a_card() -> bool:
+    return describe(comfy.model_management.get_torch_device()).is_cuda
 
 
 def _models_to_come() -> Iterator[tuple[Path, LoadOptions]]:

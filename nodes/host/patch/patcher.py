@@ -21,6 +21,7 @@ from ..options import LIMITS, REPLAY
 from ..step import safe_point, steps
 from . import export
 from .binding import Binding
+from .bypass import BYPASS, take_loras
 from .patches import HostMerge, merge_of, unchanged
 
 log = logging.getLogger("paged_quant")
@@ -275,6 +276,16 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
         weights = self.model_state_dict_for_saving(self.model.diffusion_model, "diffusion_model.")
         return self.model.state_dict_for_saving(weights, *args, **kwargs)
 
+    def set_injections(self, key: str, injections: list[Any]) -> None:
+        if key == BYPASS:
+            self.set_attachments(BYPASS, take_loras(injections, self.paging.modules))
+        super().set_injections(key, injections)
+
+    def remove_injections(self, key: str) -> None:
+        if key == BYPASS:
+            self.remove_attachments(BYPASS)
+        super().remove_injections(key)
+
     def _is_bound(self) -> bool:
         return self.paging.bound is not None and self.paging.bound() is self
 
@@ -286,6 +297,8 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
             self.paged.set_replay(bool(self.attachments.get(REPLAY)))
         self.paged.set_limits(self.attachments.get(LIMITS) or Limits())
         hooked = self.get_combined_hook_patches(self.current_hooks)
+        # A bypass acts last, and is no part of the weight, so like a hook it is never merged for good.
+        hooked |= {key: [*hooked.get(key, ()), own] for key, own in self.attachments.get(BYPASS, {}).items()}
 
         def merge(key: str, base: Any) -> HostMerge | None:
             patches = [*self.patches.get(key, ()), *hooked.get(key, ())]

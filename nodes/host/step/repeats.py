@@ -9,14 +9,12 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
-
-from ..blocks.tampering import home_of, is_replaced
 
 Inputs = TypeVar("Inputs")
 
@@ -102,7 +100,19 @@ def foreign_code(roots: Iterable[Any]) -> str | None:
 
 
 def is_known(function: Any) -> bool:
-    return home_of(function).startswith(_KNOWN_CODE)
+    # `functools.wraps` copies `__module__`, but not the globals of the module that a function was written in.
+    home = function.__globals__.get("__name__") if isinstance(function, FunctionType) else None
+    return str(home or getattr(function, "__module__", None) or type(function).__module__).startswith(
+        _KNOWN_CODE
+    )
+
+
+def is_replaced(module: Any, name: str) -> bool:
+    """Whether the instance has a method of its own. Taking a patch off leaves the class's in that place."""
+    own = vars(module).get(name)
+    if isinstance(own, MethodType) and own.__self__ is module:
+        return own.__func__ is not getattr(type(module), name)
+    return own is not None
 
 
 def _bases(kind: type) -> list[type]:

@@ -10,6 +10,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import comfy.model_management
@@ -21,7 +22,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ....runtime import PagedModel
 from ....runtime.modules import input_shape, wrap_method
 from ..attention.tokens import kinds_of
-from ..blocks.fusion import Fusion
+from ..blocks.fusion import Fusion, RunAgain
 from ..memory import adopt_entry
 from ..text.generation import generating, language_models
 from . import logits, safe_point
@@ -33,11 +34,12 @@ _LARGEST_PINNED_INPUT = 64 << 20
 def wrap(patcher: Any) -> None:
     _settle_attention(patcher.load_device)
     if not patcher.is_clip:
-        fusion = Fusion(patcher.model, patcher.paged)
+        fusion = Fusion(patcher.model.diffusion_model, patcher.paged)
         wrap_method(patcher.model, "apply_model", functools.partial(_diffusion_step, fusion, Repeats()))
         wrap_method(patcher.model, "extra_conds", _prelude)
         patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, "paged_quant", _begin_run)
         return
+    # Its blocks are not recorded. With a prompt's few tokens Python is the limit, and recording adds to it.
     step = functools.partial(_encoder_step, language_models(patcher.model))
     for method in ("encode_token_weights", "generate"):
         if hasattr(type(patcher.model), method):
@@ -80,6 +82,12 @@ def _encoder_step(
 
     with logits.from_the_pages(model.paging.modules.values()):
         return paged.run(attempt, tuple(map(len, rows)), estimate)
+
+
+def _run(paged: PagedModel, attempt: Callable[[], Any], shape: Any, estimate: int) -> Any:
+    while True:  # Each try leaves one more list of blocks unrecorded.
+        with suppress(RunAgain):
+            return paged.run(attempt, shape, estimate)
 
 
 def _prelude(model: Any, _method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -139,8 +147,8 @@ def _diffusion_step(
         inputs: list[Any], own_options: dict[str, Any], keywords: dict[str, Any], _key: str
     ) -> Tensor:
         given = options | own_options if paged.capturing else options
-        with fusion.step(options, model.get_dtype_inference()), attention.attempt(given) as with_attention:
-            return apply_model(*inputs, with_attention, **keywords)
+        with attention.attempt(given) as with_attention:
+            return apply_model(*inputs, fusion.options_for(model, with_attention), **keywords)
 
     def attempt(
         x: Tensor, t: Tensor, c_concat: Any, c_crossattn: Any, conditioning: dict[str, Any]
@@ -157,7 +165,7 @@ def _diffusion_step(
     spare = spare_copy(arguments, x.device) if attention.may_be_repeated else arguments
     while True:  # twice at most, since the second try waits for each verdict
         with repeats.observing(model):
-            result = paged.run(functools.partial(attempt, *arguments), shape, estimate)
+            result = _run(paged, functools.partial(attempt, *arguments), shape, estimate)
         if attention.may_be_repeated:
             repeats.look_ahead(model)
         if attention.finish():

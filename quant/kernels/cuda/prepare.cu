@@ -1,35 +1,34 @@
 // One pass over a layer's input, a block to a row:
 //
-//   values = [lead, activation(norm(x) * (1 + scale) + shift) * times]
+//   values = [lead, formula(operands)]
 //
-// Macros leave out any part. The values are written as floats, which a residual may be added to. Or they are
-// multiplied by their columns' factors, rotated and quantized to CODES with a scale for each row. Or both.
-// The twin is in ops/pass_twins.py.
+// formulas.py writes FORMULA, which declares the operands and defines `result(run)`. The values are written as
+// floats. Or they are multiplied by their columns' factors, rotated and quantized to CODES with a scale for
+// each row. Or both. The twin is in ops/pass_twins.py.
+#include "formula.cuh"
 #include "rows.cuh"
 #include "scaling.cuh"
 
+struct Located {
+    Rows rows;
+    const int* entries;  // each token's row, for a table
+};
+
 struct Params {
-    Rows x, times, lead;  // of IN
-    Rows scale, shift;    // tables of IN
-    const int* entries;
-    const void *weight, *bias;  // the norm's, of IN
-    Residual residual;
+    Located operands[OPERANDS];
+    Rows lead;           // of the first operand's type
     u8 *floats, *codes;  // [items * tokens, COLUMNS]
     float* scales;       // [items * tokens]
     const float* column_factors;  // [COLUMNS]
-    u32 tokens;
-    float eps;
+    float numbers[NUMBERS];
+    u64 tokens;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
-
-enum { NONE, RMS, LAYER };
-enum { GELU = 1, SILU, SIGMOID };
 
 // Eight lanes share a strip, and each holds four runs of it. They are laid out so that no base-4 digit of a
 // column has both of its bits in the lane, and a rotation then takes three shuffles for every two values.
 constexpr int RUNS = 4, STRIP_LANES = STRIP / (RUNS * RUN), WARPS = THREADS / WARP;
 static_assert(THREADS * RUNS * RUN >= COLUMNS && COLUMNS % RUN == 0 && LEAD_COLUMNS % RUN == 0);
-static_assert(!(NORM_KIND && LEAD_COLUMNS), "a norm would span the lead");
 
 using Runs = Run[RUNS];
 
@@ -55,75 +54,49 @@ INLINE u32 own_column(int run) {
 // In whole strips, a thread's runs lie at fixed distances from its first, and one address serves all four.
 constexpr bool WHOLE_STRIPS = COLUMNS % STRIP == 0 && LEAD_COLUMNS % STRIP == 0;
 
-template <class Column>
-INLINE Run load_at(const void* row, Column column_of, int run) {
-    if constexpr (!WHOLE_STRIPS) return load_run<IN>(row, column_of(run));
-    else return load_run<IN>(static_cast<const u8*>(row) + column_of(0) * IN::BYTES, from_first(run));
+template <class T, class Column>
+INLINE Words<2 * T::BYTES> load_at(const u8* row, Column column_of, int run) {
+    if constexpr (!WHOLE_STRIPS) return load_words<T>(row + column_of(run) * T::BYTES);
+    else return load_words<T>(row + column_of(0) * T::BYTES + from_first(run) * T::BYTES);
 }
 
-INLINE Run load_own(const void* row, int run) {
-    return load_at(row, [](int i) { return own_column(i); }, run);
-}
+// An operand with a row of its own for each token. It comes from memory and not from the cache, so all its
+// loads start at once. The first operand's place also serves the lead.
+template <class T, bool FIRST>
+struct Streamed {
+    Words<2 * T::BYTES> words[RUNS];
 
-INLINE Run shifted(Run run, const Run& offsets) {
-    UNROLL for (int i = 0; i < RUN; ++i) run[i] += offsets[i];
-    return run;
-}
+    INLINE Streamed(const Located& own, const Rows& lead, Token token) {
+        const u8 *own_row = own.rows.at(token.item, token.row), *lead_row = lead.at(token.item, token.row);
+        UNROLL for (int i = 0; i < RUNS; ++i) {
+            const bool leads = FIRST && is_before<LEAD_COLUMNS>(i);
+            const auto column_of = [&](int run) { return leads ? column(run) : own_column(run); };
+            words[i] = load_at<T>(leads ? lead_row : own_row, column_of, i);
+        }
+    }
+    INLINE Run operator()(int run) const { return T::unpack(words[run]); }
+};
 
-template <int SLOT, class Term>
-INLINE float mean_of(const Runs& runs, Term term) {
+// Any other is read where it is used, which spares registers. One value may serve SPAN columns.
+template <class T, int SPAN>
+struct Cached {
+    const u8* row;
+
+    INLINE Cached(const Located& own, const Rows&, Token token)
+        : row(own.rows.at(token.item, own.entries ? __ldg(own.entries + token.row) : token.row)) {}
+    INLINE Run operator()(int run) const {
+        if constexpr (SPAN > 1) return whole_run(load_one<T>(row, own_column(run) / SPAN));
+        else return T::unpack(load_at<T>(row, [](int i) { return own_column(i); }, run));
+    }
+};
+
+INLINE float sum_of(const Run& r) { return ((r[0] + r[1]) + (r[2] + r[3])) + ((r[4] + r[5]) + (r[6] + r[7])); }
+
+template <int SLOT, class Sum>
+INLINE float mean_of(Sum sum_of_run) {
     float sum = 0.0f;
-    UNROLL for (int i = 0; i < RUNS; ++i) sum += is_before<COLUMNS>(i) ? term(runs[i]) : 0.0f;
+    UNROLL for (int i = 0; i < RUNS; ++i) sum += is_before<COLUMNS>(i) ? sum_of_run(i) : 0.0f;
     return sum_in_block<WARPS, SLOT>(sum) * (1.0f / COLUMNS);
-}
-
-INLINE void normalize(Runs& runs, const Params& p) {
-    if constexpr (NORM_KIND == LAYER) {
-        const float mean = mean_of<0>(runs, [](const Run& r) {
-            return ((r[0] + r[1]) + (r[2] + r[3])) + ((r[4] + r[5]) + (r[6] + r[7]));
-        });
-        UNROLL for (int i = 0; i < RUNS; ++i) runs[i] = runs[i] + -mean;
-    }
-    const float factor = rsqrtf(mean_of<1>(runs, [](const Run& r) { return sum_of_squares(r); }) + p.eps);
-    UNROLL for (int i = 0; i < RUNS; ++i) {
-        runs[i] = runs[i] * factor;
-        if (HAS_WEIGHT) runs[i] = scaled<WEIGHT_PLUS_ONE>(runs[i], load_own(p.weight, i));
-        if (HAS_BIAS) runs[i] = shifted(runs[i], load_own(p.bias, i));
-    }
-}
-
-// 1 / (1 + 2^exponent). The hardware's tanh is coarser than an fp16.
-INLINE float logistic(float exponent) {
-    float result;
-    asm("{ .reg .f32 t; ex2.approx.ftz.f32 t, %1; add.f32 t, t, 0f3F800000; rcp.approx.ftz.f32 %0, t; }"
-        : "=f"(result)
-        : "f"(exponent));
-    return result;
-}
-
-INLINE float activate(float x) {
-    constexpr float LINEAR = -2 * 0.7978845608f * LOG2_E, CUBIC = 0.044715f * LINEAR;
-    if constexpr (!WRITES_FLOATS && (ACTIVATION == GELU || ACTIVATION == SILU)) {
-        // Eight bits cannot tell the hardware's tanh from the logistic, which takes its scarcest unit twice.
-        constexpr float TO_TANH = -0.5f / LOG2_E;
-        const float half = 0.5f * x;
-        float slope = ACTIVATION == GELU ? x * fmaf(x * x, CUBIC * TO_TANH, LINEAR * TO_TANH) : half;
-        asm("tanh.approx.f32 %0, %0;" : "+f"(slope));
-        return fmaf(half, slope, half);
-    }
-    if constexpr (ACTIVATION == GELU) return x * logistic(x * fmaf(x * x, CUBIC, LINEAR));
-    if constexpr (ACTIVATION == SILU) return x * logistic(x * -LOG2_E);
-    if constexpr (ACTIVATION == SIGMOID) return logistic(x * -LOG2_E);
-    return x;
-}
-
-// One factor may serve the TIMES_SPAN columns of a head.
-INLINE Run load_factors(const u8* row, int index) {
-    const auto factor = [](float stored) { return LOGITS ? 2.0f * logistic(stored * -LOG2_E) : stored; };
-    if constexpr (TIMES_SPAN > 1) return Run{} + factor(load_one<IN>(row, own_column(index) / TIMES_SPAN));
-    Run run = load_own(row, index);
-    UNROLL for (int i = 0; i < RUN; ++i) run[i] = factor(run[i]);
-    return run;
 }
 
 // One base-4 digit of ConvRot is out[i ^ 3] = (x[0] + x[1] + x[2] + x[3]) - 2 x[i]. Each result stays where
@@ -180,36 +153,13 @@ INLINE void write_codes(Runs& runs, const Params& p) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) prepare(const Params p) {
     const Token token(blockIdx.x, p.tokens);
-    const u8 *x = p.x.at(token.item, token.row), *lead = p.lead.at(token.item, token.row);
-    const u8 *x_row = p.residual.x_row(blockIdx.x), *gate_row = p.residual.gate_row(blockIdx.x);
-    const int entry = p.entries ? __ldg(p.entries + token.row) : 0;
-    const u8 *scales = p.scale.at(token.item, entry), *shifts = p.shift.at(token.item, entry);
+    FORMULA
+    Runs runs;
+    UNROLL for (int i = 0; i < RUNS; ++i) runs[i] = is_before<LEAD_COLUMNS>(i) ? first(i) : result(i);
 
-    Runs runs, factors;
-    Addend<IN> addends[RUNS];
+    u8* const floats = p.floats + static_cast<i64>(blockIdx.x) * COLUMNS * OUT::BYTES;
     UNROLL for (int i = 0; i < RUNS; ++i) {
-        const bool leads = is_before<LEAD_COLUMNS>(i);
-        runs[i] = load_at(leads ? lead : x, [&](int run) { return leads ? column(run) : own_column(run); }, i);
-        if (TIMES_SPAN) factors[i] = load_factors(p.times.at(token.item, token.row), i);
-        if (RESIDUAL) addends[i].read(p.residual, x_row, gate_row, own_column(i));
-    }
-
-    if constexpr (NORM_KIND != NONE) normalize(runs, p);
-    UNROLL for (int i = 0; i < RUNS; ++i) {
-        if (is_before<LEAD_COLUMNS>(i)) continue;
-        Run& run = runs[i];
-        if (HAS_SCALE) run = scaled<true>(run, load_own(scales, i));
-        if (HAS_SHIFT) run = shifted(run, load_own(shifts, i));
-        UNROLL for (int j = 0; j < RUN; ++j) {
-            run[j] = TIMES_SPAN ? activate(run[j]) * factors[i][j] : activate(run[j]);
-            if (SATURATE) run[j] = run[j] == run[j] ? clamp_magnitude(run[j], 65504.0f) : 0.0f;
-        }
-        if (RESIDUAL) run = addends[i].plus(run);
-    }
-
-    u8* const floats = p.floats + static_cast<i64>(blockIdx.x) * COLUMNS * IN::BYTES;
-    UNROLL for (int i = 0; i < RUNS; ++i) {
-        if (WRITES_FLOATS && is_before<COLUMNS>(i)) store_run<IN>(floats, column(i), runs[i]);
+        if (WRITES_FLOATS && is_before<COLUMNS>(i)) store_run<OUT>(floats, column(i), runs[i]);
     }
     if constexpr (WRITES_CODES) write_codes<CODES>(runs, p);
 }

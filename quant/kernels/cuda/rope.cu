@@ -1,10 +1,12 @@
-// The RMS norm and the rotary embedding of queries and keys, in place, a block to a row of either.
+// The RMS norm and the rotary embedding of queries and keys, a block to a row of either.
 #include "turn.cuh"
 
 struct Params {
     Rows first, second;  // of IN
     const void *first_weight, *second_weight;
     Rows table;  // of TABLE
+    Rows into;   // null to work in place
+    i64 head_bytes;  // of `into`
     u32 tensors, tokens;
     float eps;
 };
@@ -20,7 +22,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) rope(const Params 
     Run runs[RUNS];
     UNROLL for (int i = 0; i < RUNS; ++i) runs[i] = load_run<IN>(row, valid_column(i));
     norm_and_turn(runs, weight, p.eps, p.table.at(token.item, token.row));
+    u8* const into = p.into.base ? p.into.at(token.item, token.row) : row;
     UNROLL for (int i = 0; i < RUNS; ++i) {
-        if (is_inside(i)) store_run<IN>(row, column(i), runs[i]);
+        if (is_inside(i)) store_run<IN>(into + column(i) / HEAD * p.head_bytes, in_head(), runs[i]);
     }
 }

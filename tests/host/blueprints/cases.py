@@ -107,6 +107,7 @@ def model(name):
             "resident_bytes": packed.paged.pager.vbar.loaded_size(),
             "unpaged": sorted(unpaged),
             "warnings": warnings,
+            "blocks": packed.paged.block_report,
         }
 
 

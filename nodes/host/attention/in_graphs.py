@@ -1,0 +1,82 @@
+"""Attention as one operation in a graph of torch.compile's, which the step's override then serves."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import comfy.ldm.modules.attention as host
+import torch
+from torch import Tensor
+
+from ....runtime.graph_ops import UNCAPTURED, owner_of, traced
+
+# ComfyUI's node has torch check nothing in the options, so no part of them may be compiled in.
+_options: ContextVar[dict[str, Any] | None] = ContextVar("options", default=None)
+#: While a graph calls attention: the layer before it, which is all that tells where in the model that is.
+layer_before: ContextVar[Any] = ContextVar("layer_before", default=None)
+
+
+@contextlib.contextmanager
+def serving(options: dict[str, Any]) -> Iterator[None]:
+    token = _options.set(options)
+    try:
+        yield
+    finally:
+        _options.reset(token)
+
+
+def trace(function: Callable[..., Tensor], /, *args: Any, **keywords: Any) -> Tensor:
+    """Any but a plain call of the host's usual function is compiled as it is."""
+    is_usual = function is host.optimized_attention or function is getattr(
+        host.optimized_attention, "__wrapped__", None
+    )
+    result = _plain_call(*args, **keywords) if is_usual else None
+    return function(*args, **keywords) if result is None else result
+
+
+def _plain_call(
+    q: Any,
+    k: Any,
+    v: Any,
+    heads: int,
+    mask: Tensor | None = None,
+    attn_precision: Any = None,
+    skip_reshape: bool = False,
+    skip_output_reshape: bool = False,
+    transformer_options: Any = None,
+    preferred_attention: Any = None,
+    _inside_attn_wrapper: bool = True,
+    **others: Any,
+) -> Tensor | None:
+    if others or attn_precision is not None:
+        return None
+    q, k, v = (each if isinstance(each, Tensor) else each.take() for each in (q, k, v))
+    result: Tensor = _attention(q, k, v, mask, heads, skip_reshape, traced.key)
+    return result.unflatten(2, (heads, -1)).transpose(1, 2) if skip_output_reshape else result
+
+
+@torch.library.custom_op("paged_quant::attention", mutates_args=(), **UNCAPTURED)  # type: ignore[call-overload, untyped-decorator]
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    heads: int,
+    by_heads: bool,
+    key: Tensor,
+) -> Tensor:
+    keywords = {"mask": mask, "skip_reshape": by_heads, "transformer_options": _options.get() or {}}
+    token = layer_before.set(owner_of(key))
+    try:
+        result: Tensor = host.optimized_attention(q, k, v, heads, **keywords)
+    finally:
+        layer_before.reset(token)
+    return result.contiguous()
+
+
+@_attention.register_fake  # type: ignore[untyped-decorator]
+def _(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, heads: int, by_heads: bool, _: Tensor) -> Tensor:
+    return q.new_empty((len(q), q.shape[2], heads * q.shape[3]) if by_heads else q.shape)
