@@ -240,13 +240,26 @@ def test_trained_weights_write_the_same_text_with_and_without_the_graph(host):
         "prompt": [1, 4093, 198, 19161, 253, 1977, 563, 253, 33059, 30, 2, 198, 1, 520, 9531, 198],
         "tokens": 96,
     }
-    logits = write(host, "smollm2", name, **story)
+
+    def written(in_bf16, paged):
+        probe(
+            host,
+            "ProbeSetResult",
+            function="comfy.model_management:should_use_bf16",
+            result=json.dumps(in_bf16),
+        )
+        return write(host, "smollm2", name, paged=paged, **story)
+
+    logits = written(in_bf16=True, paged=True)
     assert_replayed(host, name, 90)
-    text, stocks = logits.argmax(1), write(host, "smollm2", name, paged=False, **story)
-    assert len(set(text.tolist())) > 30
-    # In bf16, two likely tokens may tie. Up to there, the logits are alike.
-    same = int((text == stocks.argmax(1)).cumprod(0).sum())
-    assert host.on_gpu or same == len(text)
-    assert_like_stock(host, logits[: same + 1], stocks[: same + 1])
+    assert len(set(logits.argmax(1).tolist())) > 30
     turn_graphs_off(host)
-    assert_same_bits(write(host, "smollm2", name, **story), logits)
+    assert_same_bits(written(in_bf16=True, paged=True), logits)
+
+    # With massive activations, stock's own logits in bf16 are up to 5% from those in f32.
+    right, stocks = written(in_bf16=False, paged=False), written(in_bf16=True, paged=False)
+    agree = (logits.argmax(1) == right.argmax(1)) & (stocks.argmax(1) == right.argmax(1))
+    same = int(agree.cumprod(0).sum()) + 1  # Where two likely tokens tie, the texts part.
+    assert error(logits[:same], right[:same]) < 1.25 * error(stocks[:same], right[:same])
+    if not host.on_gpu:
+        assert_like_stock(host, written(in_bf16=False, paged=True), right)
