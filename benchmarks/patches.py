@@ -14,7 +14,7 @@ import checkout  # noqa: F401
 import torch
 from suite.pages import fill
 from suite.patch_cases import CASES, PatchRunner
-from suite.patch_report import Results, every_case, first_prompts, sections
+from suite.patch_report import Results, every_case, first_prompts, kinds
 from suite.report import duration
 
 from paged_quant.harness.launcher import PACK
@@ -77,7 +77,7 @@ def main() -> int:
         if run["tiny"] or not (has_steps or first_prompts(results)):
             sys.exit("Published nothing. That takes full-size models, and first prompts or all other cases.")
         if has_steps:
-            fill(PACK, "patches", sections(results))
+            fill(PACK, "patches", {"kinds": kinds(results)})
         if first_prompts(results):
             fill(PACK, "merges", {"first": first_prompts(results)})
     return int(any("error" in measurement for sides in results.values() for measurement in sides.values()))

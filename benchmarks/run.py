@@ -20,7 +20,7 @@ from suite.figures import Results
 from suite.pages import publish
 from suite.paging_figures import PROFILED, QUICK
 from suite.plot import plot_card_sizes
-from suite.report import duration, kernel_lists, markdown
+from suite.report import duration, faults, kernel_lists, markdown
 from suite.runner import Runner
 from suite.sides import Sides
 from suite.split import PARTS, split
@@ -47,7 +47,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--quick", action="store_true", help="the main fp8 and int8 figures, with --no-fast and --repeats 1")
     add("--no-fast", action="store_true", help="leave out stock with --fast")
     add("--sides", nargs="+", choices=SIDES, default=SIDES, help="measure only these (default: all)")
-    add("--baseline", type=folder, metavar="FOLDER", help="another checkout of the pack, to compare with")
     add("--gguf", type=folder, metavar="FOLDER", help="ComfyUI-GGUF (default: the one in custom_nodes)")
     add("--kitchen", type=folder, metavar="FOLDER", help="has the comfy-kitchen for stock's int8 attention")
     add("--repeats", type=int, default=2, help="loads and whole prompts to time (default: 2)")
@@ -84,7 +83,7 @@ def measure(args: argparse.Namespace, testbed: Testbed) -> None:
     """Saves after every case, so that a run that is cut short keeps what it has."""
     start = time.monotonic()
     gguf = args.gguf or testbed.comfy / "custom_nodes" / "ComfyUI-GGUF"
-    runner = Runner(Sides(testbed, args.baseline, gguf, args.kitchen), TINY if args.tiny else FULL)
+    runner = Runner(Sides(testbed, gguf, args.kitchen), TINY if args.tiny else FULL)
     runner.machine["models"] = "miniature" if args.tiny else "full-size"
     cases: dict[str, Measurement] = {}
     profiles = ""
@@ -152,7 +151,9 @@ def main() -> int:
             publish(results, PACK)
         except ValueError as error:
             sys.exit(f"Published nothing. {error}")
-    return 1 if any("error" in measurement for measurement in results.cases.values()) else 0
+    if found := faults(results):
+        sys.exit("\n".join(found))
+    return 0
 
 
 if __name__ == "__main__":

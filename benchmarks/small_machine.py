@@ -65,7 +65,7 @@ def main() -> int:
         measure(args, files)
     saved = {case: json.loads(file.read_text()) for case, file in files.items() if file.exists()}
     texts = sections({case: results["sides"] for case, results in saved.items()})
-    print(f"\n{texts['times']}\n\n{texts['limits']}")
+    print(f"\n{texts['times']}\n\n{texts['ratios']}")
     if args.publish:
         if len(saved) < len(CASES) or any(results["tiny"] for results in saved.values()):
             sys.exit("Published nothing. That takes all the cases, with full-size models.")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 # Ours runs first, so that anything left over from writing a file slows us and not stock.
-Side = Literal["ours", "baseline", "stock", "fast", "int8_attention", "gguf", "profiled"]
+Side = Literal["ours", "stock", "fast", "int8_attention", "gguf", "profiled"]
 #: The small machines' sides of stock, each with its server's arguments.
 STOCK = {"stock": [], "fast_disk": ["--fast-disk"]}
 # A format alone is Flux.1. The largest file follows no traced case: it needs the whole disk.
@@ -52,7 +52,7 @@ class Case:
 
     @property
     def paged(self) -> bool:
-        return self.side in ("ours", "baseline", "profiled")
+        return self.side in ("ours", "profiled")
 
     @property
     def traced(self) -> bool:
@@ -65,7 +65,7 @@ class Case:
 
     @property
     def key(self) -> str:
-        """Its name in results.json and in the table of all cases."""
+        """Its name in results.json and results.md."""
         parts = {
             self.side: True,
             self.model: True,

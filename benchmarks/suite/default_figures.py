@@ -4,94 +4,70 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .cases import Case, Side
+from .cases import Case
 from .family_figures import (
     FLUX,
-    H3,
     H3_LONG,
     H3_LONGEST,
     LONG_CLIP,
-    LTX,
     PICTURES,
     Q4_0,
-    WAN,
+    VIDEOS,
     Z_IMAGE_BF16,
     title_of,
 )
-from .figures import Limit, Speedup, activation_ratio, peak_vram, same_bits
-from .paging_figures import UNSLICED
+from .figures import Measure, Speedup, activation_ratio, peak_vram, same_bits
 
 
-def _at_defaults(case: Case) -> Case:
-    return replace(case, attention="auto")
+def _at_defaults(case: Case, *, mma: bool = False) -> Case:
+    return replace(case, attention="auto", mma=mma)
 
 
-def _speedup(key: str, name: str, case: Case, target: float | None = None, rival: Side = "stock") -> Speedup:
-    return Speedup(f"default-{key}", f"Defaults: {title_of(name, case)}", _at_defaults(case), target, rival)
+def _speedup(key: str, name: str, case: Case, *, mma: bool = False) -> Speedup:
+    title = f"{name}, {case.card} GiB"
+    return Speedup(f"default-{key}", title, _at_defaults(case, mma=mma), tuned="int8_attention")
 
 
-def _against_both(key: str, name: str, case: Case, stock: float, int8: float) -> tuple[Speedup, Speedup]:
-    return _speedup(key, name, case, stock), _speedup(f"rival-{key}", name, case, int8, "int8_attention")
-
-
-_FLUX, _LONG = replace(FLUX.case, mma=False), _at_defaults(H3_LONG)
+_FAMILIES = (*PICTURES, *VIDEOS)
+_LONG = _at_defaults(H3_LONG)
 _LONG_6 = replace(_LONG, card=6)
 
-SPEEDUPS = (
-    *_against_both(H3.key, H3.title, H3.case, 1.9, 1.7),
-    *_against_both(WAN.key, WAN.title, WAN.case, 1.6, 1.4),
-    *_against_both(FLUX.key, FLUX.title, _FLUX, 2.0, 1.9),
-    *_against_both("flux-mma", FLUX.title, FLUX.case, 1.45, 1.4),
-    _speedup("gguf", "Flux.1 Q4_0", Q4_0, 2.8, "gguf"),
-    *(_speedup(family.key, family.title, family.case) for family in (*PICTURES[1:], LTX)),
-    _speedup("z-image-bf16", "Z-Image bf16", Z_IMAGE_BF16),
-    _speedup("h3-mma", H3.title, replace(H3.case, mma=True)),
+#: With the kernels that GeForce cards get.
+MMA = tuple(_speedup(f"mma-{family.key}", family.title, family.case, mma=True) for family in _FAMILIES)
+#: With the kernels of the card that measures.
+OWN = (
+    *(_speedup(family.key, family.title, family.case) for family in _FAMILIES),
     _speedup("long-h3", LONG_CLIP, H3_LONG),
+    _speedup("z-image-bf16", "Z-Image bf16", Z_IMAGE_BF16),
+    Speedup("default-gguf", "Flux.1 Q4_0, 12 GiB, against ComfyUI-GGUF", _at_defaults(Q4_0), rival="gguf"),
 )
-_BY_KEY = {figure.key.removeprefix("default-"): figure for figure in SPEEDUPS}
-#: The README's rows.
-HEADLINES = {
-    "Z-Image int8, 1024 px, 8 GiB, mma": _BY_KEY["z-image"],
-    "Flux.1 int8, 1024 px, 8 GiB, mma": _BY_KEY["flux-mma"],
-    "Flux.1 Q4_0, 1024 px, 12 GiB, against ComfyUI-GGUF": _BY_KEY["gguf"],
-    "Krea 2 fp8, 1024 px, 8 GiB": _BY_KEY["krea2"],
-    "Qwen-Image fp8, 1024 px, 12 GiB": _BY_KEY["qwen"],
-    "MiniMax H3 int8, 864x480x124, 12 GiB": _BY_KEY["h3"],
-    "Wan 14B fp8, 832x480x33, 12 GiB": _BY_KEY["wan"],
-    "Flux.1 fp8, 1024 px, 8 GiB, all of the H100, ComfyUI's attention": UNSLICED,
-}
-LIMITS = (
-    Limit(
+SPEEDUPS = (*MMA, *OWN)
+MEMORY = (
+    Measure(
         "default-memory-h3",
-        f"Defaults: activations over stock's: {LONG_CLIP}",
+        f"{LONG_CLIP}: activations over stock's",
         activation_ratio,
         (_LONG, _LONG.on("stock")),
-        0.7,
     ),
-    Limit(
-        "default-memory-h3-6",
-        f"Defaults: {LONG_CLIP} finishes on 6 GiB: peak VRAM",
-        peak_vram,
-        (_LONG_6,),
-        6,
-        " GiB",
-    ),
-    Limit(
+    Measure("default-memory-h3-6", f"{LONG_CLIP} on 6 GiB: peak VRAM", peak_vram, (_LONG_6,), " GiB"),
+    Measure(
         "default-memory-h3-243",
-        "Defaults: H3 int8, 1344x768x243 finishes on 8 GiB: peak VRAM",
+        "H3 int8, 1344x768x243 on 8 GiB: peak VRAM",
         peak_vram,
         (_at_defaults(H3_LONGEST),),
-        8,
         " GiB",
     ),
+)
+MEASURES = (
+    *MEMORY,
     same_bits("default-sizes-h3", f"defaults, {LONG_CLIP} on 6 GiB", _LONG, _LONG_6),
     *(
         same_bits(
             f"default-sizes-{key}",
             f"defaults, {title_of(FLUX.title, case)}, on 4 GiB",
-            _at_defaults(case),
-            replace(_at_defaults(case), card=4),
+            case,
+            replace(case, card=4),
         )
-        for key, case in (("flux", _FLUX), ("flux-mma", FLUX.case))
+        for key, case in (("flux", _at_defaults(FLUX.case)), ("flux-mma", _at_defaults(FLUX.case, mma=True)))
     ),
 )

@@ -6,14 +6,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .cases import Case, Model
-from .figures import Limit, Speedup, activation_ratio, peak_vram, rest_ratio, same_bits
+from .figures import Measure, Speedup, activation_ratio, peak_vram, same_bits
 
 
 class Family(NamedTuple):
     key: str
     title: str
     case: Case
-    target: float | None = None
     other_card: int | None = None  # on which the bits must be the same; it streams another share of the model
 
 
@@ -26,13 +25,13 @@ def title_of(name: str, case: Case) -> str:
     return f"{name}, {case.card} GiB, {place}{', mma' if case.mma else ''}"
 
 
-FLUX = Family("flux", "Flux.1 int8", _picture("int8", 8, mma=True), 1.35)
+FLUX = Family("flux", "Flux.1 int8", _picture("int8", 8, mma=True))
 PICTURES = (
     FLUX,
     Family("klein", "Flux.2 Klein 4B fp8", _picture("klein", 8), other_card=4),
-    Family("z-image", "Z-Image int8", _picture("z_image", 8, mma=True), 1.25, other_card=4),
-    Family("krea2", "Krea 2 fp8", _picture("krea2", 8), 1.25),
-    Family("qwen", "Qwen-Image fp8", _picture("qwen", 12), 1.5),
+    Family("z-image", "Z-Image int8", _picture("z_image", 8, mma=True), other_card=4),
+    Family("krea2", "Krea 2 fp8", _picture("krea2", 8)),
+    Family("qwen", "Qwen-Image fp8", _picture("qwen", 12)),
 )
 WAN = Family("wan", "Wan 14B fp8, 832x480x33", Case("wan", 12, "split"))
 LTX = Family("ltx", "LTX-2.3 fp8, 1280x704x121", Case("ltx", 12, "split"))
@@ -47,16 +46,11 @@ Z_IMAGE_BF16 = _picture("z_image_bf16", 12)
 
 
 def _speedup(group: str, family: Family) -> Speedup:
-    return Speedup(f"{group}-{family.key}", title_of(family.title, family.case), family.case, family.target)
+    return Speedup(f"{group}-{family.key}", title_of(family.title, family.case), family.case)
 
 
 def _with_other_kernels(family: Family) -> Speedup:
-    return _speedup("other", family._replace(case=replace(family.case, mma=not family.case.mma), target=None))
-
-
-def _against_int8_attention(family: Family) -> Speedup:
-    title = title_of(family.title, family.case)
-    return Speedup(f"rival-attention-{family.key}", title, family.case, rival="int8_attention")
+    return _speedup("other", family._replace(case=replace(family.case, mma=not family.case.mma)))
 
 
 SPEEDUPS = (
@@ -65,47 +59,36 @@ SPEEDUPS = (
     Speedup("long-h3", title_of(LONG_CLIP, H3_LONG), H3_LONG),
     *(_with_other_kernels(family) for family in (*PICTURES, H3)),
     Speedup("other-z-image-bf16", title_of("Z-Image bf16", Z_IMAGE_BF16), Z_IMAGE_BF16),
-    _against_int8_attention(FLUX),
-    _against_int8_attention(H3),
-    Speedup("rival-gguf", title_of("Flux.1 Q4_0", Q4_0), Q4_0, rival="gguf"),
+    Speedup("rival-gguf", title_of("Flux.1 Q4_0 against ComfyUI-GGUF", Q4_0), Q4_0, rival="gguf"),
     Speedup(
         "rival-gguf-fast",
-        title_of("Flux.1 Q4_0 with `matmul=fast`", Q4_0),
+        title_of("Flux.1 Q4_0 with `matmul=fast` against ComfyUI-GGUF", Q4_0),
         replace(Q4_0, matmul="fast"),
         rival="gguf",
     ),
 )
 
 
-def _rest(family: Family) -> Limit:
-    cases = family.case, family.case.on("baseline")
-    return Limit(
-        f"rest-{family.key}", f"The rest over the baseline's: {family.title}", rest_ratio, cases, 1 / 3
-    )
-
-
-def _activations(key: str, name: str, case: Case, target: float) -> Limit:
+def _activations(key: str, name: str, case: Case) -> Measure:
     title = f"Activations over stock's: {name}"
-    return Limit(f"memory-{key}", title, activation_ratio, (case, case.on("stock")), target)
+    return Measure(f"memory-{key}", title, activation_ratio, (case, case.on("stock")))
 
 
-def _on_another_card(family: Family) -> Limit:
+def _on_another_card(family: Family) -> Measure:
     other = replace(family.case, card=family.other_card)
     where = f"{other.card} GiB" if other.card else "the whole card"
     return same_bits(f"sizes-{family.key}", f"{family.title} on {where}", family.case, other)
 
 
-LIMITS = (
-    *(_rest(family) for family in (*PICTURES, *VIDEOS)),
-    *(_activations(family.key, family.title, family.case, 0.99) for family in (WAN, LTX)),
-    _activations("h3", LONG_CLIP, H3_LONG, 0.7),
-    Limit("memory-h3-6", f"{LONG_CLIP} finishes on 6 GiB: peak VRAM", peak_vram, (H3_LONG_6,), 6, " GiB"),
-    Limit(
+MEASURES = (
+    *(_activations(family.key, family.title, family.case) for family in (WAN, LTX)),
+    _activations("h3", LONG_CLIP, H3_LONG),
+    Measure("memory-h3-6", f"{LONG_CLIP} finishes on 6 GiB: peak VRAM", peak_vram, (H3_LONG_6,), " GiB"),
+    Measure(
         "memory-h3-243",
         "H3 int8, 1344x768x243 finishes on 8 GiB: peak VRAM",
         peak_vram,
         (H3_LONGEST,),
-        8,
         " GiB",
     ),
     # Flux.1 and Wan have such figures among those of paging.

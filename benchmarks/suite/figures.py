@@ -1,4 +1,4 @@
-"""What a figure is: the cases that it needs, its formula and its target."""
+"""What a figure is: the cases that it needs, and its formula."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .cases import Case, Side
-from .split import split
 
 
 @dataclass(frozen=True)
@@ -44,24 +43,27 @@ class Results:
 
 @dataclass(frozen=True)
 class Speedup:
-    """Another side's time over ours for the same work."""
+    """The times of other sides over ours, for the same work."""
 
     key: str
     title: str
     ours: Case
-    target: float | None = None
+    tuned: Side | None = None  # stock as people set it up for speed
     rival: Side = "stock"
 
     @property
     def cases(self) -> tuple[Case, ...]:
-        # Each case with --fast costs another load of the model, so the secondary figures go without.
-        with_fast = self.target is not None and self.ours.task not in ("prompt", "split")
-        return self.ours, self.ours.on(self.rival), *([self.ours.on("fast")] if with_fast else [])
+        return self.ours, *(self.ours.on(side) for side in (self.rival, self.tuned) if side)
+
+    def ratios(self, results: Results) -> list[float | None]:
+        """Over the rival, then over tuned stock. None where either time is missing."""
+        ours, *others = (results.get(case) for case in self.cases)
+        return [theirs / ours if ours and theirs else None for theirs in others]
 
 
 @dataclass(frozen=True)
-class Limit:
-    """A figure of ours that should not exceed `target`.
+class Measure:
+    """Any other figure.
 
     The formula gets the results, then the cases. It gives None for what the machine could not measure.
     """
@@ -70,11 +72,10 @@ class Limit:
     title: str
     formula: Callable[..., float | None]
     cases: tuple[Case, ...]
-    target: float | None
     unit: str = "x"
 
 
-Figure = Speedup | Limit
+Figure = Speedup | Measure
 
 
 def time_ratio(results: Results, case: Case, base: Case) -> float:
@@ -102,11 +103,6 @@ def more_vram(results: Results, case: Case, base: Case) -> float:
     return peak_vram(results, case) - peak_vram(results, base)
 
 
-def rest_ratio(results: Results, case: Case, base: Case) -> float | None:
-    ours, theirs = (split(results.get(each, "trace"))["rest"] for each in (case, base))
-    return ours / theirs if ours and theirs else None
-
-
 def activation_ratio(results: Results, case: Case, base: Case) -> float | None:
     ours, theirs = (results.get(each, "activation_bytes") for each in (case, base))
     return float(ours / theirs) if ours and theirs else None
@@ -125,5 +121,5 @@ def other_bits(results: Results, base: Case, *others: Case) -> float:
     )
 
 
-def same_bits(key: str, title: str, *cases: Case) -> Limit:
-    return Limit(key, f"Latents with other bits: {title}", other_bits, cases, 0, "")
+def same_bits(key: str, title: str, *cases: Case) -> Measure:
+    return Measure(key, f"Latents with other bits: {title}", other_bits, cases, "")

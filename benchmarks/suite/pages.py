@@ -6,17 +6,22 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from .default_figures import HEADLINES
+from . import default_figures, paging_figures
 from .figures import Results
-from .report import duration, sections, table
+from .report import measures, sections
 
 PAGES = ("README.md", "docs/benchmarks.md")
+_PAGING_KEYS = ("bound-8", "lora-cost-1-8", "lora-cost-4-8", "ram")
+#: The measures that the manual shows. results.md has all.
+_SHOWN = (*default_figures.MEMORY, *(each for each in paging_figures.MEASURES if each.key in _PAGING_KEYS))
 
 
 def publish(results: Results, root: Path) -> None:
     if results.machine["models"] != "full-size":
         raise ValueError("These results are of miniature models, whose figures mean nothing.")
-    fill(root, "results", {**sections(results), "headline": _headline(results)})
+    texts = sections(results)
+    texts["losses"] = texts["losses"] or "This run has none."
+    fill(root, "results", {**texts, "measures": measures(results, _SHOWN)})
 
 
 def fill(root: Path, benchmark: str, texts: Mapping[str, str]) -> None:
@@ -36,12 +41,3 @@ def _filled(page: Path, benchmark: str, texts: Mapping[str, str]) -> str:
 
     place = rf"(<!-- {benchmark}: (\w+) -->\n).*?(<!-- end -->)"
     return re.sub(place, filled, page.read_text(encoding="utf-8"), flags=re.DOTALL)
-
-
-def _headline(results: Results) -> str:
-    rows = []
-    for title, figure in HEADLINES.items():
-        ours, theirs = (results.get(case) for case in figure.cases[:2])
-        if ours and theirs:
-            rows.append([title, duration(theirs), duration(ours), f"{theirs / ours:.2f}"])
-    return table(["Model and card's memory", "Stock", "PagedQuant", "Times as fast"], rows)

@@ -87,11 +87,7 @@ def _steps(results: Results) -> str:
     return table(["Case", "Stock", "Ours", "Speed-up", "Patch's cost", "Error: stock / ours"], rows)
 
 
-def sections(results: Results) -> dict[str, str]:
-    return {"kinds": _kinds(results), "costs": _costs(results)}
-
-
-def _kinds(results: Results) -> str:
+def kinds(results: Results) -> str:
     rows = []
     for model, subjects in _MODELS.items():
         for kind in _KINDS:
@@ -101,18 +97,6 @@ def _kinds(results: Results) -> str:
             rows += [[f"{model}, {_KINDS[kind]}", *speedups, errors]] if any(speedups) else []
     header = ["Model and patch", "Speed-up: slice", "whole card", "8 GiB"]
     return table([*header, "Error: stock / ours"], rows)
-
-
-def _costs(results: Results) -> str:
-    rows = [
-        [title, *(_cost(results, key) for key in _keys(subjects, kind).values())]
-        for title, subjects, kind in (
-            ("Z-Image int8, DoRA by rows", ("z_image_whole", "z_image_int8"), "dora"),
-            ("Ten of its blocks, DoRA by rows", ("short_int8", "short_int8"), "dora"),
-            ("Ten of its blocks, LoRA", ("short_int8", "short_int8"), "lora"),
-        )
-    ]
-    return table(["Added to our step without a patch", *_PLACES.values()], rows)
 
 
 def _keys(subjects: tuple[str, str], kind: str) -> dict[str, str]:

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from . import default_figures, family_figures, paging_figures
 from .cases import Case
-from .catalogue import LIMITS
-from .figures import Limit, Results, Speedup
+from .catalogue import MEASURES
+from .figures import Measure, Results, Speedup, other_bits
 from .split import PARTS, part_of, split
 
 _TIME_COLUMNS = ("Time", "Slowest", "First step", "Waited for copies")
 _CASE_COLUMNS = ("Case", *_TIME_COLUMNS, "Streamed a step", "Activations", "Peak VRAM", "Peak private RAM")
-LIMIT_COLUMNS = ["Figure", "Measured", "At most", "Met"]
-_VERDICT_COLUMNS = ("Ours", "Speed-up", "Target", "Met", "Output differs")
+MEASURE_COLUMNS = ("Figure", "Measured")
+_SPEEDUP_COLUMNS = ("Stock", "Tuned", "Ours", "Speed-up", "Over tuned", "Output differs")
 _SPLIT_COLUMNS = (
     "Case",
     "Step",
@@ -27,6 +28,15 @@ _SPLIT_COLUMNS = (
     "Int8 attention",
 )
 _LISTED_KERNELS = 30
+#: A smaller lead is within what two runs differ by.
+_WIN = 1.05
+#: The tables of speed-ups, each with its heading.
+_GROUPS = {
+    "mma": ("With mma", default_figures.MMA),
+    "own": ("With the card's own kernels", default_figures.OWN),
+    "families": ("With ComfyUI's attention", family_figures.SPEEDUPS),
+    "paging": ("Paging", paging_figures.SPEEDUPS),
+}
 
 
 def markdown(results: Results) -> str:
@@ -36,21 +46,46 @@ def markdown(results: Results) -> str:
 def sections(results: Results) -> dict[str, str]:
     """The figures whose cases were tried, then every case by itself. A section without any is empty."""
 
-    def speedups(figures: Iterable[Speedup], *rivals: str) -> str:
+    def speedups(title: str, figures: Iterable[Speedup]) -> str:
         rows = [_speedup_row(results, figure) for figure in figures if _tried(results, figure.cases[:2])]
-        return table(["Case", *rivals, *_VERDICT_COLUMNS], rows)
+        return table([title, *_SPEEDUP_COLUMNS], rows)
 
-    limits = [_limit_row(results, figure) for figure in LIMITS if _tried(results, figure.cases)]
+    losses = [
+        replace(figure, title=f"{heading}: {figure.title}")
+        for heading, figures in _GROUPS.values()
+        for figure in figures
+        if _is_no_win(results, figure)
+    ]
     return {
         "machine": _machine(results),
         "skipped": "\n".join(f"- Skipped {what}: {reason}." for what, reason in results.skipped.items()),
-        "defaults": speedups(default_figures.SPEEDUPS, "Against", "Theirs"),
-        "families": speedups(family_figures.SPEEDUPS, "Against", "Theirs"),
+        **{name: speedups(*group) for name, group in _GROUPS.items()},
+        "losses": speedups(f"Under {_WIN}x", losses),
         "splits": table(_SPLIT_COLUMNS, [_split_row(*traced) for traced in _traced(results)]),
-        "paging": speedups(paging_figures.SPEEDUPS, "Stock", "Stock `--fast`"),
-        "limits": table(LIMIT_COLUMNS, limits),
+        "measures": measures(results, MEASURES),
         "cases": table(_CASE_COLUMNS, [_case_row(results, key) for key in results.cases]),
     }
+
+
+def measures(results: Results, figures: Iterable[Measure]) -> str:
+    rows = [[figure.title, _value(results, figure)] for figure in figures if _tried(results, figure.cases)]
+    return table(MEASURE_COLUMNS, rows)
+
+
+def faults(results: Results) -> list[str]:
+    """What is wrong and not merely slow: cases that failed, and latents that depend on the card's size."""
+    failed = [f"{key} failed" for key, measurement in results.cases.items() if "error" in measurement]
+    return failed + [
+        figure.title
+        for figure in MEASURES
+        if figure.formula is other_bits
+        and all(map(results.get, figure.cases))
+        and other_bits(results, *figure.cases)
+    ]
+
+
+def _is_no_win(results: Results, figure: Speedup) -> bool:
+    return not results.get(figure.ours) or any(ratio < _WIN for ratio in figure.ratios(results) if ratio)
 
 
 def kernel_lists(results: Results) -> str:
@@ -76,10 +111,16 @@ def _machine(results: Results) -> str:
     machine = results.machine
     rate = machine["link_bytes_per_second"]
     link = f"link {rate / 1e9:.1f} GB/s" if rate else "no card, so card sizes have no effect"
+    kitchens = {
+        case["comfy_kitchen"]
+        for key, case in results.cases.items()
+        if key.startswith("int8_attention") and case.get("comfy_kitchen")
+    }
+    tuned = "".join(f" Stock's int8 attention is comfy-kitchen {version}'s." for version in sorted(kitchens))
     return (
         f"{machine['device']}, {link}, {machine['cores']} cores, {machine['ram_bytes'] / 2**30:.0f} GiB RAM; "
         f"ComfyUI {machine['comfyui']}, torch {machine['torch']}, Python {machine['python']}; "
-        f"{machine['models']} models."
+        f"{machine['models']} models.{tuned}"
     )
 
 
@@ -102,30 +143,12 @@ def _time(results: Results, case: Case) -> str:
     return "failed" if results.get(case, "error") else duration(results.get(case))
 
 
-def verdict(met: bool, target: float | None) -> str:
-    if target is None:
-        return ""
-    return "yes" if met else "**no**"
-
-
 def _speedup_row(results: Results, figure: Speedup) -> list[str]:
     ours, theirs = figure.cases[:2]
-    if ours.traced:
-        times = [_rival(results, theirs), _time(results, theirs), _time(results, ours)]
-    else:
-        times = [_time(results, case) for case in (theirs, ours.on("fast"), ours)]
-    target = f"{figure.target:g}x" if figure.target else ""
-    if results.get(ours) is None or results.get(theirs) is None:
-        return [figure.title, *times, "", target, verdict(False, figure.target), ""]
-    ratio = results.get(theirs) / results.get(ours)
-    met = verdict(ratio >= (figure.target or 0), figure.target)
-    return [figure.title, *times, f"{ratio:.2f}x", target, met, _difference(results, ours, theirs)]
-
-
-def _rival(results: Results, case: Case) -> str:
-    if case.side == "int8_attention":
-        return f"Stock with the int8 attention of comfy-kitchen {results.get(case, 'comfy_kitchen') or ''}"
-    return "ComfyUI-GGUF" if case.side == "gguf" else "Stock"
+    tuned = _time(results, ours.on(figure.tuned)) if figure.tuned else ""
+    ratios = [f"{ratio:.2f}x" if ratio else "" for ratio in [*figure.ratios(results), None][:2]]
+    times = _time(results, theirs), tuned, _time(results, ours)
+    return [figure.title, *times, *ratios, _difference(results, ours, theirs)]
 
 
 def _split_row(key: str, measurement: Mapping[str, Any]) -> list[str]:
@@ -156,19 +179,15 @@ def _int8_layers(rows: Sequence[Mapping[str, Any]]) -> str:
 def _difference(results: Results, ours: Case, stock: Case) -> str:
     """Shows at a glance that both did the same work."""
     values, reference = results.get(ours, "output_sample"), results.get(stock, "output_sample")
-    return f"{math.dist(values, reference) / math.hypot(*reference):.1%}" if values else ""
+    return f"{math.dist(values, reference) / math.hypot(*reference):.1%}" if values and reference else ""
 
 
-def _limit_row(results: Results, figure: Limit) -> list[str]:
-    target = "" if figure.target is None else f"{figure.target:.3g}{figure.unit}"
+def _value(results: Results, figure: Measure) -> str:
     if any(results.get(case) is None for case in figure.cases):
-        return [figure.title, "failed", target, verdict(False, figure.target)]
+        return "failed"
     value = figure.formula(results, *figure.cases)
-    if value is None:
-        return [figure.title, "not measured", target, ""]
     digits = {"": 0, "%": 1}.get(figure.unit, 2)
-    met = verdict(value <= (figure.target or 0), figure.target)
-    return [figure.title, f"{value:.{digits}f}{figure.unit}", target, met]
+    return "not measured" if value is None else f"{value:.{digits}f}{figure.unit}"
 
 
 def _case_row(results: Results, key: str) -> list[str]:

@@ -18,13 +18,10 @@ _ARGS = {"fast": ["--fast"], "int8_attention": ["--use-ck-attention"]}
 @dataclass(frozen=True)
 class Sides:
     testbed: Testbed
-    baseline: Path | None  # another checkout of the pack
     gguf: Path  # ComfyUI-GGUF, which may not exist
     kitchen: Path | None  # a folder with another comfy-kitchen, for stock's int8 attention
 
     def missing(self, side: Side) -> str | None:
-        if side == "baseline" and self.baseline is None:
-            return "no --baseline was given"
         if side == "gguf" and not self.gguf.is_dir():
             return "ComfyUI-GGUF is not installed, and no --gguf was given"
         if side == "int8_attention" and not self.testbed.on_gpu:
@@ -32,7 +29,7 @@ class Sides:
         return None
 
     def server(self, case: Case) -> Server:
-        packs = {"ours": PACK, "profiled": PACK, "baseline": self.baseline, "gguf": self.gguf}
+        packs = {"ours": PACK, "profiled": PACK, "gguf": self.gguf}
         env = {}
         if case.side == "int8_attention" and self.kitchen:
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.kitchen), os.getenv("PYTHONPATH")]))

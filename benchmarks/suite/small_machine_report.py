@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .cases import STOCK
-from .report import LIMIT_COLUMNS, duration, table, verdict
+from .report import MEASURE_COLUMNS, duration, table
 
 #: A case's measurements, by side.
 Sides = Mapping[str, Mapping[str, Any]]
@@ -29,7 +29,7 @@ _GB = 1e9
 
 
 def sections(cases: Mapping[str, Sides]) -> dict[str, str]:
-    return {"headline": _headline(cases), "times": _times(cases), "limits": _limits(cases)}
+    return {"headline": _headline(cases), "times": _times(cases), "ratios": _ratios(cases)}
 
 
 def _best(sides: Sides, key: str) -> float | None:
@@ -63,34 +63,27 @@ def _times(cases: Mapping[str, Sides]) -> str:
     return table(["Case", "Stock", "Stock `--fast-disk`", "Ours", "Speed-up"], rows)
 
 
-def _limits(cases: Mapping[str, Sides]) -> str:
-    rows = [
-        [title, f"{value:.3g}", f"{most:.3g}", verdict(value <= most, most)]
-        for title, value, most in _ratios(cases)
-        if value is not None
-    ]
-    return table(LIMIT_COLUMNS, rows)
+def _ratios(cases: Mapping[str, Sides]) -> str:
+    rows = [[title, f"{value:.3g}"] for title, value in _figures(cases) if value is not None]
+    return table(MEASURE_COLUMNS, rows)
 
 
-def _ratios(cases: Mapping[str, Sides]) -> Iterator[tuple[str, float | None, float]]:
+def _figures(cases: Mapping[str, Sides]) -> Iterator[tuple[str, float | None]]:
     if sides := cases.get("windows"):
         ours, locked = sides["ours"], sides["locked"]
-        yield "As on Windows: a first prompt over stock's", _over_stock(sides, "seconds"), 1 / 1.3
         yield (
             "As on Windows: a later step over one from a locked file",
             ours["step_seconds"] / locked["step_seconds"],
-            1.05,
         )
-        yield "As on Windows: latents with other bits", int(ours["sha256"] != locked["sha256"]), 0
+        yield "As on Windows: latents with other bits", int(ours["sha256"] != locked["sha256"])
     if sides := cases.get("disk"):
         ours = sides["ours"]
-        yield "H3: a step over stock's", _over_stock(sides, "seconds"), 1 / 1.3
         beyond, rate = ours["beyond_bytes"], ours["disk_bytes_per_second"]
         title = (
             f"H3: a step over its bound, with {beyond / _GB:.1f} GB beyond memory at {rate / _GB:.2f} GB/s"
         )
-        yield title, ours["seconds"] / max(ours["compute"], beyond / rate), 1.15
+        yield title, ours["seconds"] / max(ours["compute"], beyond / rate)
     if sides := cases.get("experts"):
         for frames, key in ((81, "usual_outside"), (33, "short_outside")):
             title = f"Wan, {frames} frames: time outside compute over stock's"
-            yield title, _over_stock(sides, key), 0.5
+            yield title, _over_stock(sides, key)

@@ -145,9 +145,7 @@ class Workloads:
         name = self.file(case.model).name
         if case.side == "gguf":
             return graph.add("UnetLoaderGGUF", unet_name=name)
-        options = {"matmul": case.matmul, "kernels": case.kernels}
-        if case.side != "baseline":  # it may be older than this input
-            options["attention"] = case.attention
+        options = {"matmul": case.matmul, "kernels": case.kernels, "attention": case.attention}
         model = graph.model(name, paged=case.paged, **options)
         if case.streamed:
             model = graph.watermark(model, 0)

@@ -1,4 +1,4 @@
-"""The benchmark's arithmetic and verdicts. They need no server."""
+"""The benchmark's arithmetic and tables. They need no server."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from paged_quant.benchmarks.suite.family_figures import FLUX, H3_LONG, H3_LONG_6
 from paged_quant.benchmarks.suite.figures import Results
 from paged_quant.benchmarks.suite.pages import publish
 from paged_quant.benchmarks.suite.paging_figures import FP8, FP8_512, FP8_WHOLE, REPLAY
-from paged_quant.benchmarks.suite.report import markdown
+from paged_quant.benchmarks.suite.report import faults, markdown, sections
 from paged_quant.benchmarks.suite.split import part_of
 from paged_quant.harness.gguf_file import q4_0
 
@@ -22,25 +22,47 @@ RAM = {"peak_ram_bytes": 0, "idle_ram_bytes": 0}
 EVERY_CASE = in_running_order(case for figure in FIGURES for case in figure.cases)
 
 
+def results_of(measurements, machine=MACHINE):
+    return Results(machine, {case.key: values for case, values in measurements.items()})
+
+
 def row(title, measurements):
     """The cells after the title."""
-    tables = markdown(Results(MACHINE, {case.key: values for case, values in measurements.items()}))
-    (line,) = [line for line in tables.splitlines() if line.startswith(f"| {title}")]
+    tables = markdown(results_of(measurements))
+    (line,) = {line for line in tables.splitlines() if line.startswith(f"| {title}")}
     return [cell.strip() for cell in line.split("|")[2:-1]]
 
 
 def test_a_speedup_is_stocks_time_over_ours():
-    stock = {FP8.on("stock"): {"seconds": 0.3, "output_sample": [3, 4]}}
-    met = row("fp8, 8 GiB", stock | {FP8: {**RAM, "seconds": 0.15, "output_sample": [3, 4.5]}})
-    assert met == ["300 ms", "", "150 ms", "2.00x", "1.5x", "yes", "10.0%"]
-    assert row("fp8, 8 GiB", stock | {FP8: {**RAM, "seconds": 0.201}})[3:6] == ["1.49x", "1.5x", "**no**"]
+    cases = {
+        FP8.on("stock"): {"seconds": 0.3, "output_sample": [3, 4]},
+        FP8: {**RAM, "seconds": 0.15, "output_sample": [3, 4.5]},
+    }
+    assert row("fp8, 8 GiB", cases) == ["300 ms", "", "150 ms", "2.00x", "", "10.0%"]
+    tuned = {FP8.on("fast"): {"seconds": 0.18}}
+    assert row("fp8, 8 GiB", cases | tuned) == ["300 ms", "180 ms", "150 ms", "2.00x", "1.20x", "10.0%"]
 
 
-def test_a_failed_case_never_meets_its_target():
+def test_a_failed_case_is_shown_and_fails_the_run():
     failed = {FP8: {"error": "out of memory"}, FP8.on("stock"): {"seconds": 0.3}}
     failed[FP8_WHOLE] = {"seconds": 0.1, "streamed_bytes": 0}
-    assert row("fp8, 8 GiB", failed)[2:6] == ["failed", "", "1.5x", "**no**"]
-    assert row("Step at 8 GiB", failed) == ["failed", "1.1x", "**no**"]
+    assert row("fp8, 8 GiB", failed)[2:4] == ["failed", ""]
+    assert row("Step at 8 GiB", failed) == ["failed"]
+    assert faults(results_of(failed)) == [f"{FP8.key} failed"]
+
+
+@pytest.mark.parametrize(
+    ("ours", "tuned", "is_listed"),
+    [
+        ({"seconds": 0.2}, 0.25, False),
+        ({"seconds": 0.29}, 0.4, True),
+        ({"seconds": 0.2}, 0.19, True),
+        ({"error": "a"}, 0.3, True),
+    ],
+)
+def test_a_tie_a_loss_to_tuned_stock_and_a_failure_are_among_the_losses(ours, tuned, is_listed):
+    cases = {FP8: RAM | ours, FP8.on("stock"): {"seconds": 0.3}, FP8.on("fast"): {"seconds": tuned}}
+    assert ("| Paging: fp8, 8 GiB |" in sections(results_of(cases))["losses"]) == is_listed
 
 
 def test_a_step_is_held_against_the_slower_of_arithmetic_and_link():
@@ -48,17 +70,21 @@ def test_a_step_is_held_against_the_slower_of_arithmetic_and_link():
         small = {"seconds": 0.21, "streamed_bytes": streamed_bytes, **RAM}
         return row("Step at 8 GiB", {FP8: small, FP8_WHOLE: {"seconds": 0.14}})
 
-    assert measured(10e9) == ["1.05x", "1.1x", "yes"]
-    assert measured(1e9) == ["1.50x", "1.1x", "**no**"]
+    assert measured(10e9) == ["1.05x"]
+    assert measured(1e9) == ["1.50x"]
 
 
 def test_equal_bits_prove_nothing_about_a_replay_that_never_ran():
-    def verdict(**replayed):
+    def found(**replayed):
         eager = {"seconds": 0.1, "sha256": "a"}
-        return row("Latents with other bits: replayed", {FP8_512: eager, REPLAY: eager | replayed})[-1]
+        return faults(results_of({FP8_512: eager, REPLAY: eager | replayed}))
 
-    assert verdict(replays=5) == "yes"
-    assert verdict(replays=0) == verdict(replays=5, sha256="b") == "**no**"
+    assert found(replays=5) == []
+    assert (
+        found(replays=0)
+        == found(replays=5, sha256="b")
+        == ["Latents with other bits: replayed against eager"]
+    )
 
 
 def test_cases_have_distinct_keys_and_stock_gets_none_of_our_options():
@@ -66,9 +92,7 @@ def test_cases_have_distinct_keys_and_stock_gets_none_of_our_options():
     assert replace(REPLAY, matmul="fast").on("stock") == replace(FP8_512, side="stock")
 
 
-def test_the_baseline_gets_our_options_and_stock_has_one_case_for_both_sets_of_kernels():
-    assert REPLAY.on("baseline").replay
-    assert FLUX.case.on("baseline").mma
+def test_stock_has_one_case_for_both_sets_of_kernels():
     assert FLUX.case.on("stock") == replace(FLUX.case, mma=False).on("stock")
     assert FLUX.case.on("stock").sliced
 
@@ -140,42 +164,30 @@ def test_a_step_is_split_without_the_copies_beside_it():
     assert f"| {FLUX.case.key} | {cells} |" in tables
 
 
-def test_the_rest_is_held_against_a_third_of_the_baselines():
-    def verdict(rest):
-        baseline = {FLUX.case.on("baseline"): traced(gemm_sm80=0.5, convert=0.3)}
-        return row("The rest over", baseline | {FLUX.case: traced(gemm_sm80=0.9, convert=rest)})
-
-    assert verdict(0.09) == ["0.30x", "0.333x", "yes"]
-    assert verdict(0.11) == ["0.37x", "0.333x", "**no**"]
-
-
-def test_activations_are_held_against_stocks_and_get_no_verdict_where_they_were_not_measured():
-    def verdict(ours, stock):
+def test_activations_are_held_against_stocks_where_they_were_measured():
+    def ratio(ours, stock):
         cases = {H3_LONG: traced(activation_bytes=ours), H3_LONG.on("stock"): traced(activation_bytes=stock)}
         return row("Activations over", cases)
 
-    assert verdict(60, 100) == ["0.60x", "0.7x", "yes"]
-    assert verdict(80, 100) == ["0.80x", "0.7x", "**no**"]
-    assert verdict(None, None) == ["not measured", "0.7x", ""]
+    assert ratio(60, 100) == ["0.60x"]
+    assert ratio(None, None) == ["not measured"]
 
 
 def test_a_clip_that_ran_out_of_memory_did_not_finish():
     failed = {H3_LONG_6: {"error": "out of memory"}}
-    assert row("H3 int8, 1344x768x124 finishes", failed) == ["failed", "6 GiB", "**no**"]
+    assert row("H3 int8, 1344x768x124 finishes", failed) == ["failed"]
 
 
-def test_a_rival_is_named_with_its_version():
-    rival = {FLUX.case.on("int8_attention"): traced(1.2) | {"comfy_kitchen": "0.2.44"}}
-    against, *cells = row("Flux.1 int8", rival | {FLUX.case: traced(0.8)})
-    assert against.endswith("comfy-kitchen 0.2.44")
-    assert cells[:3] == ["1.20 s", "800 ms", "1.50x"]
+def test_tuned_stock_is_named_with_its_version():
+    tuned = {FLUX.case.on("int8_attention"): traced(1.2) | {"comfy_kitchen": "0.2.44"}}
+    assert "comfy-kitchen 0.2.44" in sections(results_of(tuned))["machine"]
 
 
 def test_merged_runs_keep_the_later_case_and_only_the_skips_that_still_hold():
-    baseline = FP8.on("baseline").key
-    first = Results(MACHINE, {FP8.key: {"error": "a"}}, {"baseline": "none given", "gguf": "not installed"})
-    merged = first.merged(Results(MACHINE, {FP8.key: {"seconds": 1}, baseline: {"seconds": 2}}))
-    assert merged.cases == {FP8.key: {"seconds": 1}, baseline: {"seconds": 2}}
+    tuned = FP8.on("int8_attention").key
+    first = Results(MACHINE, {FP8.key: {"error": "a"}}, {"int8_attention": "no GPU", "gguf": "not installed"})
+    merged = first.merged(Results(MACHINE, {FP8.key: {"seconds": 1}, tuned: {"seconds": 2}}))
+    assert merged.cases == {FP8.key: {"seconds": 1}, tuned: {"seconds": 2}}
     assert merged.skipped == {"gguf": "not installed"}
     with pytest.raises(ValueError, match="another H200"):
         first.merged(Results(MACHINE | {"device": "H200"}, {}))
@@ -191,23 +203,23 @@ def pages(root, readme, manual):
 
 def flux_at_defaults(models):
     cases = {replace(FLUX.case, attention="auto"): traced(0.4), FLUX.case.on("stock"): traced(0.9)}
-    return Results(MACHINE | {"models": models}, {case.key: values for case, values in cases.items()})
+    return results_of(cases, MACHINE | {"models": models})
 
 
 def test_the_readme_and_the_manual_get_the_same_figures_and_keep_their_text(tmp_path):
-    paths = pages(tmp_path, "headline", "defaults")
+    paths = pages(tmp_path, "mma", "mma")
     publish(flux_at_defaults("full-size"), tmp_path)
     for text in (path.read_text() for path in paths):
-        assert "| 900 ms | 400 ms | 2.25" in text and "Old." not in text
+        assert "| 900 ms |  | 400 ms | 2.25x |" in text and "Old." not in text
         assert text.startswith("Before.\n<!-- results") and text.endswith("|\n<!-- end -->\nAfter.\n")
 
 
 @pytest.mark.parametrize(
     ("models", "section", "why"),
-    [("miniature", "defaults", "miniature"), ("full-size", "paging", "'paging'")],
+    [("miniature", "mma", "miniature"), ("full-size", "paging", "'paging'")],
 )
 def test_results_that_cannot_fill_the_pages_change_neither(tmp_path, models, section, why):
-    paths = pages(tmp_path, "headline", section)
+    paths = pages(tmp_path, "mma", section)
     with pytest.raises(ValueError, match=why):
         publish(flux_at_defaults(models), tmp_path)
     assert all("Old." in path.read_text() for path in paths)
@@ -218,21 +230,22 @@ def test_a_small_machine_is_held_against_the_better_of_the_stock_sides_that_fini
     sides = {"ours": ours, "stock": {"error": "killed"}, "fast_disk": {"seconds": 6.0}}
     texts = small_machine_report.sections({"disk": sides})
     assert texts["times"].endswith("| failed | 6.00 s | 3.00 s | 2.00x |")
-    assert "| 0.5 | 0.769 | yes |" in texts["limits"] and "| 1.2 | 1.15 | **no** |" in texts["limits"]
+    assert texts["ratios"].endswith("at 1.00 GB/s | 1.2 |")
 
 
 @pytest.mark.parametrize("stock", [{}, {"stock": {"error": "killed"}}])
-def test_a_small_machine_without_a_stock_result_gets_no_ratio_and_no_verdict_against_stock(stock):
+def test_a_small_machine_without_a_stock_result_gets_no_speedup(stock):
     ours = {"seconds": 3.0, "compute": 1.0, "beyond_bytes": 2.5e9, "disk_bytes_per_second": 1e9}
     texts = small_machine_report.sections({"disk": {"ours": ours, **stock}})
     assert texts["times"].endswith("| 3.00 s |  |") and texts["headline"].endswith("|  | 3.00 s |  |")
-    assert "over stock's" not in texts["limits"] and "over its bound" in texts["limits"]
+    assert "over its bound" in texts["ratios"]
 
 
 def test_a_patchs_cost_is_against_our_own_step_in_the_same_place():
     seconds = {"slice none": 0.1, "slice dora": 0.105, "whole none": 0.02, "whole dora": 0.024}
     results = {f"short_int8 {case}": {"ours": {"seconds": value}} for case, value in seconds.items()}
-    assert "| Ten of its blocks, DoRA by rows | 5.0% | 20.0% |  |" in patch_report.sections(results)["costs"]
+    rows = patch_report.every_case(results).splitlines()[2:]
+    assert [line.split("|")[5].strip() for line in rows] == ["0.0%", "5.0%", "0.0%", "20.0%"]
 
 
 def test_first_prompts_have_a_table_of_their_own():
