@@ -232,7 +232,7 @@ class RamOwner:
         member_of = {use.extent: member for member in members for use in member.uses}
         apart = {extent for each in self._members if each not in members for extent in each.pending}
         jobs = deque(job for job in self._fetcher.orders.jobs.copy() if job.extent in apart)
-        brought = {job.extent for _, job, _ in self._brought}
+        brought = {job.extent for _, job, _ in self._brought if job.is_wanted()}
         wanted = {part.key for part in plan.fetches}
         for member in members:
             member.give_up(lambda job: job.extent not in wanted)

@@ -13,6 +13,7 @@ from paged_quant import aimdo
 from paged_quant.aimdo import ram
 from paged_quant.aimdo.backends import file_calls
 from paged_quant.aimdo.backends.host import HostBackend
+from paged_quant.aimdo.ram.fetcher import Fetcher
 from paged_quant.aimdo.workers import RAM
 from paged_quant.tests.aimdo.support import finish
 from paged_quant.tests.aimdo.test_pager import PLENTY
@@ -128,6 +129,38 @@ def test_one_refusal_to_lock_a_file_in_place_turns_the_rest_into_copies(build, b
         model.pager.lock_sources(4 * page)
         ram.wait(budget)
         assert (len(locks), budget.used, budget.copied) == (1 + 8, 8 * page, 8 * page)
+        work(model, 4)
+
+
+def test_a_plan_right_after_a_refusal_keeps_the_copies_that_it_called_for(
+    build, backend, ledger, page, monkeypatch
+):
+    if not backend.locks_files:
+        pytest.skip("this driver locks no file in place")
+    budget, refusals = aimdo.LockBudget(PLENTY), []
+
+    def bring_all_at_once(fetcher):
+        while fetcher._do_one(fetcher.orders):
+            pass
+
+    def plan_again():
+        monkeypatch.setattr(Fetcher, "start", bring_all_at_once)
+        model.pager.lock_sources()
+
+    def refuse_the_first(call):
+        if call == "lock" and not refusals:
+            refusals.append(call)
+            # No helper has begun a copy when the next plan is made.
+            monkeypatch.setattr(Fetcher, "start", lambda fetcher: None)
+            ram.thread.post(plan_again)
+            raise aimdo.DriverError(call, 801, "INJECTED")
+
+    monkeypatch.setattr(Fetcher, "start", bring_all_at_once)
+    ledger.before = refuse_the_first
+    with build(budget) as model:
+        model.pager.lock_sources(4 * page)
+        ram.wait(budget)
+        assert model.pager.ram.locked_bytes == budget.used == 8 * page
         work(model, 4)
 
 
