@@ -32,6 +32,8 @@ INTERNALS: dict[str, tuple[str, ...]] = {
     "comfy.ldm.modules.attention:get_attn_precision": (),
     "comfy.patcher_extension:CallbacksMP.ON_PRE_RUN": (),
     "comfy.patcher_extension:CallbacksMP.ON_CLEANUP": (),
+    "comfy.patcher_extension:WrappersMP.APPLY_MODEL": (),
+    "comfy.patcher_extension:WrapperExecutor": ("class_obj",),
     "comfy_execution.utils:get_executing_context": (),
     "comfy.model_management:current_loaded_models": (),
     "comfy.model_management:loaded_models": ("only_currently_used",),
