@@ -42,10 +42,6 @@ class FileReads:
         except OSError as error:
             log.debug("PagedQuant reads %s through the system's cache alone: %s.", self._path, error)
 
-    @property
-    def reads_directly(self) -> bool:
-        return self._direct is not None
-
     def read(self, target: int, position: int, size: int) -> None:
         try:
             self._read(self._cached, target, position, size, size)

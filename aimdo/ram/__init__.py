@@ -8,10 +8,15 @@ is known of them (`owner.py`). `policy/ram.py` tells it what to do. Other thread
 - It unlocks a pager's RAM only between that pager's steps, or while the step waits for its answer. Each step
   asks before its first copy. The thread first waits for the streams that the pager has used.
 - Waiting for a stream would ruin a graph that is being recorded. So unless somebody waits for an answer, it
-  unlocks only while no pager is in a step. Even then it leaves out a device on which a step is recording.
+  unlocks only while no pager is in a step. Even then it leaves out a device on which a step is recording,
+  but for the RAM of the pager that asks.
 - It never reads a file. Helper threads do that (`fetcher.py`), and post what they have brought.
 
-The only other pinned RAM is the few slots that copies pass through. `reader.py` and `write_back.py` own them.
+There is no order of locks to keep here: the RAM thread takes no mutex that a thread which waits for it can
+hold. A worker that asks it is not kept waiting, and gets no answer.
+
+Pinned RAM that holds no weights is not its business: the slots of `reader.py` and `write_back.py`, a step's
+small inputs, and a program's own `HostBuffer`.
 """
 
 from ..backends.machine import container_ram, system_ram

@@ -31,7 +31,7 @@ def relieve(budget: LockBudget) -> None:
 
 
 def wait(budget: LockBudget) -> None:
-    """Returns once all that was posted is done, and nothing is being fetched or locked."""
+    """Returns once all that was posted is done, and nothing is being fetched or locked. For tests."""
     at_rest = threading.Event()
     thread.ask(_owner_of(budget).notify_at_rest, at_rest)
     at_rest.wait()

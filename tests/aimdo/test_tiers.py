@@ -46,9 +46,9 @@ def test_direct_reads_fit_any_position_up_to_the_end_of_the_file(
     sizes = [[lead + 4096], [(4 << 20) + 4097], [1], [4096], [333]]
     with Model(backend, tmp_path, sizes, budget=aimdo.LockBudget(1, ram=0), in_files=True) as model:
         file_reads = extents(model)[0]._reads
-        could = file_reads.reads_directly
+        direct = file_reads._direct
         model.step(0, range(len(sizes)))
-        assert file_reads.reads_directly == could, "the slots are fit for direct reads"
+        assert file_reads._direct is direct, "the slots are fit for direct reads"
 
 
 def test_a_file_system_that_refuses_direct_reads_is_read_through_the_cache(build, unseen_cache, monkeypatch):
@@ -63,7 +63,7 @@ def test_a_file_system_that_refuses_direct_reads_is_read_through_the_cache(build
 
         monkeypatch.setattr(file_calls, "read", read)
         work(model, 0, steps=1)
-        assert not file_reads.reads_directly
+        assert file_reads._direct is None
 
 
 def test_reads_go_on_while_the_step_does_not(build, page, reads):

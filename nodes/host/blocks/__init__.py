@@ -1,1 +1,1 @@
-"""Fused forwards for the host's transformer blocks: one file for each family, and the means to trust them."""
+"""Finds a model's blocks, has them recorded, and reports on them."""

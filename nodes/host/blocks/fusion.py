@@ -1,7 +1,8 @@
 """Has a model's blocks recorded for the length of a step, and reports on them.
 
 Each block is given a `_call_impl` of its own, which torch's `__call__` goes through. So its hooks, and a
-forward that another node has set on it, are inside the recording, and no class is changed.
+forward that another node has set on it, are inside the recording, and no class is changed. So are its
+`forward_*` methods, which some models call directly.
 """
 
 from __future__ import annotations
