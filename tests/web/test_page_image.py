@@ -28,8 +28,8 @@ def test_any_model_gives_a_picture_of_modest_size(pages):
     assert image.height < 500
 
 
-def test_fused_blocks_and_the_reason_against_get_a_line_each():
-    plain, fused, mixed = (draw_pages([model(blocks=blocks)]) for blocks in ([], BLOCKS[:2], BLOCKS))
+def test_fused_blocks_a_break_and_the_reason_against_get_a_line_each():
+    plain, fused, broken, mixed = (draw_pages([model(blocks=BLOCKS[:count])]) for count in range(4))
     assert plain.tobytes() == draw_pages([model()]).tobytes()
-    assert mixed.height - fused.height == fused.height - plain.height > 0
+    assert mixed.height - broken.height == broken.height - fused.height == fused.height - plain.height > 0
     assert draw_pages([model(blocks=[*BLOCKS[:2], {**BLOCKS[2], "reason": "other"}])]) != mixed
