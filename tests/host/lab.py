@@ -14,10 +14,14 @@ import sys
 import traceback
 from pathlib import Path
 
+import pytest
+
 
 @contextlib.contextmanager
 def started(module, comfy, folder):
     """Gives `call(function, *arguments)`. The functions work in `folder`, which is emptied after each."""
+    if not (comfy / "comfy" / "text_encoders" / "minimax.py").exists():
+        pytest.skip("this ComfyUI is older than the models of the labs")
     command = [sys.executable, "-B", __file__, module, comfy.resolve()]
     environment = {**os.environ, "PAGED_QUANT_PAGE_SIZE": "65536"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

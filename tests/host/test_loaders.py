@@ -18,8 +18,6 @@ ENCODER_FLAGS = [f"{type}_text_enc" for type in ("fp16", "bf16", "fp32", "fp8_e4
 @pytest.fixture(scope="module")
 def lab(comfy_path, tmp_path_factory):
     """Calls a case of loader_lab.py by name."""
-    if not (comfy_path / "comfy" / "text_encoders" / "minimax.py").exists():
-        pytest.skip("this ComfyUI is older than the models that these files hold")
     with started("loader_lab", comfy_path, tmp_path_factory.mktemp("lab")) as call:
         yield call
 

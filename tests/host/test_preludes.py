@@ -3,7 +3,6 @@
 import pytest
 
 from paged_quant.tests.host.lab import started
-from paged_quant.tests.host.test_blueprints import recent_host  # noqa: F401 (a fixture)
 
 pytestmark = pytest.mark.comfy
 

@@ -16,8 +16,6 @@ ROUNDS = int(os.environ.get("PAGED_QUANT_MUTATIONS", 10))
 @pytest.fixture(scope="module")
 def lab(comfy_path, tmp_path_factory):
     """Calls a case of file_lab.py by name."""
-    if not (comfy_path / "comfy" / "text_encoders" / "minimax.py").exists():
-        pytest.skip("this ComfyUI is older than the models that these files hold")
     with started("file_lab", comfy_path, tmp_path_factory.mktemp("lab")) as call:
         yield call
 

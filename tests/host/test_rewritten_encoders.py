@@ -10,8 +10,6 @@ pytest.importorskip("gguf")
 
 @pytest.fixture(scope="module")
 def lab(comfy_path, tmp_path_factory):
-    if not (comfy_path / "comfy" / "text_encoders" / "minimax.py").exists():
-        pytest.skip("this ComfyUI is older than these encoders")
     with started("encoder_lab", comfy_path, tmp_path_factory.mktemp("lab")) as call:
         yield call
 

@@ -30,8 +30,6 @@ ROUNDING = 1e-4
 @pytest.fixture(scope="module")
 def lab(comfy_path, tmp_path_factory):
     """Calls a case of weights_lab.py by name."""
-    if not (comfy_path / "comfy" / "text_encoders" / "minimax.py").exists():
-        pytest.skip("this ComfyUI is older than the models of the lab")
     with started("weights_lab", comfy_path, tmp_path_factory.mktemp("lab")) as call:
         yield call
 
