@@ -18,7 +18,7 @@ from suite.workloads import ADA, SLICE_MULTIPROCESSORS
 
 from paged_quant.harness import SAMPLING, Graph, PromptError, Sampling, Server
 from paged_quant.harness.launcher import PACK
-from paged_quant.harness.testbed import Testbed, temporary_testbed
+from paged_quant.harness.testbed import Testbed, started, temporary_testbed
 
 _STEPS, _PYTHON_STEPS = 4, 12
 
@@ -92,8 +92,6 @@ def row(title: str, stock: dict[str, Any], ours: dict[str, Any]) -> str:
 
 
 def run(testbed: Testbed, servers: dict[str, Server], cases: dict[str, Case], out: Path) -> None:
-    for server in servers.values():
-        server.start()
     with ThreadPoolExecutor() as pool:
         for write in [pool.submit(testbed.models.draft(each, case.format)) for each, case in cases.items()]:
             write.result()
@@ -132,12 +130,8 @@ def main() -> int:
     args.out.mkdir(parents=True, exist_ok=True)
     with temporary_testbed(args.scratch) as testbed:
         servers = {"ours": testbed.server("ours", pack=PACK), "stock": testbed.server("stock", pack=None)}
-        try:
+        with started(servers, args.out):
             run(testbed, servers, cases, args.out)
-        finally:
-            for side, server in servers.items():
-                server.stop()
-                (args.out / f"{side}.log").write_text(server.log(), encoding="utf-8")
     return 0
 
 

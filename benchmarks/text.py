@@ -18,7 +18,7 @@ from suite.workloads import SLICE_MULTIPROCESSORS
 from paged_quant.harness import Graph, PromptError, Server
 from paged_quant.harness.card import Card
 from paged_quant.harness.launcher import PACK
-from paged_quant.harness.testbed import temporary_testbed
+from paged_quant.harness.testbed import started, temporary_testbed
 
 TITLES = {"qwen3_4b": "Qwen3-4B", "gemma4_e2b": "Gemma 4 E2B", "qwen3_06b": "Qwen3-0.6B"}
 SMALL_CARD_GIB = 6
@@ -123,9 +123,7 @@ def main() -> int:
         servers = {"ours": testbed.server("ours", pack=PACK)}
         if args.stock_tokens:
             servers["stock"] = testbed.server("stock", pack=None)
-        try:
-            for server in servers.values():
-                server.start()
+        with started(servers, args.out):
             with ThreadPoolExecutor() as pool:
                 files = dict.fromkeys(case[:2] for case in cases)
                 for write in [pool.submit(testbed.models.draft(*file)) for file in files]:
@@ -154,10 +152,6 @@ def main() -> int:
                 results[case.key] = found
                 print(row(case, found.get("stock"), found["ours"], rate), flush=True)
                 (args.out / "results.json").write_text(json.dumps({"link": rate, **results}, indent=1))
-        finally:
-            for side, server in servers.items():
-                server.stop()
-                (args.out / f"{side}.log").write_text(server.log(), encoding="utf-8")
     return 0
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,19 @@ class Testbed:
     def server(self, name: str, **options: Any) -> Server:
         """A server that has not been started. The options are `Server`'s."""
         return Server(self.comfy, self._root / name, self.models.root, cpu=not self.on_gpu, **options)
+
+
+@contextmanager
+def started(servers: Mapping[str, Server], logs: Path) -> Iterator[None]:
+    """Starts them side by side, without waiting. Afterwards each has a log by its name in `logs`."""
+    try:
+        for server in servers.values():
+            server.start()
+        yield
+    finally:
+        for name, server in servers.items():
+            server.stop()
+            (logs / f"{name}.log").write_text(server.log(), encoding="utf-8")
 
 
 @contextmanager

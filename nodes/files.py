@@ -136,6 +136,5 @@ class InspectCheckpoint(io.ComfyNode):
 
 def _matmul_for(folder: str) -> str:
     """What a file gets from the switch while that is on, and else from our loader as it comes."""
-    settings = switch.current()
-    matmul: str = settings["matmul"] if settings["take_over"] else "auto"
+    matmul = switch.options_in_effect().get("matmul", "auto")
     return "exact" if folder == "text_encoders" and matmul == "auto" else matmul

@@ -17,7 +17,7 @@ from . import commands, doctor, switch
 from .host import stock_pager
 from .host.load import devices
 from .host.server import folders
-from .host.server.web_server import broadcast, has_prompts, route_table
+from .host.server.web_server import broadcast, has_prompts, refusal, route_table
 from .stats import snapshot
 
 # How long a request waits for a safe point. An idle server reaches one at once, a busy one at its next step.
@@ -61,17 +61,12 @@ async def _set_switch(request: web.Request) -> web.Response:
     try:
         switch.change(await _body(request))
     except ValueError as error:
-        raise _refusal(web.HTTPBadRequest, str(error)) from None
+        raise refusal(web.HTTPBadRequest, str(error)) from None
     except OSError as error:
         message = f"{error.filename} cannot be written ({error.strerror}), so the switch stays as it was."
-        raise _refusal(web.HTTPInternalServerError, f"{message} Make that folder writable.") from None
+        raise refusal(web.HTTPInternalServerError, f"{message} Make that folder writable.") from None
     broadcast("paged_quant.switch", dict(switch.current()))
     return await _switch(request)
-
-
-def _switchs_options() -> dict[str, str]:
-    settings = switch.current()
-    return {name: settings[name] for name in switch.OPTIONS} if settings["take_over"] else {}
 
 
 def _obstacle(name: str) -> str | None:
@@ -87,23 +82,21 @@ def _obstacle(name: str) -> str | None:
 
 
 async def _workflow(request: web.Request) -> web.Response:
-    arguments = await _body(request), request.match_info["to"], _switchs_options(), _obstacle
+    arguments = await _body(request), request.match_info["to"], switch.options_in_effect(), _obstacle
     try:
         swapped = await asyncio.to_thread(swap_loaders, *arguments)
     except WorkflowError as error:
-        raise _refusal(web.HTTPBadRequest, f"Nothing was swapped: {error}") from None
+        raise refusal(web.HTTPBadRequest, f"Nothing was swapped: {error}") from None
     return web.json_response(dataclasses.asdict(swapped))
 
 
 async def _doctor(running: asyncio.Lock, _: web.Request) -> web.Response:
     if has_prompts():
-        raise _refusal(
-            web.HTTPConflict, "Doctor needs the card to itself. Try again when the queue is empty."
-        )
+        raise refusal(web.HTTPConflict, "Doctor needs the card to itself. Try again when the queue is empty.")
     if running.locked():
-        raise _refusal(web.HTTPConflict, "Doctor is running already.")
+        raise refusal(web.HTTPConflict, "Doctor is running already.")
     async with running:
-        matmul = _switchs_options().get("matmul", "auto")
+        matmul = switch.options_in_effect().get("matmul", "auto")
         return web.json_response(await asyncio.to_thread(doctor.examine, devices.name_for_commands(), matmul))
 
 
@@ -111,7 +104,7 @@ async def _body(request: web.Request) -> Any:
     try:
         return json.loads(await request.read())
     except ValueError as error:
-        raise _refusal(web.HTTPBadRequest, f"The request's body must be JSON ({error}).") from None
+        raise refusal(web.HTTPBadRequest, f"The request's body must be JSON ({error}).") from None
 
 
 async def _command(action: str, request: web.Request) -> web.Response:
@@ -119,7 +112,7 @@ async def _command(action: str, request: web.Request) -> web.Response:
     if not await _finishes(outcome, _COMMAND_WAIT_SECONDS):
         return web.json_response({"status": "queued"}, status=202)
     if error := outcome.exception():
-        raise _refusal(web.HTTPInternalServerError, str(error))
+        raise refusal(web.HTTPInternalServerError, str(error))
     return web.json_response({"status": "done"})
 
 
@@ -135,12 +128,8 @@ async def _finishes(outcome: Future[None], seconds: float) -> bool:
 def _loaded_id(request: web.Request) -> int:
     text = request.match_info["id"]
     if not (text.isascii() and text.isdigit() and len(text) <= 18):
-        raise _refusal(web.HTTPBadRequest, "The model's id must be a whole number from /paged_quant/stats.")
+        raise refusal(web.HTTPBadRequest, "The model's id must be a whole number from /paged_quant/stats.")
     model_id = int(text)
     if commands.our_model(model_id) is None and model_id not in stock_pager.census().layers:
-        raise _refusal(web.HTTPNotFound, f"No loaded model has id {model_id}; /paged_quant/stats lists them.")
+        raise refusal(web.HTTPNotFound, f"No loaded model has id {model_id}; /paged_quant/stats lists them.")
     return model_id
-
-
-def _refusal(kind: type[web.HTTPError], message: str) -> web.HTTPError:
-    return kind(text=json.dumps({"error": message}), content_type="application/json")

@@ -53,6 +53,12 @@ def current() -> dict[str, Any]:
     return settings
 
 
+def options_in_effect() -> dict[str, str]:
+    """What stock loaders are given now, which is nothing while the switch is off."""
+    settings = current()
+    return {name: settings[name] for name in OPTIONS} if settings["take_over"] else {}
+
+
 def change(settings: Any) -> None:
     """Saves only what the user set, so that the environment's choice does not outlive the variable."""
     changes, path = checked(settings), folders.settings_path()

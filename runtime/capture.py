@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,20 +11,11 @@ import torch
 
 
 @contextlib.contextmanager
-def no_collections() -> Iterator[None]:
-    """A finalizer that frees device memory would ruin a capture, or abort if its graph has not run yet."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
-
-
-@contextlib.contextmanager
 def capture(graph: torch.cuda.CUDAGraph, pool: Any = None) -> Iterator[None]:
-    """Use it under `no_collections`, until the graph has run."""
+    """Use it under `collector_paused`, until the graph has run.
+
+    A finalizer that frees device memory would ruin a capture, or abort if its graph has not run yet.
+    """
     sync_mode = torch.cuda.get_sync_debug_mode()
     torch.cuda.current_stream().synchronize()
     torch.cuda.empty_cache()

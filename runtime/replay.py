@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .. import aimdo
+from ..quant.collector import collector_paused
 from ..quant.errors import first_line
 from .budget import Surroundings
-from .capture import capture, drop, no_collections
+from .capture import capture, drop
 from .rewrites import Rewrites
 
 log = logging.getLogger("paged_quant")
@@ -172,7 +173,7 @@ class Replayer:
                 expected = call(static)
                 self._captures, self._idle_captures = self._captures + 1, self._idle_captures + 1
                 captured = _Graph(torch.cuda.CUDAGraph(), static, torch.empty_like(expected))
-                with pager.replayed(), no_collections():
+                with pager.replayed(), collector_paused():
                     problem = self._record(captured, call)
                     if not problem and not torch.equal(captured.replay(leaves), expected):
                         problem = "a replayed step differed from the eager one"

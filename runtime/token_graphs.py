@@ -14,8 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..quant.collector import collector_paused
 from ..quant.errors import first_line
-from .capture import capture, drop, no_collections
+from .capture import capture, drop
 from .few_rows import FewRows, Siblings
 from .model import PagedModel
 
@@ -115,7 +116,7 @@ class TokenPart:
         if not self._recording and not graphs.obstacle:
             graphs.wanted_to_capture = True
             if self._model.pager.can_capture(self._blocks):
-                with no_collections():
+                with collector_paused():
                     self._record(inputs, self._like_outputs)
                     if self._recording:
                         return self._replay(self._recording, inputs)

@@ -56,7 +56,7 @@ class Comparison:
         except own_prompts.Refused as refusal:
             raise CannotCompare(f"ComfyUI would not run this workflow. {refusal}") from None
         try:
-            await own_prompts.check(self._checkable(self._plan.stock()[0]))
+            await own_prompts.check(self._checkable(self._stock.prompt))
         except own_prompts.Refused as refusal:
             self._stock.refuse(refusal)
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 import os
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ..collector import collector_paused
 from ..errors import CheckpointError
 from ..packed import Entry, PackedWeight
 from .assemble import assemble, identify
@@ -90,18 +88,6 @@ def _open(path: Path) -> Checkpoint:
     for note in notes[:_LOGGED_NOTES]:
         logger.warning("%s: %s", checkpoint.name, note)
     return checkpoint
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A large file or model makes so many objects that Python would search its whole heap many times."""
-    was_running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_running:
-            gc.enable()
 
 
 def _assemble_layers(container: Container, notes: list[str]) -> str:

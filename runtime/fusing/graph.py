@@ -112,6 +112,8 @@ class Graph:
         self.held_values = held
         #: The last contents of each tensor from outside that was written.
         self.written = [node for node in self._contents.values() if node.outside not in (None, node)]
+        #: The nodes whose values outlast the plan.
+        self.kept = {*(ref.node for ref in self.held), *self.written}
 
     def node(self, kind: str, layout: Layout, dtype: torch.dtype, *rest: Any, **named: Any) -> Node:
         self.nodes.append(Node(kind, len(self.nodes), layout, dtype, *rest, **named))

@@ -32,7 +32,7 @@ class Usage:
     """Who reads each node that the block's results depend on."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.kept = graph, {*(ref.node for ref in graph.held), *graph.written}
+        self.graph, self.kept = graph, graph.kept
         self.readers: defaultdict[Node, set[Node]] = defaultdict(set)
         self.needed, waiting = set(self.kept), list(self.kept)
         while waiting:

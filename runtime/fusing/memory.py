@@ -53,8 +53,7 @@ def arranged(graph: Graph, steps: list[Step]) -> list[Step]:
 
 class _Arrangement:
     def __init__(self, graph: Graph, steps: list[Step]) -> None:
-        self.steps, self._written = steps, graph.written
-        self._kept = {*(ref.node for ref in graph.held), *graph.written}
+        self.steps, self._written, self._kept = steps, graph.written, graph.kept
         self._makers = {node: step for step in steps for node in step.makes}
         self._reads: defaultdict[Node, list[tuple[Step, View]]] = defaultdict(list)
         for step in steps:

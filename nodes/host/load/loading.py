@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .... import quant
-from ....quant.files.checkpoint import collector_paused
+from ....quant.collector import collector_paused
 from ....quant.files.encoders import with_host_names
 from ....quant.files.kinds import has_diffusers_names
 from ....quant.files.saved_encoders import regrouped
