@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import runpy
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,7 +27,6 @@ import comfy.cldm.cldm  # noqa: E402
 import comfy.clip_model  # noqa: E402
 import comfy.ldm.flux.controlnet  # noqa: E402
 import comfy.ldm.flux.model  # noqa: E402
-import comfy.ldm.modules.diffusionmodules.model as autoencoder  # noqa: E402
 import comfy.ldm.modules.diffusionmodules.openaimodel as unet  # noqa: E402
 import comfy.ldm.qwen_image.model  # noqa: E402
 import comfy.ldm.wan.model  # noqa: E402
@@ -36,6 +36,8 @@ import comfy.text_encoders.t5  # noqa: E402
 
 COMFY = Path(comfy.ops.__file__).parent
 BUILD = {"dtype": torch.bfloat16, "device": "meta", "operations": comfy.ops.disable_weight_init}
+# As a script, this file can import nothing beside it.
+VAES = runpy.run_path(str(Path(__file__).with_name("vaes.py")))
 # H3 and Gemma 4 read these from their files.
 BUFFER_ROLES = {"adaln_t_table": "curves", "inv_freq": "frequencies", "layer_scalar": "norm"}
 
@@ -213,13 +215,6 @@ def gemma4_e2b() -> Any:
     return torch.nn.ModuleDict({"model": text_encoder(gemma4.Gemma4_E2B, None).model})
 
 
-def vae(latent_channels: int) -> Any:
-    config = {"ch": 128, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": []}
-    config |= {"in_channels": 3, "out_ch": 3, "resolution": 256, "z_channels": latent_channels}
-    parts = {"encoder": autoencoder.Encoder(**config), "decoder": autoencoder.Decoder(**config)}
-    return torch.nn.ModuleDict(parts)
-
-
 # The host fixes the sizes of all text encoders, and the widths of Z-Image and Qwen-Image. Their `shallow`
 # forms are the smallest that it detects by itself; the `tiny` ones need probe_nodes/narrow_models.py.
 ARCHITECTURES: dict[str, Callable[[], torch.nn.Module]] = {
@@ -287,8 +282,7 @@ ARCHITECTURES: dict[str, Callable[[], torch.nn.Module]] = {
     "qwen3_06b": partial(text_encoder, comfy.text_encoders.llama.Qwen3_06B, None),
     "qwen3_4b": partial(text_encoder, comfy.text_encoders.llama.Qwen3_4B, None),
     "gemma4_e2b": gemma4_e2b,
-    "vae_flux": partial(vae, 16),
-    "vae_sd": partial(vae, 4),
+    **VAES["ARCHITECTURES"],
 }
 
 
@@ -326,7 +320,7 @@ def stored(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
 def describe(build: Callable[[], torch.nn.Module]) -> dict[str, Any]:
     with torch.device("meta"):
         model = build()
-    tensors = {
+    tensors = getattr(model, "file_tensors", None) or {
         file_key(path, name): (role_of(module, name, tensor), list(tensor.shape))
         for path, module in model.named_modules()
         for name, tensor in stored(module)

@@ -167,6 +167,12 @@ class Graph:
             "latent_image": self.rerun(latent or self.empty_latent(sampling)),
         }
 
+    def vae(self, name: str, *, paged: bool = True, **options: str) -> Link:
+        return self.add("LoadQuantizedVAE" if paged else "VAELoader", vae_name=name, **options)
+
+    def random_latent(self, shape: tuple[int, ...], seed: int = 0) -> Link:
+        return self.add("ProbeRandomLatent", shape=" ".join(map(str, shape)), seed=seed)
+
     def decode(self, latent: Link, vae_name: str) -> Link:
         return self.add("VAEDecode", samples=latent, vae=self.add("VAELoader", vae_name=vae_name))
 

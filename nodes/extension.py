@@ -10,7 +10,13 @@ from .compare.hidden_nodes import CallBack, RunAgain
 from .files import InspectCheckpoint, SaveQuantizedModel
 from .host.server.console import escape_what_the_log_cannot_encode
 from .host.server.web_server import add_free_hook, add_prompt_hook
-from .loaders import LoadQuantizedCheckpoint, LoadQuantizedCLIP, LoadQuantizedLTXEncoder, LoadQuantizedModel
+from .loaders import (
+    LoadQuantizedCheckpoint,
+    LoadQuantizedCLIP,
+    LoadQuantizedLTXEncoder,
+    LoadQuantizedModel,
+    LoadQuantizedVAE,
+)
 from .replay import ReplaySteps
 from .routes import add_routes
 from .stand_ins import stand_in_nodes
@@ -33,6 +39,7 @@ class PagedQuantExtension(ComfyExtension):
             LoadQuantizedCLIP,
             LoadQuantizedCheckpoint,
             LoadQuantizedLTXEncoder,
+            LoadQuantizedVAE,
             SetVRAMWatermark,
             SetCLIPWatermark,
             ReplaySteps,

@@ -304,3 +304,45 @@ class LoadQuantizedCheckpoint(io.ComfyNode):
         if clip is not None:
             note_part(clip.patcher)
         return io.NodeOutput(model, clip, vae)
+
+
+class LoadQuantizedVAE(io.ComfyNode):
+    @staticmethod
+    def outputs() -> list[Any]:
+        return [io.Vae.Output(tooltip="The paged VAE.")]
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        matmul, kernels, _ = _option_inputs()
+        matmul.tooltip = (
+            "auto keeps a float file in floats, and takes this card's fastest matmul for a quantized one. "
+            "fast also takes float layers through int8, which costs some accuracy. exact decodes the weights "
+            "and rounds nothing else."
+        )
+        return io.Schema(
+            node_id="LoadQuantizedVAE",
+            display_name="Load Quantized VAE",
+            category="paged_quant",
+            search_aliases=[*_ALIASES, "VAELoader", "Load VAE"],
+            description="Loads a VAE, quantized or not. It takes only the VRAM that it needs.",
+            inputs=[
+                io.Combo.Input(
+                    "vae_name",
+                    options=folders.model_names("vae"),
+                    tooltip="A safetensors or GGUF file in models/vae.",
+                ),
+                matmul,
+                kernels,
+            ],
+            outputs=cls.outputs(),
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, vae_name: str | None = None, **_: Any) -> Any:
+        return fingerprint("vae", vae_name)
+
+    @classmethod
+    def execute(cls, vae_name: str, **options: Any) -> io.NodeOutput:
+        vae, _reason = loading.load_vae(watched_path("vae", vae_name), LoadOptions(**options))
+        note_part(vae.patcher)
+        return io.NodeOutput(vae)

@@ -13,6 +13,8 @@ _parts: weakref.WeakKeyDictionary[PagedModel, str] = weakref.WeakKeyDictionary()
 
 
 def part_of(patcher: Any) -> str:
+    if hasattr(patcher, "paging"):
+        return str(patcher.paging.kind.name)
     if getattr(patcher, "is_clip", False):
         return "text encoder"
     return "diffusion model" if hasattr(patcher.model, "diffusion_model") else type(patcher.model).__name__

@@ -11,7 +11,16 @@ import folder_paths
 import safetensors.torch
 import torch
 
-from . import for_attention, for_blocks, for_compiling, for_tests, generation, narrow_models, small_writers  # noqa: F401  (they register their nodes)
+from . import (  # noqa: F401  (they register their nodes)
+    for_attention,
+    for_blocks,
+    for_compiling,
+    for_tests,
+    generation,
+    narrow_models,
+    narrow_vaes,
+    small_writers,
+)
 from .probe import ANY, COUNT, NONCE, Probe
 from .timing import timed_euler
 
@@ -39,6 +48,15 @@ class ProbeEmptyLTXAudio(Probe):
 
     def run(self, frames: int, batch: int) -> tuple[Any]:
         return ({"samples": torch.zeros(batch, 8, frames, 16)},)
+
+
+class ProbeRandomLatent(Probe):
+    INPUTS = {"shape": ("STRING", {}), "seed": COUNT}
+    RETURN_TYPES = ("LATENT",)
+
+    def run(self, shape: str, seed: int) -> tuple[Any]:
+        generator = torch.Generator().manual_seed(seed)
+        return ({"samples": torch.randn(*map(int, shape.split()), generator=generator)},)
 
 
 class ProbeRerun(Probe):

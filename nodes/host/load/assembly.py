@@ -13,6 +13,7 @@ from .... import quant
 from ....runtime import LazyWeight, PagedLayer, PagedModel
 from ....runtime.quantizing import mark_roundable_floats, quantize_layers
 from ..attention.policy import Attention
+from ..kinds import DIFFUSION_MODEL, TEXT_ENCODER, ModelKind
 from ..layers import Paged
 from ..memory import HostSurroundings
 from ..options import LoadOptions
@@ -28,12 +29,12 @@ from .placeholders import Placeholders
 _SPARE_ROWS = 64
 
 
-def page(patcher: Any, files: Sequence[quant.Checkpoint], options: LoadOptions) -> None:
+def page(patcher: Any, kind: ModelKind, files: Sequence[quant.Checkpoint], options: LoadOptions) -> None:
     model, device = patcher.model, patcher.load_device
     name = refusals.names_of(files)
     modules = {path: module for path, module in model.named_modules() if isinstance(module, Paged)}
     loaded = {path: module for path, module in modules.items() if module.adoption is not None}
-    audit = Audit(patcher, files)
+    audit = Audit(patcher.model, kind, files)
     audit.check()
     placeholders = Placeholders(model, audit.missing, name)
 
@@ -43,28 +44,27 @@ def page(patcher: Any, files: Sequence[quant.Checkpoint], options: LoadOptions) 
     if options.only_check:
         return
     quantize_layers(layers, options.quantize, device, options.kernels, progress(len(layers)))
-    if not patcher.is_clip:
+    if kind.rounds_floats:
         mark_roundable_floats(layers)
 
-    if patcher.is_clip:
+    if kind is TEXT_ENCODER:
         layers = page_in_pieces(model, layers)
 
-    # Like stock, a text encoder computes in f32 and leaves its activations alone.
-    dtype = torch.float32 if patcher.is_clip else model.get_dtype_inference()
-    matmul = "exact" if patcher.is_clip and options.matmul == "auto" else options.matmul
+    dtype = kind.dtype(model)
+    matmul = kind.auto_matmul if options.matmul == "auto" else options.matmul
     paged = PagedModel(
         name, layers, device, dtype, matmul=matmul, kernels=options.kernels, surroundings=HostSurroundings()
     )
     unpaged_bytes = comfy.model_management.module_size(model)  # before the paged layers join the state dict
-    if not patcher.is_clip:
+    if kind is DIFFUSION_MODEL:
         compute_type.show_in_linears(model, loaded.values())
     for module in loaded.values():
         module.publish(paged)
-    if not patcher.is_clip:
+    if kind is DIFFUSION_MODEL:
         model.paged_attention = Attention(model.diffusion_model, paged, options.attention, files)
-    install(patcher, Paging(paged, loaded, files[0].metadata, unpaged_bytes))
+    install(patcher, Paging(kind, paged, loaded, files[0].metadata, unpaged_bytes))
     turns.watch(patcher)
-    if patcher.is_clip:
+    if kind is TEXT_ENCODER:
         placeholders.watch_tail(model)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from .... import quant
 from ....quant.errors import excerpt
+from ..kinds import DIFFUSION_MODEL, TEXT_ENCODER, ModelKind
 from . import refusals
 from .witness import is_unwritten, origin_of, take_offers
 
@@ -41,8 +42,8 @@ _PARTNERS = (
 class Audit:
     """Keys are those of the whole model's state dict."""
 
-    def __init__(self, patcher: Any, files: Sequence[quant.Checkpoint]) -> None:
-        self._model, self._is_clip, self._files = patcher.model, patcher.is_clip, files
+    def __init__(self, model: nn.Module, kind: ModelKind, files: Sequence[quant.Checkpoint]) -> None:
+        self._model, self._kind, self._files = model, kind, files
         self._name = refusals.names_of(files)
         self._modules: dict[str, nn.Module] = dict(self._model.named_modules(remove_duplicate=False))
         self._supplied: dict[str, int] = {}
@@ -57,10 +58,11 @@ class Audit:
 
     def check(self) -> None:
         self._check_contributions()
-        if not self._is_clip:  # First, since the other model that the host then builds has holes too.
+        # First, since the other model that the host then builds has holes too.
+        if self._kind is DIFFUSION_MODEL:
             self._refuse_lost_signs(self._files[0])
         self._refuse_holes()
-        if self._is_clip:
+        if self._kind is TEXT_ENCODER:
             self._refuse_unused_in_every_block()
         if unused := [key for key in self._unused if not _NEVER_USED.search(key)]:
             log.warning(
@@ -120,7 +122,7 @@ class Audit:
             return
         for file in sorted(idle, key=lambda file: refusals.kind_of(file) == "text encoder"):
             if refusals.kind_of(file) != "text encoder" or len(self._files) == 1:
-                raise refusals.wrong_kind(file, "text encoder" if self._is_clip else "diffusion model")
+                raise refusals.wrong_kind(file, self._kind.name)
             problem = (
                 "the encoders that ComfyUI builds for this `type` and this many files have no use for it"
             )
@@ -128,9 +130,11 @@ class Audit:
 
     def _part(self, key: str) -> str:
         """What a file may leave out whole: an unused branch, a vision tower, an encoder's last blocks."""
-        if self._is_clip:
+        if self._kind is TEXT_ENCODER:
             block = _BLOCK.match(key)
             return block.group() if block else key.rpartition(".")[0]
+        if self._kind is not DIFFUSION_MODEL:  # Some VAEs come without their encoder.
+            return key.partition(".")[0]
         names = key.split(".")  # diffusion_model, the branch, ..., the leaf
         return ".".join(names[:2]) + "." if len(names) > 3 else ""
 

@@ -20,10 +20,11 @@ from ....quant.files.encoders import with_host_names
 from ....quant.files.kinds import has_diffusers_names
 from ....quant.files.saved_encoders import regrouped
 from ....runtime import LazyWeight
+from ..kinds import DIFFUSION_MODEL, TEXT_ENCODER, VAE, ModelKind
 from ..options import LoadOptions
 from ..patch.export import make_savable
 from ..server import folders
-from . import compiling, compute_type, encoders, probe, refusals
+from . import compiling, compute_type, encoders, probe, refusals, vaes
 from .completeness import Audit, is_paged_layer
 from .witness import watching
 
@@ -60,7 +61,7 @@ def load_model(path: Path, options: LoadOptions, in_fp8: bool = False, **_: Any)
             signs | _state_dict(file, paging), metadata=file.metadata, **_arguments(paging, "model_options")
         ),
     )
-    return _finish(patcher, [file], options, paging, (load_model, (path, options, in_fp8)))
+    return _finish(patcher, DIFFUSION_MODEL, [file], options, paging, (load_model, (path, options, in_fp8)))
 
 
 @collector_paused()
@@ -85,7 +86,9 @@ def load_clip(paths: Sequence[Path], clip_type: str, options: LoadOptions) -> An
             ),
         )
         encoders.check_type(clip, files, clip_type)
-        _finish(clip.patcher, files, options, paging, (_reload_clip, (paths, clip_type, options)))
+        _finish(
+            clip.patcher, TEXT_ENCODER, files, options, paging, (_reload_clip, (paths, clip_type, options))
+        )
     return make_savable(clip)
 
 
@@ -111,11 +114,47 @@ def load_checkpoint(path: Path, options: LoadOptions, **_: Any) -> tuple[Any, An
         return None
 
     model, clip, vae, *_ = _build([file], "all-in-one checkpoint", build)
-    _finish(model, [file], options, paging, (load_checkpoint, (path, options), 0))
+    _finish(model, DIFFUSION_MODEL, [file], options, paging, (load_checkpoint, (path, options), 0))
     if clip is not None:
-        _finish(clip.patcher, [file], options, paging, (_reload_checkpoint_clip, (path, options)))
+        _finish(
+            clip.patcher, TEXT_ENCODER, [file], options, paging, (_reload_checkpoint_clip, (path, options))
+        )
         make_savable(clip)
     return model, clip, vae
+
+
+@collector_paused()
+def load_vae(path: Path, options: LoadOptions) -> tuple[Any, str | None]:
+    """The VAE, and the reason if it is the host's own."""
+    file = quant.open_checkpoint(path)
+    return _vae_of(file, lambda state: state, options, (_reload_vae, (path, options)))
+
+
+def _vae_of(
+    file: quant.Checkpoint,
+    select: Callable[[dict[str, Tensor]], dict[str, Tensor]],
+    options: LoadOptions,
+    reload: tuple[Any, ...],
+) -> tuple[Any, str | None]:
+    """`select` gives the VAE's tensors among the file's."""
+    state = select(_state_dict(file, paging=True))
+    reason = None if options.only_check else probe.obstacle(comfy.model_management.vae_device())
+    if reason is None:
+        vae = _build([file], "VAE", lambda: vaes.build(dict(state), file.metadata, paging=True))
+        reason = vaes.obstacle(vae)
+    if reason is None:
+        _finish(vae.patcher, VAE, [file], options, True, reload)
+        vaes.take_over(vae)
+        return vae, None
+    # Stock layers may adopt a tensor and write to it, and the mapping is read-only.
+    copies = {key: value.clone() for key, value in state.items()}
+    vae = _build([file], "VAE", lambda: vaes.build(copies, file.metadata, paging=False))
+    vae.patcher.cached_patcher_init = reload
+    return vae, reason
+
+
+def _reload_vae(path: Path, options: LoadOptions, **_: Any) -> Any:
+    return load_vae(path, options)[0].patcher
 
 
 def _reload_clip(paths: Sequence[Path], clip_type: str, options: LoadOptions, **_: Any) -> Any:
@@ -201,6 +240,7 @@ def _build(files: Sequence[quant.Checkpoint], wanted: str, build: Callable[[], A
 
 def _finish(
     patcher: Any,
+    kind: ModelKind,
     files: Sequence[quant.Checkpoint],
     options: LoadOptions,
     paging: bool,
@@ -210,8 +250,8 @@ def _finish(
     if paging and any(map(is_paged_layer, patcher.model.modules())):
         from .assembly import page
 
-        page(patcher, files, options)
+        page(patcher, kind, files, options)
     else:
-        Audit(patcher, files).check()
+        Audit(patcher.model, kind, files).check()
     patcher.cached_patcher_init = reload  # how the host makes a copy for another GPU
     return patcher

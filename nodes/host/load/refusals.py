@@ -25,7 +25,7 @@ INCOMPLETE = (
 )
 _LOADERS = {
     "LoRA": "Load it with a LoRA loader.",
-    "VAE": "Load it with Load VAE.",
+    "VAE": "Load it with LoadQuantizedVAE or Load VAE.",
     "ControlNet": "Load it with Load ControlNet Model.",
     "diffusion model": "Load it with LoadQuantizedModel.",
     "text encoder": "Load it with LoadQuantizedCLIP.",
@@ -87,7 +87,7 @@ def wrong_kind(file: quant.Checkpoint, wanted: str) -> quant.CheckpointError:
         return quant.UnsupportedFile(file.path, problem, _LOADERS[kind])
     fix = "If it holds only a diffusion model, use LoadQuantizedModel. " if "checkpoint" in wanted else ""
     fix += "If it is a new architecture, update ComfyUI. Otherwise use a release that was made for ComfyUI."
-    lost = _lost_signs(file) if wanted != "text encoder" else []
+    lost = _lost_signs(file) if wanted not in ("text encoder", "VAE") else []
     problem = f"ComfyUI finds no {wanted} that it knows in this file{suspicion([file], lost)}"
     return quant.UnsupportedFile(file.path, problem, fix)
 

@@ -20,6 +20,7 @@ from ....quant.packed import MARKER
 from ....runtime import LazyWeight
 from ....runtime.scratch import ScratchFile, room_for
 from ....runtime.writes import Window
+from ..kinds import DIFFUSION_MODEL, VAE, ModelKind
 from .patches import HostMerge
 
 _DIFFUSION = "diffusion_model."
@@ -168,8 +169,7 @@ def stock_state_dict(patcher: Any, root: torch.nn.Module, prefix: str) -> dict[s
         if packed.is_plain:
             stays_packed = packed.stock_readable and not changed
         else:
-            # For most text encoders, the stock loaders ignore scales without a word.
-            stays_packed = packed.stock_readable and not patcher.is_clip
+            stays_packed = packed.stock_readable and _stock_reads_scales(patcher.paging.kind, key)
         if not stays_packed or module.is_rewritten(leaf):
             saved[key] = value.to(patcher.load_device).cpu()
             continue
@@ -185,6 +185,11 @@ def stock_state_dict(patcher: Any, root: torch.nn.Module, prefix: str) -> dict[s
     saved |= _snapshot(patcher, in_files, spared=sum(tensor.nbytes for tensor in saved.values()))
     patcher.paged.check_files()
     return saved
+
+
+def _stock_reads_scales(kind: ModelKind, key: str) -> bool:
+    """For most text encoders, and for VAEs outside H3's transformer, it ignores them without a word."""
+    return kind is DIFFUSION_MODEL or (kind is VAE and key.startswith("decoder.transformer_blocks."))
 
 
 def _snapshot(patcher: Any, tensors: dict[str, Tensor], spared: int) -> dict[str, Tensor]:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ....runtime import Limits, PagedModel, arbiter_of
+from ..kinds import VAE, ModelKind
 from ..layers import Paged
 from ..memory import adopt_entry, has_company
 from ..options import LIMITS, REPLAY
@@ -37,6 +38,7 @@ _BATCH_BUDGET = 3328 << 20
 class Paging:
     """What all clones of a model share. It lives on the host's model."""
 
+    kind: ModelKind
     paged: PagedModel
     modules: dict[str, Paged]
     metadata: dict[str, str]
@@ -110,6 +112,8 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
         Only a card with less to give says so, since finishing matters more. Inside a step it is the model
         that asks, to place a cache, and the pages are pinned: they would give way only after a failure.
         """
+        if self.paging.kind is VAE:  # No room was made yet. Its step does that.
+            return _BATCH_BUDGET
         free = int(super().get_free_memory(device))
         if self.paged.stepping:
             return free

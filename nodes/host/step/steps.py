@@ -23,9 +23,10 @@ from ....runtime import PagedModel
 from ....runtime.modules import input_shape, wrap_method
 from ..attention.tokens import kinds_of
 from ..blocks.fusion import Fusion, RunAgain
+from ..kinds import DIFFUSION_MODEL, TEXT_ENCODER, VAE
 from ..memory import adopt_entry
 from ..text.generation import generating, language_models
-from . import logits, safe_point
+from . import logits, safe_point, vae
 from .repeats import Repeats, spare_copy
 
 _LARGEST_PINNED_INPUT = 64 << 20
@@ -33,17 +34,20 @@ _LARGEST_PINNED_INPUT = 64 << 20
 
 def wrap(patcher: Any) -> None:
     _settle_attention(patcher.load_device)
-    if not patcher.is_clip:
+    kind = patcher.paging.kind
+    if kind is DIFFUSION_MODEL:
         fusion = Fusion(patcher.model.diffusion_model, patcher.paged)
         wrap_method(patcher.model, "apply_model", functools.partial(_diffusion_step, fusion, Repeats()))
         wrap_method(patcher.model, "extra_conds", _prelude)
         patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, "paged_quant", _begin_run)
-        return
-    # Its blocks are not recorded. With a prompt's few tokens Python is the limit, and recording adds to it.
-    step = functools.partial(_encoder_step, language_models(patcher.model))
-    for method in ("encode_token_weights", "generate"):
-        if hasattr(type(patcher.model), method):
-            wrap_method(patcher.model, method, step)
+    elif kind is TEXT_ENCODER:
+        # Its blocks are not recorded. With a prompt's few tokens Python is the limit, and that adds to it.
+        step = functools.partial(_encoder_step, language_models(patcher.model))
+        for entry in kind.entries:
+            if hasattr(type(patcher.model), entry):
+                wrap_method(patcher.model, entry, step)
+    elif kind is VAE:
+        vae.wrap(patcher.model)
 
 
 def _begin_run(patcher: Any) -> None:
@@ -73,8 +77,7 @@ def _encoder_step(
     tokens = args[0] if args else None
     batches = tokens.values() if isinstance(tokens, dict) else [tokens]
     rows = [row for batch in batches if isinstance(batch, list) for row in batch if isinstance(row, list)]
-    estimator = getattr(model, "memory_estimation_function", None)
-    estimate = int(estimator(tokens, device=paged.device)) if estimator and tokens else 0
+    estimate = TEXT_ENCODER.estimate(model, encode.__name__, tokens)
 
     def attempt() -> Any:
         with generating(model, writers, paged):
@@ -160,7 +163,7 @@ def _diffusion_step(
         return paged.call_or_replay(forward, inputs, stable, keywords, attention.prepare())
 
     shape = input_shape(x, c_concat, c_crossattn, control, conditioning)
-    estimate = int(model.memory_required(x.shape))
+    estimate = DIFFUSION_MODEL.estimate(model, "apply_model", x)
     arguments = x, t, c_concat, c_crossattn, conditioning
     spare = spare_copy(arguments, x.device) if attention.may_be_repeated else arguments
     while True:  # twice at most, since the second try waits for each verdict

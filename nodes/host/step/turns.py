@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
 from typing import Any
@@ -17,11 +17,12 @@ from comfy.patcher_extension import CallbacksMP
 from .... import aimdo
 from ....runtime import Limits, PagedModel, live_models
 from ....runtime.limits import TIERS
+from ..kinds import DIFFUSION_MODEL, TEXT_ENCODER, ModelKind
 from ..server import latest_prompt
 
 # The statistics of a large model take long enough to show in a fast step.
 _SECONDS_BETWEEN_NOTES = 0.5
-_WATERMARK_NODES = {False: "SetVRAMWatermark", True: "SetCLIPWatermark"}
+_WATERMARK_NODES = (DIFFUSION_MODEL.watermark_node, TEXT_ENCODER.watermark_node)
 
 
 @dataclass
@@ -29,7 +30,7 @@ class _Turn:
     """The steps of one model in one node."""
 
     node_id: str
-    is_encoder: bool
+    kind: ModelKind
     began: float = field(default_factory=time.time)
     step_count: int = 0
     noted_at: float = 0.0
@@ -49,17 +50,21 @@ def notes() -> tuple[list[dict[str, Any]], bool]:
 
 def watch(patcher: Any) -> None:
     """For a model whose methods have just been made steps."""
-    model = patcher.model
-    for name in ("encode_token_weights", "generate") if patcher.is_clip else ("apply_model",):
+    model, kind = patcher.model, patcher.paging.kind
+    if kind.watermark_node is None:
+        return
+    for name in kind.entries:
         if name in vars(model):
-            setattr(model, name, _counted(vars(model)[name], patcher.paged, patcher.is_clip))
+            setattr(model, name, _counted(vars(model)[name], patcher.paged, kind))
     patcher.add_callback_with_key(CallbacksMP.ON_CLEANUP, "paged_quant", _after_sampling)
 
 
-def _counted(step: Callable[..., Any], paged: PagedModel, is_encoder: bool) -> Callable[..., Any]:
+def _counted(step: Callable[..., Any], paged: PagedModel, kind: ModelKind) -> Callable[..., Any]:
+    is_encoder = kind is TEXT_ENCODER
+
     @functools.wraps(step)
     def counted(*args: Any, **kwargs: Any) -> Any:
-        turn = None if paged.stepping else _turn_of(paged, is_encoder)
+        turn = None if paged.stepping else _turn_of(paged, kind)
         result = step(*args, **kwargs)
         if turn is not None:
             turn.step_count += 1
@@ -72,7 +77,7 @@ def _counted(step: Callable[..., Any], paged: PagedModel, is_encoder: bool) -> C
     return counted
 
 
-def _turn_of(paged: PagedModel, is_encoder: bool) -> _Turn | None:
+def _turn_of(paged: PagedModel, kind: ModelKind) -> _Turn | None:
     global _latest
     node_id = latest_prompt.running_node_id()
     if node_id is None:
@@ -80,7 +85,7 @@ def _turn_of(paged: PagedModel, is_encoder: bool) -> _Turn | None:
     if _latest[0] != latest_prompt.prompt_id():
         _latest = latest_prompt.prompt_id(), {}
     turns, key = _latest[1], (node_id, paged.id)
-    return turns.get(key) or turns.setdefault(key, _Turn(node_id, is_encoder))
+    return turns.get(key) or turns.setdefault(key, _Turn(node_id, kind))
 
 
 def _after_sampling(patcher: Any) -> None:
@@ -105,7 +110,7 @@ def _take_note(turn: _Turn, paged: PagedModel) -> None:
         ),
         "node": suppliers[0].label if suppliers else None,
         "loader": _loader_among(suppliers, paged),
-        "watermark_node": _watermark_among(suppliers, paged.limits, [_WATERMARK_NODES[turn.is_encoder]]),
+        "watermark_node": _watermark_among(suppliers, paged.limits, [turn.kind.watermark_node]),
         "holders": [holder for other in live_models() if (holder := _as_holder(other, paged))],
     }
 
@@ -121,7 +126,9 @@ def _loader_among(nodes: Iterable[latest_prompt.Node], paged: PagedModel) -> str
     return None
 
 
-def _watermark_among(nodes: Iterable[latest_prompt.Node], limits: Limits, types: Iterable[str]) -> str | None:
+def _watermark_among(
+    nodes: Iterable[latest_prompt.Node], limits: Limits, types: Collection[str | None]
+) -> str | None:
     """The first that gives these limits, or else the first whose values come through a link."""
     linked = None
     for node in (node for node in nodes if node.type in types):
@@ -143,7 +150,7 @@ def _as_holder(other: PagedModel, paged: PagedModel) -> dict[str, Any] | None:
     size = other.held_bytes if outranks else min(other.held_bytes, other.limits.floor_bytes)
     if not size:
         return None
-    node = _watermark_among(latest_prompt.all_nodes(), other.limits, _WATERMARK_NODES.values())
+    node = _watermark_among(latest_prompt.all_nodes(), other.limits, _WATERMARK_NODES)
     setting = "priority" if outranks else "keep_gb"
     return {
         "name": other.name,
