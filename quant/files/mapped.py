@@ -37,6 +37,11 @@ _LARGEST_MARKER = 256
 # Windows lets nobody shorten a mapped file.
 _CAN_VANISH = sys.platform != "win32"
 _aten = torch.ops.aten
+_TAKE_ONLY_ITS_FORM = frozenset(
+    getattr(_aten, name).default
+    for kind in ("empty", "zeros", "ones", "full")
+    for name in (f"{kind}_like", f"new_{kind}")
+)
 
 
 if sys.platform == "win32":
@@ -247,6 +252,9 @@ class FileView(Tensor):
         if isinstance(first, FileView) and (offset := first._offset()) is not None:
             if func.is_view:
                 return first._view_by(func, args, kwargs)
+            if func in _TAKE_ONLY_ITS_FORM:
+                form = torch.empty_strided(first.shape, first.stride(), dtype=first.dtype, device="meta")
+                return func(form, *args[1:], **kwargs | {"device": kwargs.get("device") or first.device})
             if first.is_contiguous():
                 if func is _aten.clone.default and not kwargs:
                     return first.read()

@@ -82,3 +82,20 @@ def test_a_write_and_a_row_past_the_end_are_errors(checkpoint):
     for row in (-1, 48):
         with pytest.raises(IndexError):
             matrix.index_select(0, torch.tensor([row]))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda tensor: torch.zeros_like(tensor.t()),
+        lambda tensor: torch.full_like(tensor, 3, dtype=torch.float16),
+        lambda tensor: torch.empty_like(tensor, device="meta"),
+        lambda tensor: tensor.new_ones(5),
+    ],
+)
+def test_a_tensor_of_the_same_form_is_made_without_reading_the_file(checkpoint, make):
+    matrix = checkpoint.entries["matrix"]
+    os.truncate(checkpoint.path, 0)
+    made, expected = make(matrix), make(VALUES)
+    assert type(made) is torch.Tensor and made.stride() == expected.stride()
+    torch.testing.assert_close(made, expected)
