@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 import checkout  # noqa: F401
 import safetensors.torch
 import torch
+from suite.workloads import SLICE_MULTIPROCESSORS
 
 from paged_quant.harness import Graph, Link, PromptError, Sampling, Server
 from paged_quant.harness.card import GIB
@@ -55,6 +56,7 @@ class Bench:
             Sampling(768, 768, steps=4, context_dim=4096) if self.on_gpu else Sampling(16, 16, steps=4)
         )
         self.first, self.second = _write_models(testbed)
+        self.in_fp8 = testbed.models.model("flux_shallow", "fp8") if self.on_gpu else ""
         self.failures = 0
 
     def check(self, holds: bool, claim: str) -> None:
@@ -96,9 +98,9 @@ class Bench:
 
 
 def _write_models(testbed: Testbed) -> tuple[Path, Path]:
-    """Two files of a Flux with enough blocks for the copies to lie under the compute."""
+    """Two files of a Flux of many blocks. In bf16, copying a block takes longer than its Python."""
     source = testbed.models.root / "diffusion_models"
-    source /= testbed.models.model(*(("flux_shallow", "fp8") if testbed.on_gpu else ("flux_tiny", "bf16")))
+    source /= testbed.models.model("flux_shallow" if testbed.on_gpu else "flux_tiny", "bf16")
     tensors = safetensors.torch.load_file(source)
     block = {key: value for key, value in tensors.items() if key.startswith("single_blocks.0.")}
     for number in range(1, SINGLE_BLOCKS):
@@ -200,7 +202,9 @@ def _link(bench: Bench, server: Server) -> None:
 
 def _kernel(bench: Bench, server: Server) -> None:
     def in_torch(graph: Graph) -> Link:
-        return graph.sample_timed(graph.model(bench.first.name, kernels="torch"), bench.size)
+        # On the whole card, a step would wait for Python whichever kernels it had.
+        model = graph.model(bench.in_fp8, kernels="torch")
+        return graph.sample_timed(model, bench.size, multiprocessors=SLICE_MULTIPROCESSORS)
 
     bench.follow(server, in_torch, "kernel", "plain torch")
 

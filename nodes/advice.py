@@ -160,9 +160,10 @@ def _on_stall(turn: Entry) -> Advice:
         size, source, limit = step["ram_bytes"], "RAM", "link"
     cause = "Reading the file" if limit == "disk" else "Copying" if on_cpu else "The link to the card"
 
-    # What arrives while a card computes costs nothing, and may stay streamed. A CPU cannot do both at once.
+    # What arrives over the link while a card computes costs nothing, and may stay streamed. A CPU cannot do
+    # both at once, and reading the file slows the step's own Python, which then only seems to hide it.
     excess = max(size, _left_to_the_disk(turn) if from_disk else 0)
-    excess *= 1 if on_cpu else 1 - _EVENNESS * (1 - share)
+    excess *= 1 if on_cpu or limit == "disk" else 1 - _EVENNESS * (1 - share)
     others = f"{size_text(excess)} more free RAM, or a smaller format," if from_disk else "A smaller format"
     return Advice(
         limit=limit,
