@@ -23,7 +23,7 @@ from .readers import element_type
 from .rows import NOWHERE, ROWS, Frame, Located
 
 MOST_NUMBERS = 8
-_ROPE = struct.Struct(f"{ROWS * 2}2Q{ROWS * 2}q2If4x")
+_ROPE = struct.Struct(f"{ROWS * 2}2Q{ROWS * 2}2q2If4x")
 _NO_NUMBERS = (0.0,) * MOST_NUMBERS
 _VALUES_PER_THREAD = 4 * RUN
 _MOST_THREADS = 1024
@@ -193,18 +193,23 @@ def norm_and_rope(
     card: Card,
     out: Tensor | None = None,
 ) -> None:
-    """For two tensors whose shapes and kinds of norm are the same, or for one, which may have an `out`."""
-    frame, columns, first, last = Frame(tensors[0]), tensors[0].shape[2], norms[0], norms[-1]
+    """For two tensors whose heads and kinds of norm are alike, or for one, which may have an `out`."""
+    q, k = (each.view(*each.shape[:2], -1, head) for each in (tensors[0], tensors[-1]))
+    start = q[:, :, 0]
+    frame, columns, first, last = Frame(start), q.shape[2] * head, norms[0], norms[-1]
+    steps = [each.stride(2) * frame.dtype.itemsize for each in (q, k, q if out is None else out)]
+    if q.shape != k.shape or steps[0] != steps[1] or any(step % 16 for step in steps):
+        raise Unsupported(f"there is no fused kernel for heads that lie {steps} bytes apart")
     kind, table = describe_turn(frame, columns, head, first, rope)
     span = kind[3]
     params = _ROPE.pack(
-        *frame.rows(tensors[0], columns),
-        *frame.rows(tensors[-1], columns),
+        *frame.rows(start, head),
+        *frame.rows(k[:, :, 0], head),
         frame.vector(first.weight if first else None, span),
         frame.vector(last.weight if last else None, span),
         *table,
         *(NOWHERE if out is None else frame.rows(out[:, :, 0], head)),
-        (head if out is None else out.stride(2)) * frame.dtype.itemsize,
+        *steps[1:],
         len(tensors),
         frame.tokens,
         first.eps if first else 0.0,

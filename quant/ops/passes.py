@@ -66,14 +66,15 @@ def write(prologue: Prologue, out: Tensor) -> None:
 def norm_and_rope(
     tensors: Sequence[Tensor], norms: Sequence[Norm | None], head: int, rope: Rope | None
 ) -> None:
-    """Changes q, k or both in place."""
+    """Changes q, k or both in place. With an axis for the heads, those may lie apart."""
     if not tensors[0].is_cuda:
         for tensor, norm in zip(tensors, norms, strict=True):
-            tensor.copy_(pass_twins.norm_and_rope(tensor, norm, head, rope))
+            tensor.copy_(pass_twins.norm_and_rope(tensor.flatten(2), norm, head, rope).view(tensor.shape))
         return
     card = describe(tensors[0].device)
     first, last = (norm and (norm.eps, norm.plus_one, len(norm.weight)) for norm in (norms[0], norms[-1]))
-    if tensors[0].shape == tensors[-1].shape and first == last:
+    q, k = tensors[0], tensors[-1]
+    if (q.shape, q.stride(2), first) == (k.shape, k.stride(2), last):
         kernels.norm_and_rope(tensors, norms, head, rope, card)
     else:
         for tensor, norm in zip(tensors, norms, strict=True):
@@ -83,8 +84,8 @@ def norm_and_rope(
 def turn_into(heads: Heads, out: Tensor) -> None:
     """The same into `out`, whose heads may lie apart. It may be the heads' own values."""
     values, norm, rope = heads
-    rows, head = values.flatten(2), values.shape[3]
+    head = values.shape[3]
     if out.is_cuda:
-        kernels.norm_and_rope([rows], [norm], head, rope, describe(out.device), out)
+        kernels.norm_and_rope([values], [norm], head, rope, describe(out.device), out)
     else:
-        out.copy_(pass_twins.norm_and_rope(rows, norm, head, rope).view(values.shape))
+        out.copy_(pass_twins.norm_and_rope(values.flatten(2), norm, head, rope).view(values.shape))

@@ -51,7 +51,7 @@ def _turn_alike(one: Heads, other: Heads) -> bool:
 
 def _turn(parts: list[Heads]) -> None:
     values, _, rope = parts[0]
-    tensors, norms = [each.values.flatten(2) for each in parts], [each.norm for each in parts]
+    tensors, norms = [each.values for each in parts], [each.norm for each in parts]
     passes.norm_and_rope(tensors, norms, values.shape[3], rope)
 
 

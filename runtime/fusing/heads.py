@@ -14,7 +14,7 @@ from ...quant.kernels.passes import RopeKind
 from .graph import Node, Ref
 from .layouts import Layout, columns_of, follow
 from .lens import Lens, Straddles
-from .operands import Turning, View, is_aligned
+from .operands import Ones, Turning, View, is_aligned
 
 _PLUS_ONE = ("add", FIRST, ONE), ("add", ONE, FIRST)
 
@@ -48,8 +48,12 @@ def without_repeats(ref: Ref, lens: Lens) -> tuple[Ref, int]:
     return ref, 1
 
 
-def is_in_a_row(ref: Ref) -> bool:
-    """Whether a token's heads lie side by side, where a kernel can load them."""
+def are_loadable(ref: Ref) -> bool:
+    """Whether a kernel can load each head where it lies. Those of q, k and v may take turns in a row."""
+    return ref.layout.is_strided and ref.layout.axes[3] == ((ref.layout.shape[3], 1),) and is_aligned(ref)
+
+
+def _is_in_a_row(ref: Ref) -> bool:
     flat = ref.layout.merged(1, 1, 2)
     return flat.is_strided and flat.axes[2] == ((flat.shape[2], 1),) and is_aligned(ref.at(flat))
 
@@ -67,7 +71,12 @@ def kind_of(values: View, turning: Turning) -> RopeKind:
 
 
 def _stream(lens: Lens, ref: Ref) -> Stream:
-    moved, turning = lens.through_moves(ref), Turning(slice(None))
+    try:
+        moved, turning = lens.through_moves(ref), Turning(slice(None))
+    except Straddles as straddle:
+        if len(cuts := straddle.cuts(3)) == 1 and (stream := _partly_turned(ref, cuts[0], lens)):
+            return stream
+        raise
     plain = Stream(moved if moved.node.dtype is lens.dtype else ref, turning)
     values = moved
     if moved.node.kind == "turn" and _is_ours_alone(moved.node, lens):
@@ -75,15 +84,44 @@ def _stream(lens: Lens, ref: Ref) -> Stream:
             return plain
         values, turning = turned
         values = lens.through_moves(values)
-    if not turning.norm and _is_ours_alone(values.node, lens) and (normed := _normed(values, lens)):
-        values, turning = lens.through_moves(normed.values), turning._replace(norm=normed.turning.norm)
-    if values is moved or values.node.dtype is not lens.dtype:
-        return plain
+    stream = Stream(values, turning)
+    if not turning.norm and _is_ours_alone(values.node, lens):
+        stream = _before_its_norm(stream, lens)
+    return stream if stream.values is not moved and _has_a_kernel(stream, lens) else plain
+
+
+def _partly_turned(ref: Ref, width: int, lens: Lens) -> Stream | None:
+    """Where the block has turned the start of each head, and put it back or joined the rest to it."""
+    head = ref.layout.shape[3]
+    parts = ref.layout.narrowed(3, 0, width), ref.layout.narrowed(3, width, head)
+    if not parts[0] or not parts[1]:
+        return None
+    start, rest = lens.through_moves(ref.at(parts[0])), lens.through_moves(ref.at(parts[1]))
+    is_turned = start.node.kind == "turn" and _is_ours_alone(start.node, lens)
+    if not is_turned or not (turned := _turned(start, lens)) or turned.turning.norm:
+        return None
+    before = lens.through_moves(turned.values)
+    whole = before.layout.with_axis(3, ((head, 1),))
+    if (before.layout, rest) != (whole.narrowed(3, 0, width), before.at(whole.narrowed(3, width, head))):  # type: ignore[arg-type]
+        return None
+    stream = turned._replace(values=before.at(whole))
+    if lens.usage.uses(before.node) <= 2:  # the rope, and what joins the parts
+        stream = _before_its_norm(stream, lens)
+    return stream if _has_a_kernel(stream, lens) else None
+
+
+def _before_its_norm(stream: Stream, lens: Lens) -> Stream:
+    if not (normed := _normed(stream.values, lens)):
+        return stream
+    return Stream(lens.through_moves(normed.values), stream.turning._replace(norm=normed.turning.norm))
+
+
+def _has_a_kernel(stream: Stream, lens: Lens) -> bool:
     try:
-        kind_of(View.of(values), turning).macros()
+        kind_of(View.of(stream.values), stream.turning).macros()
     except Unsupported:
-        return plain
-    return Stream(values, turning)
+        return False
+    return stream.values.node.dtype is lens.dtype
 
 
 def _is_ours_alone(node: Node, lens: Lens) -> bool:
@@ -117,7 +155,7 @@ def _turned(ref: Ref, lens: Lens) -> Stream | None:
     items, tokens, heads, _ = rows.axes
     items, heads = (axis if any(stride for _, stride in axis) else () for axis in (items, heads))
     own = table.at(Layout(rows.offset, (items, tokens, heads, *pairs)))
-    rope = View.of(own, gathered=not is_in_a_row(own.at(own.layout.merged(1, 1, 1, 3)))), split
+    rope = View.of(own, gathered=not _is_in_a_row(own.at(own.layout.merged(1, 1, 1, 3)))), split
     return Stream(
         x.at(values), Turning(slice(None), (eps, *_weight(weight[0], lens)) if weight else None, rope)
     )
@@ -125,16 +163,18 @@ def _turned(ref: Ref, lens: Lens) -> Stream | None:
 
 def _normed(ref: Ref, lens: Lens) -> Stream | None:
     node = ref.node
-    if node.kind != "formula" or len(node.operands) != 2:
+    if node.kind != "formula" or len(node.operands) > 2:
         return None
     eps: Term | None = next((term for term in terms_of(node.detail) if term[0] in LEAVES[1:]), None)
-    if eps is None or node.detail != ("mul", rms_norm(FIRST, eps), ("operand", 1)):
+    if eps is None or node.detail not in (bare := rms_norm(FIRST, eps), ("mul", bare, ("operand", 1))):
         return None
-    x, weight = node.operands
+    x, weight = node.operands[0], node.operands[-1]
     if not (_spans_a_head(ref) or _spans_a_row(ref)) or not (
         values := follow(ref.layout, node.layout, x.layout)
     ):
         return None
+    if node.detail == bare:
+        return Stream(x.at(values), Turning(slice(None), (eps, Ones((node.shape[-1],), lens.dtype), False)))
     vector = weight.at(Layout(weight.layout.offset, weight.layout.axes[-1:]))
     return Stream(x.at(values), Turning(slice(None), (eps, *_weight(vector, lens))))
 

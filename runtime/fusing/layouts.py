@@ -195,6 +195,12 @@ def are_apart(one: Box | None, other: Box | None) -> bool:
     return any(mine[1] < theirs[0] or theirs[1] < mine[0] for mine, theirs in zip(one, other, strict=True))
 
 
+def take_turns(one: Layout, other: Layout) -> bool:
+    """Whether two views of one form lie in each other's gaps, which their boxes do not show."""
+    both = one._replace(axes=(((2, abs(one.offset - other.offset)),), *one.axes))
+    return one.axes == other.axes and not both.overlaps_itself
+
+
 def is_inside(inner: Box | None, outer: Box) -> bool:
     if inner is None:
         return False

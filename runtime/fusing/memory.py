@@ -8,7 +8,7 @@ from collections.abc import Collection
 from . import rows
 from .attention import Attention, Side
 from .graph import Graph, Node, Ref
-from .layouts import are_apart, box_of
+from .layouts import are_apart, box_of, take_turns
 from .operands import View, is_aligned
 from .products import Product
 from .steps import Assemble, Pass, Step, WriteBack
@@ -121,10 +121,11 @@ class _Arrangement:
             if not side.turns or view.gathered:
                 return side
             box = box_of(view.ref.layout, node.layout)
-            others = [other for _, other in self._reads[node] if other is not view]
+            others = [other.ref.layout for _, other in self._reads[node] if other is not view]
             is_shared = node.kind == "given" or node in self._kept or view.ref.layout.overlaps_itself
             if is_shared or not all(
-                are_apart(box, box_of(other.ref.layout, node.layout)) for other in others
+                are_apart(box, box_of(other, node.layout)) or take_turns(view.ref.layout, other)
+                for other in others
             ):
                 return side._replace(values=view._replace(gathered=True))
             return side

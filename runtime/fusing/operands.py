@@ -37,7 +37,7 @@ class Context:
     #: What is allocated under this may outlive its block.
     lasting: Callable[[], AbstractContextManager[object]] = nullcontext
     #: Tensors that depend on a plan alone. Whoever owns the context empties this at the end of a step.
-    entries: dict[Entries, Tensor] = field(default_factory=dict)
+    entries: dict[Entries | Ones, Tensor] = field(default_factory=dict)
 
 
 class Run(NamedTuple):
@@ -207,12 +207,26 @@ class Source(NamedTuple):
         return tuple([run.number(("number", place)) for place in self.numbers])
 
 
+class Ones(NamedTuple):
+    """The weight of a norm that has none."""
+
+    shape: tuple[int]
+    dtype: torch.dtype
+
+    def __call__(self, run: Run) -> Tensor:
+        context = run.context
+        if self not in context.entries:
+            with context.lasting():
+                context.entries[self] = torch.ones(self.shape, dtype=self.dtype, device=context.device)
+        return context.entries[self]
+
+
 class Turning(NamedTuple):
     """The norm and the rope of a run of q's or k's tokens."""
 
     tokens: slice
     #: The norm's eps as a term's leaf, its weight, and whether that is stored as its distance from one.
-    norm: tuple[Term, View, bool] | None = None
+    norm: tuple[Term, View | Ones, bool] | None = None
     #: The table, and whether its pairs are split.
     rope: tuple[View, bool] | None = None
 
@@ -222,5 +236,5 @@ class Turning(NamedTuple):
         return Heads(values, norm, self.rope and Rope(self.rope[0](run), self.rope[1]))
 
     def views(self) -> Iterator[View]:
-        yield from ([self.norm[1]] if self.norm else ())
+        yield from ([self.norm[1]] if self.norm and isinstance(self.norm[1], View) else ())
         yield from ([self.rope[0]] if self.rope else ())

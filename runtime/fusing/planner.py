@@ -106,7 +106,9 @@ class _Cover:
             return self._attention(node)
         if node in self._graph.joints.values():
             return Assemble(node, [_part(node, region.layout, region.source) for region in node.regions])
-        if node.kind in ("formula", "turn") and (parts := self._turned(node, node.layout, node.whole)):
+        is_cut_within_rows = any(region.layout.shape[-1:] != node.shape[-1:] for region in node.regions)
+        may_turn = node.kind in ("formula", "turn") or is_cut_within_rows
+        if may_turn and (parts := self._turned(node, node.layout, node.whole)):
             return Assemble(node, parts)
         if node.kind in ("formula", "patched") and (step := self._pass(node)):
             return step
@@ -185,7 +187,7 @@ class _Cover:
         for order in ((0, 1, 2, 3), (0, 2, 1, 3)):
             lens = Lens(self._usage, node.dtype, node if node is source.node else None)
             streams = heads.streams_of(source.at(source.layout.permuted(*order)), lens)
-            if all(stream.turns and heads.is_in_a_row(stream.values) for stream in streams):
+            if all(stream.turns and heads.are_loadable(stream.values) for stream in streams):
                 places = (
                     place.permuted(*order).narrowed(1, t.tokens.start, t.tokens.stop) for _, t in streams
                 )
@@ -211,7 +213,7 @@ class _Cover:
                 streams = [Stream(ref, streams[0].turning._replace(norm=None, rope=None))]
             joint, turns = self._joint(node, streams), any(stream.turns for stream in streams)
             is_usable = (
-                heads.is_in_a_row(joint) if turns else joint.layout.axes[3] == ((joint.layout.shape[3], 1),)
+                heads.are_loadable(joint) if turns else joint.layout.axes[3] == ((joint.layout.shape[3], 1),)
             )
             sides.append(Side(View.of(joint, gathered=not is_usable), [stream.turning for stream in streams]))
         return Attention(node, *sides[:2], sides[2].values, View.of(mask[0]) if mask else None, repeats)  # type: ignore[call-arg, arg-type]

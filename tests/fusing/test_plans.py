@@ -183,6 +183,27 @@ def test_an_activation_that_we_have_never_seen_as_in_moss_image(planned, normal)
     assert steps == {"1 layers": 2, "attention, turning": 1, "1 layers, residual": 2}
 
 
+@pytest.mark.parametrize("way", ["assigned", "joined", "swapped", "with another's rest", "read again"])
+def test_heads_that_take_turns_with_a_bare_norm_and_a_rope_on_a_part_as_in_h3s_vae(planned, normal, way):
+    table = normal(2, TOKENS, 1, 24, 2, 2) / 2
+
+    def block(layers, x):
+        q, k, v = layers[0](x).unflatten(2, (-1, 3 * 64)).chunk(3, dim=3)
+        more = q.flatten(2) if way == "read again" else x
+        q, k = (functional.rms_norm(each, (64,), eps=1e-5) for each in (q, k))
+        starts = kitchen.apply_rope_split_half(q[..., :48], k[..., :48], table)
+        if way in ("joined", "with another's rest"):
+            pairs = zip(starts, (q, k) if way == "joined" else (k, q), strict=True)
+            q, k = (torch.cat((start, whole[..., 48:]), dim=3) for start, whole in pairs)
+        else:
+            q[..., :48], k[..., :48] = starts[:: -1 if way == "swapped" else 1]
+        return more + layers[1](attention(q, k, v).nan_to_num_(0.0))
+
+    steps = planned(block, [(WIDTH, 3 * WIDTH), SQUARE], items=2)
+    if way in ("assigned", "joined"):
+        assert steps == {"1 layers": 1, "attention, turning": 1, "1 layers, residual": 1}
+
+
 @pytest.mark.parametrize(
     "block",
     [

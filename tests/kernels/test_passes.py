@@ -188,6 +188,20 @@ def test_norm_and_rope(heads, head, whole_row, pairs, split, table_heads, table_
     assert_same_bits(buffer[..., :16], expected[..., :16].to(BF16))
 
 
+@pytest.mark.parametrize("heads", [1, 5, 32])
+def test_heads_that_take_turns_in_a_row_get_the_bits_of_those_side_by_side(heads, device):
+    buffer, norm = normal(2, 5, heads, 3, 64, dtype=F16), Norm(1e-5, normal(64, dtype=F16))
+    rope = Rope(normal(2, 5, 1, 24, 2, 2, dtype=F16), split=True)
+    buffer, norm, rope = to(device, (buffer, norm, rope))
+    (q, k, v), apart = buffer.unbind(3), [each.flatten(2).clone() for each in buffer.unbind(3)]
+    out = q.new_empty(q.shape)
+    passes.turn_into(Heads(q, norm, rope), out)
+    passes.norm_and_rope((q, k), (norm, norm), 64, rope)
+    passes.norm_and_rope(apart[:2], (norm, norm), 64, rope)
+    for found, expected in zip((q, k, v, out), (*apart, apart[0]), strict=True):
+        assert_same_bits(found.flatten(2), expected)
+
+
 @pytest.mark.gpu
 def test_an_operand_that_a_kernel_would_misread_is_refused():
     x, table = normal(2, 5, 264).to(GPU), normal(2, 3, 256).to(GPU)

@@ -6,7 +6,7 @@ struct Params {
     const void *first_weight, *second_weight;
     Rows table;  // of TABLE
     Rows into;   // null to work in place
-    i64 head_bytes;  // of `into`
+    i64 head_bytes, into_head_bytes;  // from one head to the next
     u32 tensors, tokens;
     float eps;
 };
@@ -20,10 +20,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) rope(const Params 
     const void* const weight = second ? p.second_weight : p.first_weight;
 
     Run runs[RUNS];
-    UNROLL for (int i = 0; i < RUNS; ++i) runs[i] = load_run<IN>(row, valid_column(i));
+    UNROLL for (int i = 0; i < RUNS; ++i) runs[i] = load_run<IN>(row + valid_column(i) / HEAD * p.head_bytes, in_head());
     norm_and_turn(runs, weight, p.eps, p.table.at(token.item, token.row));
     u8* const into = p.into.base ? p.into.at(token.item, token.row) : row;
     UNROLL for (int i = 0; i < RUNS; ++i) {
-        if (is_inside(i)) store_run<IN>(into + column(i) / HEAD * p.head_bytes, in_head(), runs[i]);
+        if (is_inside(i)) store_run<IN>(into + column(i) / HEAD * p.into_head_bytes, in_head(), runs[i]);
     }
 }
