@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from .step import tiles
+
 
 @dataclass(frozen=True, eq=False)
 class ModelKind:
@@ -42,6 +44,8 @@ def _dtype_of_layers(model: Any) -> torch.dtype:
 
 
 def _of_frames(model: Any, entry: str, x: Any) -> int:
+    if entry.startswith("decode") and tiles.are_decoded_by(model):
+        return tiles.estimate(model, x)
     estimator = model.paged_estimators[entry.removesuffix("_tiled")]
     return int(estimator(x.shape, x.dtype) * len(x) * _SHARE_OF_THE_HOSTS_ESTIMATE)
 

@@ -69,9 +69,11 @@ def _kind(prologue, form, floats):
     )
 
 
-def passes_of(name, format):
+@contextlib.contextmanager
+def noting_kernels():
     """The kernels of the passes before the matmuls of a real run, and all that its plans have asked for."""
-    used, foreseen, prepare_for, run = set(), set(), passes.prepare_for, Plan.run
+    used, foreseen, plans, found = set(), set(), {}, {}
+    prepare_for, run = passes.prepare_for, Plan.run
 
     def noting(prologue, forms):
         codes = [form for form in forms if form]
@@ -80,13 +82,22 @@ def passes_of(name, format):
         return prepare_for(prologue, forms)
 
     def foreseeing(plan, given, context):
+        plans[plan] = plan.steps
         foreseen.update(sources_of(plan.steps, given, ADA, int8_attention=False))
         with mock.patch.object(passes, "prepare_for", noting):
             return run(plan, given, context)
 
-    with _as_an_rtx_40(), mock.patch.object(Plan, "run", foreseeing):
+    with mock.patch.object(Plan, "run", foreseeing):
+        yield found
+    found["used"], found["foreseen"] = sorted(repr(kind.source()) for kind in used), list(map(repr, foreseen))
+    found["plans"] = list(plans.values())
+
+
+def passes_of(name, format):
+    with _as_an_rtx_40(), noting_kernels() as found:
         _sample(loading.load_model(_write(name, format), LoadOptions()), name)
-    return {"used": sorted(repr(kind.source()) for kind in used), "foreseen": list(map(repr, foreseen))}
+    del found["plans"]
+    return found
 
 
 def asked_for(name, format):

@@ -41,6 +41,10 @@ def blocks_in(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Modul
             yield from inner
 
 
+def has_convolutions(module: nn.Module) -> bool:
+    return any(isinstance(part, nn.Conv1d | nn.Conv2d | nn.Conv3d) for part in module.modules())
+
+
 def block_at(root: nn.Module, path: str) -> nn.Module | str:
     """What is there now, since a node may put in a module of its own. Or why it cannot be recorded."""
     module: Any = root

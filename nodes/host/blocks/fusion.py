@@ -12,7 +12,7 @@ import functools
 import itertools
 import logging
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import comfy.model_management
@@ -31,7 +31,7 @@ from ....runtime.settings import settings
 from ..attention import deferred
 from ..attention.override import HOOK, Override
 from .causes import describe_break
-from .finding import REPLACED, block_at, blocks_in, entries_of, layers_in
+from .finding import REPLACED, block_at, entries_of, layers_in
 
 log = logging.getLogger("paged_quant")
 
@@ -49,10 +49,16 @@ class RunAgain(Exception):
     """A block has turned out to be unrecordable halfway. It is not recorded in the step's next try."""
 
 
+def run_step(paged: PagedModel, attempt: Callable[[], Any], shape: Hashable, estimate: int) -> Any:
+    while True:  # Each try leaves one more list of blocks unrecorded.
+        with contextlib.suppress(RunAgain):
+            return paged.run(attempt, shape, estimate)
+
+
 class Fusion:
-    def __init__(self, root: nn.Module, paged: PagedModel) -> None:
+    def __init__(self, blocks: Iterable[tuple[str, nn.Module]], paged: PagedModel) -> None:
         self._paged = paged
-        self._layers = {name: layers_in(block) for name, block in blocks_in(root) if settings().fuse}
+        self._layers = {name: layers_in(block) for name, block in blocks if settings().fuse}
         self._recorder: Recorder | None = None
         self._outcomes: dict[str, Outcome] = {}
         #: By the blocks' lists, for the length of a run.
@@ -81,6 +87,10 @@ class Fusion:
         wrappers = options.get("wrappers", {})
         own = wrappers.get(WrappersMP.APPLY_MODEL, {}) | {_WRAPPER: [wrapper]}
         return options | {"wrappers": wrappers | {WrappersMP.APPLY_MODEL: own}}
+
+    def recording(self, root: nn.Module) -> contextlib.AbstractContextManager[None]:
+        """For one step of a model that has no options, whose attention is therefore the host's."""
+        return self._recording(root, None, False, False) if self._layers else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _recording(
@@ -141,7 +151,9 @@ class Fusion:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if torch.compiler.is_compiling() or thread.recorder is recorder:
+        if torch.compiler.is_compiling() or (
+            thread.recorder and thread.recorder.context.owner is self._paged
+        ):
             return call(*args, **kwargs)
         if reason := self._unrecordable.get(_list_of(name)):
             outcomes[name] = Outcome(reason)

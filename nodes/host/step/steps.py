@@ -10,7 +10,6 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import comfy.model_management
@@ -22,7 +21,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ....runtime import PagedModel
 from ....runtime.modules import input_shape, wrap_method
 from ..attention.tokens import kinds_of
-from ..blocks.fusion import Fusion, RunAgain
+from ..blocks.finding import blocks_in
+from ..blocks.fusion import Fusion, run_step
 from ..kinds import DIFFUSION_MODEL, TEXT_ENCODER, VAE
 from ..memory import adopt_entry
 from ..text.generation import generating, language_models
@@ -36,7 +36,7 @@ def wrap(patcher: Any) -> None:
     _settle_attention(patcher.load_device)
     kind = patcher.paging.kind
     if kind is DIFFUSION_MODEL:
-        fusion = Fusion(patcher.model.diffusion_model, patcher.paged)
+        fusion = Fusion(blocks_in(patcher.model.diffusion_model), patcher.paged)
         wrap_method(patcher.model, "apply_model", functools.partial(_diffusion_step, fusion, Repeats()))
         wrap_method(patcher.model, "extra_conds", _prelude)
         patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, "paged_quant", _begin_run)
@@ -85,12 +85,6 @@ def _encoder_step(
 
     with logits.from_the_pages(model.paging.modules.values()):
         return paged.run(attempt, tuple(map(len, rows)), estimate)
-
-
-def _run(paged: PagedModel, attempt: Callable[[], Any], shape: Any, estimate: int) -> Any:
-    while True:  # Each try leaves one more list of blocks unrecorded.
-        with suppress(RunAgain):
-            return paged.run(attempt, shape, estimate)
 
 
 def _prelude(model: Any, _method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -168,7 +162,7 @@ def _diffusion_step(
     spare = spare_copy(arguments, x.device) if attention.may_be_repeated else arguments
     while True:  # twice at most, since the second try waits for each verdict
         with repeats.observing(model):
-            result = _run(paged, functools.partial(attempt, *arguments), shape, estimate)
+            result = run_step(paged, functools.partial(attempt, *arguments), shape, estimate)
         if attention.may_be_repeated:
             repeats.look_ahead(model)
         if attention.finish():

@@ -11,20 +11,26 @@ from torch import Tensor
 
 from ....runtime import PagedModel
 from ....runtime.modules import wrap_method
+from ..blocks.finding import blocks_in, has_convolutions
+from ..blocks.fusion import Fusion, run_step
 from ..kinds import VAE
 from ..memory import adopt_entry
-from . import safe_point
+from . import safe_point, tiles
 
 
 def wrap(model: Any) -> None:
     """`model` is the host's first stage model. Each of the host's tiles is a call of its own."""
+    fusion = Fusion((each for each in blocks_in(model) if not has_convolutions(each[1])), model.paging.paged)
+    tiles.wrap(model)
     for entry in VAE.entries:
         if hasattr(type(model), entry):
-            wrap_method(model, entry, functools.partial(_step, entry))
+            wrap_method(model, entry, functools.partial(_step, fusion, entry))
 
 
 @safe_point.working()
-def _step(entry: str, model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _step(
+    fusion: Fusion, entry: str, model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     paged: PagedModel = model.paging.paged
     x = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
     if paged.stepping or x is None:  # H3's `decode_tiled` calls its `decode`.
@@ -34,9 +40,10 @@ def _step(entry: str, model: Any, method: Callable[..., Any], /, *args: Any, **k
 
     def attempt() -> Any:
         rewind()
-        return method(*args, **kwargs)
+        with fusion.recording(model):
+            return method(*args, **kwargs)
 
-    return paged.run(attempt, (entry, x.shape), VAE.estimate(model, entry, x))
+    return run_step(paged, attempt, (entry, x.shape), VAE.estimate(model, entry, x))
 
 
 def _noise_as_now(device: torch.device) -> Callable[[], None]:
