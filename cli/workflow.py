@@ -65,7 +65,11 @@ def _swap_file(source: Path, target: Path, to: str) -> str:
     elif swapped.notes:
         outcome = "no loader could be swapped, so nothing was written."
     else:
-        kind = "stock loader of a diffusion model or a text encoder" if to == "paged" else "PagedQuant node"
+        kind = (
+            "stock loader of a diffusion model, a text encoder or a VAE"
+            if to == "paged"
+            else "PagedQuant node"
+        )
         outcome = f"it has no {kind}, so nothing was written."
     return "\n  ".join([f"{source}: {outcome}", *swapped.notes])
 

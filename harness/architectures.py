@@ -205,6 +205,19 @@ def sdxl(**sizes: Any) -> Any:
     )
 
 
+def ltx_upsampler(width: int, blocks: int) -> Any:
+    config = {"in_channels": 128, "mid_channels": width, "num_blocks_per_stage": blocks, "dims": 3}
+    cls = importlib.import_module("comfy.ldm.lightricks.latent_upsampler").LatentUpsampler
+    model = cls.from_config(config, BUILD["operations"])
+    model.file_metadata = {"config": json.dumps(config)}
+    return model
+
+
+def uni3c_for_wan_tiny() -> Any:
+    sizes = dict.fromkeys(("conv_out_dim", "dim", "ffn_dim", "time_embed_dim", "out_proj_dim"), 256)
+    return recent("wan.uni3c", "WanUni3CControlnet", num_layers=2, mid_channels=32, **sizes)
+
+
 def text_encoder(cls: Any, config: str | None) -> Any:
     return cls(json.loads((COMFY / config).read_text()) if config else {}, *BUILD.values())
 
@@ -282,6 +295,9 @@ ARCHITECTURES: dict[str, Callable[[], torch.nn.Module]] = {
     "qwen3_06b": partial(text_encoder, comfy.text_encoders.llama.Qwen3_06B, None),
     "qwen3_4b": partial(text_encoder, comfy.text_encoders.llama.Qwen3_4B, None),
     "gemma4_e2b": gemma4_e2b,
+    "upsampler_ltx": partial(ltx_upsampler, 1024, 4),
+    "upsampler_ltx_tiny": partial(ltx_upsampler, 64, 1),
+    "patch_uni3c_tiny": uni3c_for_wan_tiny,
     **VAES["ARCHITECTURES"],
 }
 

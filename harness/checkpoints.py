@@ -49,6 +49,8 @@ _FOLDERS = {
     "gemma4": "text_encoders",
     "vae": "vae",
     "controlnet": "controlnet",
+    "patch": "model_patches",
+    "upsampler": "latent_upscale_models",
 }
 _STACKS = ("blocks.", "block.", "layers.", "_refiner.")
 # The first that is part of a weight's name scales it.

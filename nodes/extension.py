@@ -19,6 +19,7 @@ from .loaders import (
 )
 from .replay import ReplaySteps
 from .routes import add_routes
+from .side_loaders import side_loader_nodes
 from .stand_ins import stand_in_nodes
 from .stats import VBARStats
 from .take_over import on_prompt
@@ -47,6 +48,7 @@ class PagedQuantExtension(ComfyExtension):
             SaveQuantizedModel,
             InspectCheckpoint,
             *stand_in_nodes(),
+            *side_loader_nodes(),
             CallBack,
             RunAgain,
         ]

@@ -268,7 +268,7 @@ class LoadQuantizedCheckpoint(io.ComfyNode):
         return [
             io.Model.Output(tooltip="The paged model."),
             io.Clip.Output(tooltip="The paged text encoders."),
-            io.Vae.Output(tooltip="The VAE, as the stock loader gives it."),
+            io.Vae.Output(tooltip="The paged VAE."),
         ]
 
     @classmethod
@@ -278,7 +278,7 @@ class LoadQuantizedCheckpoint(io.ComfyNode):
             display_name="Load Quantized Checkpoint",
             category="paged_quant",
             search_aliases=[*_ALIASES, "ckpt", "CheckpointLoaderSimple", "Load Checkpoint"],
-            description="Loads an all-in-one checkpoint, and pages its model and its text encoders.",
+            description="Loads an all-in-one checkpoint, and pages its model, its text encoders and its VAE.",
             inputs=[
                 io.Combo.Input(
                     "ckpt_name",
@@ -303,6 +303,7 @@ class LoadQuantizedCheckpoint(io.ComfyNode):
         note_part(model)
         if clip is not None:
             note_part(clip.patcher)
+        note_part(getattr(vae, "patcher", None))
         return io.NodeOutput(model, clip, vae)
 
 
@@ -343,6 +344,6 @@ class LoadQuantizedVAE(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae_name: str, **options: Any) -> io.NodeOutput:
-        vae, _reason = loading.load_vae(watched_path("vae", vae_name), LoadOptions(**options))
+        vae = loading.load_vae(watched_path("vae", vae_name), LoadOptions(**options))
         note_part(vae.patcher)
         return io.NodeOutput(vae)

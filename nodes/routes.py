@@ -71,7 +71,7 @@ async def _set_switch(request: web.Request) -> web.Response:
 
 def _obstacle(name: str) -> str | None:
     """A file that is absent or damaged is none, since the stock loader cannot run it either."""
-    for folder in ("diffusion_models", "text_encoders", "checkpoints"):
+    for folder in ("diffusion_models", "text_encoders", "checkpoints", "vae"):
         try:
             quant.open_checkpoint(folders.model_path(folder, name))
         except quant.UnsupportedFile as error:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import logging
-import weakref
 from typing import Any
 
 import torch
 from comfy_api.latest import io
 
 from .. import quant
-from ..workflows import FILE_INPUTS, PAGED_LOADERS, stand_in_for
+from ..workflows import FILE_INPUTS, PAGED_LOADERS, stand_in_for, tiny_vae
 from ..workflows.other_packs import EQUIVALENTS, paged_arguments, paged_type
 from . import loaders, record, switch
-from .host.load import devices
+from .host.load import declined, devices
 from .host.server import registered
 from .host.server.taken_over import TakenOver
 
@@ -21,21 +20,17 @@ _OTHER_CONTAINER = "PagedQuant reads only safetensors and GGUF files"
 _ACCUMULATION = "allow_fp16_accumulation"
 
 log = logging.getLogger("paged_quant")
-# By the host's model, so that an entry lasts as long as the host's cache serves that model.
-_declined: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
-
-
-def declined() -> list[dict[str, str]]:
-    """The live models that the original loader had to load, and why. Any thread."""
-    found = (reference() for reference in _declined.keyrefs())
-    return [_declined[model] for model in found if model is not None]
 
 
 def declined_among(prompt: dict[str, Any]) -> list[str]:
     """The files of those that this prompt will take from the host's cache."""
     taken = [node for node in prompt.values() if isinstance(node, TakenOver)]
-    asked = {(node.loader, _files(node.loader, node.get("inputs", {}))) for node in taken}
-    return [entry["name"] for entry in declined() if (entry["loader"], entry["name"]) in asked]
+    asked = {
+        (node.loader, _files(node.loader, node.get("inputs", {})))
+        for node in taken
+        if node.loader in EQUIVALENTS
+    }
+    return [entry["name"] for entry in declined.entries() if (entry["loader"], entry["name"]) in asked]
 
 
 def stand_in_nodes() -> list[type[io.ComfyNode]]:
@@ -82,13 +77,13 @@ def _load(loader: str, ours: Any, inputs: dict[str, Any], texts: dict[str, Any] 
     if inputs.get("device") == "cpu":
         reason: str | None = "its device is cpu, where there is nothing to page"
     else:
-        reason = devices.paging_obstacle(for_encoder="device" in widgets)
+        reason = tiny_vae(inputs.get("vae_name")) or devices.paging_obstacle(for_encoder="device" in widgets)
     refusal = None
     if reason is None:
         try:
             return _load_as_ours(loader, ours, inputs)
         except Exception as error:
-            reason = _reason_to_decline(error)
+            reason = reason_to_decline(error)
             if reason is None:
                 raise
             if isinstance(error, quant.UnsupportedFile) and reason != _OTHER_CONTAINER:
@@ -103,8 +98,7 @@ def _load(loader: str, ours: Any, inputs: dict[str, Any], texts: dict[str, Any] 
         if refusal is None or registered.is_interruption(error):
             raise
         raise refusal from error
-    patcher = getattr(outputs[0], "patcher", outputs[0])
-    _declined[patcher.model] = {"name": files, "loader": loader, "reason": reason}
+    declined.note(outputs[0], files, loader, reason)
     record.note_left_to_stock(texts, files)
     return io.NodeOutput(*outputs)
 
@@ -124,7 +118,7 @@ def _files(loader: str, inputs: dict[str, Any]) -> str:
     return " + ".join(str(arguments[name]) for name in FILE_INPUTS if name in arguments)
 
 
-def _reason_to_decline(error: Exception) -> str | None:
+def reason_to_decline(error: Exception) -> str | None:
     """None for a damaged file, with which the original loader might paint a wrong picture."""
     if isinstance(error, quant.UnsupportedFile):
         is_read_here = error.file.lower().endswith((".safetensors", ".sft", ".gguf"))

@@ -15,9 +15,10 @@ from .. import aimdo, runtime
 from ..aimdo.ram import system_ram
 from ..runtime.budget import torch_memory
 from ..workflows import PAGED_LOADERS
-from . import commands, stand_ins, switch, take_over
+from . import commands, switch, take_over
 from .advice import advise, advise_run
 from .host import stock_pager
+from .host.load import declined
 from .host.server import latest_prompt
 from .host.step import turns
 from .page_image import draw_pages
@@ -48,7 +49,7 @@ def snapshot() -> dict[str, Any]:
         "switch": {
             **switch.current(),
             **take_over.last_prompt(),
-            "declined": stand_ins.declined(),
+            "declined": declined.entries(),
             "has_own_loaders": not latest_prompt.node_types().isdisjoint(PAGED_LOADERS),
         },
     }

@@ -5,15 +5,18 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from ..workflows import OTHER_LOADERS, PAGED_LOADERS, STOCK_LOADERS
+from ..workflows import FILE_INPUTS, OTHER_LOADERS, PAGED_LOADERS, SIDE_LOADERS, STOCK_LOADERS
 from ..workflows.links import ancestors, is_link
-from ..workflows.other_packs import EQUIVALENTS
+from ..workflows.loaders import is_pickle
+from ..workflows.other_packs import EQUIVALENTS, Equivalent
 from . import record, stand_ins, switch
 from .host.server import registered
-from .host.server.taken_over import TakenOver
+from .host.server.taken_over import TakenOver, as_it_runs
 
 Json = dict[str, Any]
 
+_OF_MODELS = ("LoadQuantizedModel", "LoadQuantizedCheckpoint")
+_BESIDE_STOCK = "it may work beside a diffusion model that is not paged"
 _PLAIN = {"STRING", "COMBO", "INT", "FLOAT", "BOOLEAN"}
 
 log = logging.getLogger("paged_quant")
@@ -62,14 +65,32 @@ def take_over(sent: Json, options: Json) -> tuple[Json, list[Json]]:
         else:
             continue
         loaders.append({"node": node_id, "loader": loader, "reason": reason})
+    is_all_ours = _pages_every_sampled_model(prompt, loaders)
+    for node_id, node in sent.items():
+        if (loader := node.get("class_type")) in SIDE_LOADERS and registered.is_installed(loader):
+            is_apart = SIDE_LOADERS[loader].shares_steps and not is_all_ours
+            reason = _BESIDE_STOCK if is_apart else _obstacle(loader, node.get("inputs", {}))
+            if reason is None:
+                prompt[node_id] = TakenOver(node, options)
+            loaders.append({"node": node_id, "loader": loader, "reason": reason})
     return prompt, loaders
+
+
+def _pages_every_sampled_model(prompt: Json, loaders: list[Json]) -> bool:
+    """A model of the host's could not evict a ControlNet's pages to make room for its activations."""
+    if any(each["reason"] and "MODEL" in registered.outputs(each["loader"]) for each in loaders):
+        return False
+    ours = [node for node in map(as_it_runs, prompt.values()) if node.get("class_type") in _OF_MODELS]
+    files = [node.get("inputs", {}).get(name) for node in ours for name in FILE_INPUTS]
+    return bool(ours) and not any(map(is_pickle, files))
 
 
 def _obstacle(loader: str, inputs: Json) -> str | None:
     """A node that the host will refuse stays, so that the user reads the host's own words about it."""
     if not registered.is_installed(loader):
         return None
-    _, names, only, *_ = EQUIVALENTS[loader]
+    side = SIDE_LOADERS.get(loader)
+    _, names, only, *_ = Equivalent(loader, {side.widget: side.widget}) if side else EQUIVALENTS[loader]
     for name, widget in registered.widgets(loader).items():
         value = inputs.get(name, widget.default)
         if widget.required and name not in inputs:

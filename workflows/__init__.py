@@ -6,9 +6,11 @@ from .loaders import (
     NO_FILE,
     OTHER_LOADERS,
     PAGED_LOADERS,
+    SIDE_LOADERS,
     STOCK_LOADERS,
     paged_inputs,
     stand_in_for,
+    tiny_vae,
 )
 from .swap import NoWorkflow, Swapped, WorkflowError, swap_loaders
 
@@ -18,6 +20,7 @@ __all__ = [
     "NO_FILE",
     "OTHER_LOADERS",
     "PAGED_LOADERS",
+    "SIDE_LOADERS",
     "STOCK_LOADERS",
     "NoWorkflow",
     "Swapped",
@@ -25,4 +28,5 @@ __all__ = [
     "paged_inputs",
     "stand_in_for",
     "swap_loaders",
+    "tiny_vae",
 ]

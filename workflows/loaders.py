@@ -13,7 +13,7 @@ NO_FILE = "none"
 _OPTIONS = ("matmul", "kernels", "quantize")
 _ENCODERS = ("clip_name", "clip_name2", "clip_name3", "clip_name4")
 _STOCK_ENCODERS = ("clip_name1", *_ENCODERS[1:])
-FILE_INPUTS = ("unet_name", "text_encoder", "ckpt_name", *_ENCODERS)
+FILE_INPUTS = ("unet_name", "text_encoder", "ckpt_name", "vae_name", *_ENCODERS)
 _SHARD = re.compile(r"\d{4}-of-\d{4}|\.index.*\.json$", re.IGNORECASE)
 
 #: Our loaders' widgets, in the order in which a saved workflow lists their values.
@@ -22,6 +22,7 @@ PAGED_LOADERS = {
     "LoadQuantizedCLIP": ("clip_name", "type", *_OPTIONS, *_ENCODERS[1:], "device"),
     "LoadQuantizedCheckpoint": ("ckpt_name", *_OPTIONS, "attention"),
     "LoadQuantizedLTXEncoder": ("text_encoder", "ckpt_name", *_OPTIONS, "device"),
+    "LoadQuantizedVAE": ("vae_name", "matmul", "kernels"),
 }
 DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("matmul", "kernels", "attention"), "auto"),
@@ -47,6 +48,7 @@ STOCK_LOADERS = {
     "QuadrupleCLIPLoader": StockLoader("LoadQuantizedCLIP", _STOCK_ENCODERS),
     "CheckpointLoaderSimple": StockLoader("LoadQuantizedCheckpoint", ("ckpt_name",)),
     "LTXAVTextEncoderLoader": StockLoader("LoadQuantizedLTXEncoder", ("text_encoder", "ckpt_name", "device")),
+    "VAELoader": StockLoader("LoadQuantizedVAE", ("vae_name",)),
     "UnetLoaderGGUF": StockLoader("LoadQuantizedModel", ("unet_name",)),
     "UnetLoaderGGUFAdvanced": StockLoader(
         "LoadQuantizedModel", ("unet_name", "dequant_dtype", "patch_dtype", "patch_on_device")
@@ -55,6 +57,21 @@ STOCK_LOADERS = {
     "DualCLIPLoaderGGUF": StockLoader("LoadQuantizedCLIP", (*_STOCK_ENCODERS[:2], "type")),
     "TripleCLIPLoaderGGUF": StockLoader("LoadQuantizedCLIP", _STOCK_ENCODERS[:3]),
     "QuadrupleCLIPLoaderGGUF": StockLoader("LoadQuantizedCLIP", _STOCK_ENCODERS),
+}
+
+
+class SideLoader(NamedTuple):
+    widget: str
+    folder: str
+    #: Whether its model works during a diffusion model's steps.
+    shares_steps: bool
+
+
+#: Loaders that the switch takes over, although we have no node for them. A swap leaves them.
+SIDE_LOADERS = {
+    "ControlNetLoader": SideLoader("control_net_name", "controlnet", True),
+    "ModelPatchLoader": SideLoader("name", "model_patches", True),
+    "LatentUpscaleModelLoader": SideLoader("model_name", "latent_upscale_models", False),
 }
 # Inputs that are optional on our loaders only.
 _REQUIRED = {"UNETLoader": "weight_dtype", "LTXAVTextEncoderLoader": "device"}
@@ -101,6 +118,18 @@ class Replacement:
 
 def is_gguf(value: Any) -> bool:
     return isinstance(value, str) and value.lower().endswith(".gguf")
+
+
+def is_pickle(value: Any) -> bool:
+    return isinstance(value, str) and value.lower().endswith((".ckpt", ".pt", ".pt2", ".pth", ".bin", ".pkl"))
+
+
+def tiny_vae(name: Any) -> str | None:
+    """The reason to leave it to Load VAE, for the names in that menu that are no file in models/vae."""
+    if name == "pixel_space":
+        return "pixel_space has no weights"
+    is_tiny = isinstance(name, str) and name.startswith(("tae", "lighttae"))
+    return f"{name} is a tiny autoencoder, with too few weights to page" if is_tiny else None
 
 
 def paged_inputs(loader: str, inputs: Mapping[str, Any]) -> dict[str, Any]:

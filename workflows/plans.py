@@ -6,9 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .loaders import DEFAULTS, FILE_INPUTS, PAGED_LOADERS, Replacement, Stays, plan_swap
-
-_PICKLES = (".ckpt", ".pt", ".pt2", ".pth", ".bin", ".pkl")
+from .loaders import DEFAULTS, FILE_INPUTS, PAGED_LOADERS, Replacement, Stays, is_pickle, plan_swap, tiny_vae
 
 
 @dataclass(frozen=True)
@@ -28,16 +26,18 @@ class Planner:
             values = {**values, **{name: DEFAULTS[name] for name in kept}}
         plan = plan_swap(self.to, node_type, values, linked, origin)
         if plan is not None and plan.type in PAGED_LOADERS:
-            self.check_files(plan.values.get(name) for name in FILE_INPUTS)
+            self.check_files(plan, map(plan.values.get, FILE_INPUTS))
             changed = {name: value for name, value in self.options.items() if value != DEFAULTS.get(name)}
             plan.values |= {name: value for name, value in changed.items() if name in plan.widgets}
         return plan
 
-    def check_files(self, values: Iterable[Any]) -> None:
+    def check_files(self, plan: Replacement, values: Iterable[Any]) -> None:
         """Raises `Stays` if one of them names a file that our loaders refuse, and a stock one may read."""
         for name in (value for value in values if isinstance(value, str)):
-            if name.lower().endswith(_PICKLES):
+            if is_pickle(name):
                 raise Stays(f"PagedQuant reads only safetensors and GGUF files, and not {name}")
+            if plan.type == "LoadQuantizedVAE" and (reason := tiny_vae(name)):
+                raise Stays(reason)
             if problem := self.obstacle(name):
                 raise Stays(f"PagedQuant does not read {name} ({problem})")
 

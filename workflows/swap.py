@@ -80,13 +80,14 @@ def _swap_api_node(node: Json, nodes: dict[str, Json], planner: Planner) -> Repl
     linked = [name for name, value in inputs.items() if isinstance(value, list)]
     try:
         plan = planner.plan(node["class_type"], inputs, linked, node.get(ORIGIN, {}))
-        for name in files_linked(plan, linked) if plan else ():
-            planner.check_files(nodes.get(inputs[name][0], {}).get("inputs", {}).values())
+        if plan is None:
+            return None
+        for name in files_linked(plan, linked):
+            planner.check_files(plan, nodes.get(inputs[name][0], {}).get("inputs", {}).values())
     except Stays as reason:
         return reason
-    if plan is not None:
-        node.pop(ORIGIN, None)
-        node.update(class_type=plan.type, inputs=plan.values)
-        if plan.origin:
-            node[ORIGIN] = plan.origin
+    node.pop(ORIGIN, None)
+    node.update(class_type=plan.type, inputs=plan.values)
+    if plan.origin:
+        node[ORIGIN] = plan.origin
     return plan

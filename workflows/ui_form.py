@@ -36,7 +36,7 @@ def swap_nodes(workflow: Json, planner: Planner) -> Iterator[tuple[str, Replacem
                 if plan is not None:
                     _check_outside_files(node, plan, graph, instances)
                     for name in files_linked(plan, _linked(node)):
-                        planner.check_files(_values_at(node, name, graph, instances))
+                        planner.check_files(plan, _values_at(node, name, graph, instances))
                     _rename_references(node, plan, references)
                     _apply(node, plan, graph, text)
             except Stays as reason:

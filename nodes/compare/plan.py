@@ -52,9 +52,15 @@ class Plan:
             for each in loaders
             if each["reason"]
         }
-        if not ours:
-            why = " ".join(reasons.values()) or "It has no loader of a diffusion model or a text encoder."
-            raise CannotCompare(f"No part of this workflow would run on PagedQuant. {why}")
+        only_vaes = all(as_it_runs(running[key])["class_type"] == "LoadQuantizedVAE" for key in ours)
+        if not ours or (only_vaes and reasons):  # Stock's sampling on both sides would drown the difference.
+            why = (
+                " ".join(reasons.values())
+                or "It has no loader of a diffusion model, a text encoder or a VAE."
+            )
+            raise CannotCompare(
+                f"No part of this workflow{' but its VAE' * bool(ours)} would run on PagedQuant. {why}"
+            )
         #: All that has to be computed, and the part of it that is compared, the last to be made first.
         self.ends, self.results = _ends(prompt, ours)
         self.prompt = needed_for(prompt, [end.node for end in self.ends])

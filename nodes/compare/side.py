@@ -12,7 +12,7 @@ from aiohttp import web
 from ... import runtime
 from ...aimdo.ram import system_ram
 from ...runtime import merged_store
-from .. import stand_ins
+from ..host.load import declined
 from ..host.server import own_prompts, prompt_files
 from ..host.server.progress import progress
 from .hidden_nodes import Call
@@ -94,7 +94,8 @@ class Side:
                 break
             if run:
                 done.append(run)
-                self.left_to_stock = stand_ins.declined() if self.settings else []
+                entries = declined.entries() if self.settings else []
+                self.left_to_stock = [entry for entry in entries if entry["loader"] != declined.HOST]
             if is_last:
                 break
         self._note(done)

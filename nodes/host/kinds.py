@@ -40,7 +40,7 @@ def _of_a_text(model: Any, _entry: str, tokens: Any) -> int:
 def _dtype_of_layers(model: Any) -> torch.dtype:
     """The host has cast such a model whole, and gives it inputs of that type."""
     dtype: torch.dtype = next(each.weight.dtype for each in model.modules() if hasattr(each, "adoption"))
-    return dtype
+    return dtype if dtype.itemsize > 1 else torch.bfloat16
 
 
 def _of_frames(model: Any, entry: str, x: Any) -> int:
@@ -72,3 +72,20 @@ TEXT_ENCODER = ModelKind(
     watermark_node="SetCLIPWatermark",
 )
 VAE = ModelKind("VAE", ("decode", "encode", "decode_tiled", "encode_tiled"), _dtype_of_layers, _of_frames)
+# Their estimates are rough: the host's for a diffusion model of that size, and 8 of the widest tensor.
+CONTROLNET = ModelKind(
+    "ControlNet",
+    ("forward",),
+    dtype=lambda model: model.paged_dtype,
+    estimate=lambda _model, _entry, x: x.numel() // x.shape[1] * (40 << 10),
+    rounds_floats=False,
+)
+UPSAMPLER = ModelKind(
+    "latent upsampler",
+    ("forward",),
+    _dtype_of_layers,
+    lambda _model, _entry, x: x.nbytes * 256,
+    rounds_floats=False,
+)
+# It has no call of its own. Its steps are those of the diffusion model that it patches.
+MODEL_PATCH = ModelKind("model patch", (), _dtype_of_layers, lambda *_: 0, rounds_floats=False)

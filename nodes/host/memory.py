@@ -156,5 +156,7 @@ def adopt_entry(model: torch.nn.Module) -> None:
     is changed in place, since the host's finalizers and its callers' lists hold this very object.
     """
     for entry in management.current_loaded_models:
-        if type(entry) is management.LoadedModel and getattr(entry.model, "model", None) is model:
+        # Some packs give a ControlNet's model to a patcher of their own.
+        is_ours = getattr(entry.model, "model", None) is model and hasattr(entry.model, "paged")
+        if type(entry) is management.LoadedModel and is_ours:
             entry.__class__ = PagedEntry

@@ -97,6 +97,6 @@ def test_an_all_in_one_checkpoint_from_text_to_picture(host):
 
     ours = outputs(paged=True)
     owners = [entry["owner"] for entry in host.server.stats()["models"] if name in entry["name"]]
-    assert owners.count("paged_quant") == 2  # the model and its encoder
+    assert owners.count("paged_quant") == 3  # the model, its encoder and its VAE
     for value, reference in zip(ours, outputs(paged=False), strict=True):
         host.assert_matches(value, reference)

@@ -118,7 +118,7 @@ def test_no_blueprint_loads_a_file_that_has_no_case_here(comfy_path):
         value
         for blueprint in blueprints(comfy_path).values()
         for node in nodes_of(blueprint)
-        if node["type"] in STOCK_LOADERS
+        if node["type"] in STOCK_LOADERS.keys() - {"VAELoader"}  # test_vaes.py has their families
         for value in node["widgets_values"]
         if value.endswith(".safetensors")
     }

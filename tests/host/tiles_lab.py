@@ -27,7 +27,7 @@ def _loaded(format="int8_convrot", in_fp16=True):
             comfy.ldm.minimax.vae, "optimized_attention", comfy.ldm.modules.attention.attention_pytorch
         ),
     ):
-        yield loading.load_vae(foresight_lab._write("vae_h3_tiny", format), LoadOptions())[0]
+        yield loading.load_vae(foresight_lab._write("vae_h3_tiny", format), LoadOptions())
 
 
 def _latent(items, height, width):

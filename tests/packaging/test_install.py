@@ -26,6 +26,7 @@ NODES = {
     "LoadQuantizedCheckpoint",
     "LoadQuantizedLTXEncoder",
     "LoadQuantizedModel",
+    "LoadQuantizedVAE",
     "ReplaySteps",
     "SaveQuantizedModel",
     "SetCLIPWatermark",

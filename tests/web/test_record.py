@@ -128,7 +128,7 @@ def test_another_packs_node_sees_the_prompt_that_was_sent(server, models):
     graph.add("ProbeReadsPrompt", image=picture)
     ((seen, workflow),) = outputs_of(server, graph)["seen"]
     assert seen == json.loads(json.dumps(graph.nodes)) and workflow is None
-    assert len(server.stats()["models"]) == 1
+    assert {model["part"] for model in server.stats()["models"]} == {"diffusion model", "VAE"}
 
 
 def test_it_sees_a_class_that_exists_whether_or_not_the_loaders_pack_does(server, models, gguf_file):

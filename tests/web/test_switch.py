@@ -256,7 +256,7 @@ def test_pictures_keep_the_stock_prompt(harness, server, models, sampling, on):
 
 
 def test_every_loader_of_every_blueprint_is_taken_over_or_has_a_reason(cpu_server, comfy_path, models):
-    folders = {"unet_name": "diffusion_models", "ckpt_name": "checkpoints"}
+    folders = {"unet_name": "diffusion_models", "ckpt_name": "checkpoints", "vae_name": "vae"}
     prompt, placeholders = {}, set()
     for node in (node for workflow in blueprints(comfy_path).values() for node in nodes_of(workflow)):
         if node["type"] in STOCK_LOADERS or node["type"] in OTHER_LOADERS:

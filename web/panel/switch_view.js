@@ -101,7 +101,7 @@ export class SwitchView {
   }
 }
 
-const NO_LOADERS = ["Nothing to take over", "the last prompt has no stock model or encoder loader"];
+const NO_LOADERS = ["Nothing to take over", "the last prompt has no stock model, encoder or VAE loader"];
 const OWN_LOADERS = [
   "The last prompt has PagedQuant's own loaders",
   "they follow their inputs, not these menus",

@@ -18,7 +18,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
+from ....runtime import LazyWeight
 from ..layers import Paged, PagedOperations
+from . import copies
 from .witness import unwatched
 
 _LAYERS = ("Linear", "Conv1d", "Conv2d", "Conv3d")
@@ -56,12 +58,24 @@ def _take_copies(module: nn.Module) -> None:
 
 
 class _Adopted(Paged):
+    former_class: type
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Paged:
-        """Such models are cast after they are built. The layer shows the new type, and moves nothing."""
+        """The host and packs cast such a model whole. The layer shows the new type, and moves nothing."""
         dtype = fn(torch.empty(0, dtype=self.weight.dtype)).dtype
-        if dtype != self.weight.dtype and self.layer is None:
+        if dtype == self.weight.dtype:
+            return self
+        if self.layer is None:
+            for name, own in self._parameters.items():
+                if isinstance(own, LazyWeight):
+                    self._set_view(name, type(own)(own.shape, dtype, own.device, own.load))
+        elif self._is_ours():
             _await_file(self, self.weight.shape, self.bias is not None, dtype)
+            self.publish(self.layer.model)
         return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        return copies.of_layer(self, self.former_class, memo)
 
 
 def _adopt(module: Any) -> None:
@@ -95,4 +109,4 @@ def _paged_class(own: type, name: str) -> type:
     """It keeps the name, by which some packs find a model's layers."""
     ours = getattr(PagedOperations, name)
     bases = (_Adopted, ours) if issubclass(ours, own) else (own, _Adopted, ours)
-    return type(own.__name__, bases, {"__module__": own.__module__})
+    return type(own.__name__, bases, {"__module__": own.__module__, "former_class": own})

@@ -13,7 +13,7 @@ from .... import quant
 from ....runtime import LazyWeight, PagedLayer, PagedModel
 from ....runtime.quantizing import mark_roundable_floats, quantize_layers
 from ..attention.policy import Attention
-from ..kinds import DIFFUSION_MODEL, TEXT_ENCODER, ModelKind
+from ..kinds import DIFFUSION_MODEL, TEXT_ENCODER, VAE, ModelKind
 from ..layers import Paged
 from ..memory import HostSurroundings
 from ..options import LoadOptions
@@ -21,7 +21,7 @@ from ..patch.patcher import Paging, install
 from ..server.progress import progress
 from ..step import turns
 from ..step.logits import page_in_pieces
-from . import compute_type, refusals
+from . import compute_type, copies, refusals
 from .completeness import Audit
 from .placeholders import Placeholders
 
@@ -31,7 +31,7 @@ _SPARE_ROWS = 64
 
 def page(patcher: Any, kind: ModelKind, files: Sequence[quant.Checkpoint], options: LoadOptions) -> None:
     model, device = patcher.model, patcher.load_device
-    name = refusals.names_of(files)
+    name, attributes = refusals.names_of(files), set(vars(model))
     modules = {path: module for path, module in model.named_modules() if isinstance(module, Paged)}
     loaded = {path: module for path, module in modules.items() if module.adoption is not None}
     audit = Audit(patcher.model, kind, files)
@@ -49,6 +49,8 @@ def page(patcher: Any, kind: ModelKind, files: Sequence[quant.Checkpoint], optio
 
     if kind is TEXT_ENCODER:
         layers = page_in_pieces(model, layers)
+    if kind is VAE:  # The first step is guessed to go in this order, and most prompts only decode.
+        layers.sort(key=lambda layer: layer.name.startswith("encoder."))
 
     dtype = kind.dtype(model)
     matmul = kind.auto_matmul if options.matmul == "auto" else options.matmul
@@ -66,6 +68,8 @@ def page(patcher: Any, kind: ModelKind, files: Sequence[quant.Checkpoint], optio
     turns.watch(patcher)
     if kind is TEXT_ENCODER:
         placeholders.watch_tail(model)
+    elif kind is not DIFFUSION_MODEL:
+        copies.make_copyable(model, attributes)
 
 
 def _adopt(path: str, module: Paged, files: Sequence[quant.Checkpoint], name: str) -> list[PagedLayer]:

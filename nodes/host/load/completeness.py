@@ -30,6 +30,7 @@ _PRESET = re.compile(r"\.(logit_scale|freqs_\d)$")
 _NEVER_USED = re.compile(
     r"(^|\.)(spiece_model|tekken_model|tokenizer_json|position_ids|logit_scale|inv_freq|text_projection)$"
     r"|(^|\.)(lm_head|decoder|encoder\.embed_tokens)\."
+    r"|^(model_ema|loss|per_channel_statistics)\."  # what training left in a VAE
     r"|\.comfy_attention\.config$"  # attention/file_choice.py keeps it
 )
 # From a tensor's name to that of one which always comes with it.

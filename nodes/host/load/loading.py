@@ -11,6 +11,7 @@ from typing import Any
 import comfy.model_detection
 import comfy.model_management
 import comfy.sd
+import comfy.utils
 import torch
 from torch import Tensor
 
@@ -24,14 +25,15 @@ from ..kinds import DIFFUSION_MODEL, TEXT_ENCODER, VAE, ModelKind
 from ..options import LoadOptions
 from ..patch.export import make_savable
 from ..server import folders
-from . import compiling, compute_type, encoders, probe, refusals, vaes
+from . import compiling, compute_type, declined, encoders, probe, refusals, vaes
 from .completeness import Audit, is_paged_layer
 from .witness import watching
 
 log = logging.getLogger("paged_quant")
 
-# In an all-in-one file, what lies under these goes to our layers. The rest, such as the VAE, is stock's.
+# In an all-in-one file, what lies under these goes to our layers. The VAE is built apart.
 _PAGED_PARTS = ("model.", "net.", "cond_stage_model.", "conditioner.", "text_encoders.")
+_VAE_PARTS = ("first_stage_model.", "vae.")
 _CONTEXT_MODULATION = re.compile(r"\.(\d+)\.norm1_context\.linear\.")
 _FROM_A_STRANGE_FILE = (
     *(ArithmeticError, AssertionError, AttributeError, LookupError, NameError, RuntimeError, StopIteration),
@@ -54,14 +56,14 @@ def load_model(path: Path, options: LoadOptions, in_fp8: bool = False, **_: Any)
     if paging and not options.only_check:
         compiling.begin([file], options)
     signs = compute_type.signs(file, paging and (in_fp8 or options.quantize != "none"))
-    patcher = _build(
+    patcher = built(
         [file],
         "diffusion model",
         lambda: comfy.sd.load_diffusion_model_state_dict(
-            signs | _state_dict(file, paging), metadata=file.metadata, **_arguments(paging, "model_options")
+            signs | state_dict(file, paging), metadata=file.metadata, **_arguments(paging, "model_options")
         ),
     )
-    return _finish(patcher, DIFFUSION_MODEL, [file], options, paging, (load_model, (path, options, in_fp8)))
+    return finish(patcher, DIFFUSION_MODEL, [file], options, paging, (load_model, (path, options, in_fp8)))
 
 
 @collector_paused()
@@ -75,18 +77,18 @@ def load_clip(paths: Sequence[Path], clip_type: str, options: LoadOptions) -> An
     if paging and not options.only_check:
         compiling.begin(files, options, are_encoders=True)
     with encoders.blaming_twins(files):
-        clip = _build(
+        clip = built(
             files,
             "text encoder",
             lambda: comfy.sd.load_text_encoder_state_dicts(
-                [_state_dict(file, paging) | encoders.signs(file) for file in files],
+                [state_dict(file, paging) | encoders.signs(file) for file in files],
                 embedding_directory=folders.embedding_folders(),
                 clip_type=getattr(comfy.sd.CLIPType, clip_type.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION),
                 **_arguments(paging, "model_options", encoder="model_options"),
             ),
         )
         encoders.check_type(clip, files, clip_type)
-        _finish(
+        finish(
             clip.patcher, TEXT_ENCODER, files, options, paging, (_reload_clip, (paths, clip_type, options))
         )
     return make_savable(clip)
@@ -101,60 +103,95 @@ def load_checkpoint(path: Path, options: LoadOptions, **_: Any) -> tuple[Any, An
 
     def build() -> Any:
         signs = compute_type.signs(file, paging and options.quantize != "none")
-        state = signs | _state_dict(file, paging, _PAGED_PARTS)
+        state = signs | state_dict(file, paging, _PAGED_PARTS, left_out=_VAE_PARTS)
         if comfy.model_detection.model_config_from_unet(
             state, comfy.model_detection.unet_prefix_from_state_dict(state), metadata=file.metadata
         ):
             return comfy.sd.load_state_dict_guess_config(
                 state,
+                output_vae=False,
                 embedding_directory=folders.embedding_folders(),
                 metadata=file.metadata,
                 **_arguments(paging, "model_options", "te_model_options", encoder="te_model_options"),
             )
         return None
 
-    model, clip, vae, *_ = _build([file], "all-in-one checkpoint", build)
-    _finish(model, DIFFUSION_MODEL, [file], options, paging, (load_checkpoint, (path, options), 0))
+    model, clip, *_ = built([file], "all-in-one checkpoint", build)
+    finish(model, DIFFUSION_MODEL, [file], options, paging, (load_checkpoint, (path, options), 0))
     if clip is not None:
-        _finish(
+        finish(
             clip.patcher, TEXT_ENCODER, [file], options, paging, (_reload_checkpoint_clip, (path, options))
         )
         make_savable(clip)
+    vae = _checkpoints_vae(file, model.model.model_config, options)
+    if vae.first_stage_model is not None:
+        vae.patcher.cached_patcher_init = _reload_checkpoint_vae, (path, options)
     return model, clip, vae
 
 
 @collector_paused()
-def load_vae(path: Path, options: LoadOptions) -> tuple[Any, str | None]:
-    """The VAE, and the reason if it is the host's own."""
+def load_vae(path: Path, options: LoadOptions) -> Any:
     file = quant.open_checkpoint(path)
-    return _vae_of(file, lambda state: state, options, (_reload_vae, (path, options)))
+    state = state_dict(file, paging=True)
+    vae, reason = _paged_vae(file, state, options)
+    if reason is not None:
+        is_plain = len(file.files) == 1 and not any(isinstance(each, LazyWeight) for each in state.values())
+        if is_plain and path.suffix.lower() != ".gguf":
+            state = comfy.utils.load_torch_file(str(path))  # Its own pager then reads from the file.
+        vae = built([file], "VAE", lambda: vaes.build(_for_stock(state), file.metadata, paging=False))
+        _decline(vae, file.name, reason)
+    vae.patcher.cached_patcher_init = _reload_vae, (path, options)
+    return vae
 
 
-def _vae_of(
-    file: quant.Checkpoint,
-    select: Callable[[dict[str, Tensor]], dict[str, Tensor]],
-    options: LoadOptions,
-    reload: tuple[Any, ...],
+def _checkpoints_vae(file: quant.Checkpoint, config: Any, options: LoadOptions) -> Any:
+    """A fault in it fails nothing here, as in stock: many workflows load another VAE."""
+    prefixes = dict.fromkeys(config.vae_key_prefix, "")
+    state = comfy.utils.state_dict_prefix_replace(state_dict(file, paging=True), prefixes, filter_keys=True)
+    state, vae, reason = config.process_vae_state_dict(state), None, None
+    if state and not options.only_check:
+        try:
+            vae, reason = _paged_vae(file, state, LoadOptions(options.matmul, options.kernels))
+        except quant.CheckpointError as error:
+            reason = f"{error.layer}: {error.problem}" if error.layer else error.problem
+    if vae is None:
+        vae = built([file], "VAE", lambda: comfy.sd.VAE(sd=_for_stock(state), metadata=file.metadata))
+    if reason is not None and vae.first_stage_model is not None:
+        _decline(vae, f"the VAE of {file.name}", reason)
+    return vae
+
+
+def _paged_vae(
+    file: quant.Checkpoint, state: dict[str, Tensor], options: LoadOptions
 ) -> tuple[Any, str | None]:
-    """`select` gives the VAE's tensors among the file's."""
-    state = select(_state_dict(file, paging=True))
-    reason = None if options.only_check else probe.obstacle(comfy.model_management.vae_device())
-    if reason is None:
-        vae = _build([file], "VAE", lambda: vaes.build(dict(state), file.metadata, paging=True))
-        reason = vaes.obstacle(vae)
-    if reason is None:
-        _finish(vae.patcher, VAE, [file], options, True, reload)
-        vaes.take_over(vae)
-        return vae, None
-    # Stock layers may adopt a tensor and write to it, and the mapping is read-only.
-    copies = {key: value.clone() for key, value in state.items()}
-    vae = _build([file], "VAE", lambda: vaes.build(copies, file.metadata, paging=False))
-    vae.patcher.cached_patcher_init = reload
-    return vae, reason
+    """The VAE, or else why it is not paged."""
+    if reason := probe.obstacle(comfy.model_management.vae_device()):
+        return None, reason
+    vae = built([file], "VAE", lambda: vaes.build(dict(state), file.metadata, paging=True))
+    if reason := vaes.obstacle(vae):
+        return None, reason
+    vaes.lend_estimates(vae)
+    finish(vae.patcher, VAE, [file], options, True, None)
+    vae.__class__ = vaes.PagedVAE  # The host names the class itself.
+    return vae, None
+
+
+def _for_stock(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Stock layers may adopt a tensor and write to it, and our mapping is read-only."""
+    return {key: value if type(value) is Tensor else value.clone() for key, value in state.items()}
+
+
+def _decline(vae: Any, name: str, reason: str) -> None:
+    log.info("PagedQuant leaves %s to ComfyUI's own memory management: %s.", name, reason)
+    declined.note(vae, name, declined.HOST, reason)
 
 
 def _reload_vae(path: Path, options: LoadOptions, **_: Any) -> Any:
-    return load_vae(path, options)[0].patcher
+    return load_vae(path, options).patcher
+
+
+def _reload_checkpoint_vae(path: Path, options: LoadOptions, **_: Any) -> Any:
+    return load_checkpoint(path, options)[2].patcher
 
 
 def _reload_clip(paths: Sequence[Path], clip_type: str, options: LoadOptions, **_: Any) -> Any:
@@ -186,13 +223,15 @@ def _arguments(paging: bool, *names: str, encoder: str | None = None) -> dict[st
     return {**arguments, "disable_dynamic": True}
 
 
-def _state_dict(
-    file: quant.Checkpoint, paging: bool, paged_parts: tuple[str, ...] = ("",)
+def state_dict(
+    file: quant.Checkpoint, paging: bool, paged_parts: tuple[str, ...] = ("",), left_out: tuple[str, ...] = ()
 ) -> dict[str, Tensor]:
     """A quantized layer is one lazy tensor of its true shape, so no renaming can part it from its scales."""
     state: dict[str, Tensor] = {}
     rewritten = _rewritten_by_the_host(file)
     for key, value in file.entries.items():
+        if key.startswith(left_out):
+            continue
         ours = paging and key.startswith(paged_parts) and key not in rewritten
         if isinstance(value, Tensor):
             # Stock layers may adopt a tensor and write to it, and the mapping is read-only.
@@ -223,28 +262,28 @@ def _rewritten_by_the_host(file: quant.Checkpoint) -> set[str]:
     }
 
 
-def _build(files: Sequence[quant.Checkpoint], wanted: str, build: Callable[[], Any]) -> Any:
+def built(files: Sequence[quant.Checkpoint], wanted: str, build: Callable[[], Any]) -> Any:
     with watching() as offers:
         try:
-            built = build()
+            result = build()
         except quant.CheckpointError:
             raise
         except _FROM_A_STRANGE_FILE as error:
             if isinstance(error, torch.cuda.OutOfMemoryError):
                 raise
             raise refusals.unbuildable(files, wanted, error, offers) from error
-    if built is None:
+    if result is None:
         raise refusals.wrong_kind(files[0], wanted)
-    return built
+    return result
 
 
-def _finish(
+def finish(
     patcher: Any,
     kind: ModelKind,
     files: Sequence[quant.Checkpoint],
     options: LoadOptions,
     paging: bool,
-    reload: tuple[Any, ...],
+    reload: tuple[Any, ...] | None,
 ) -> Any:
     # Some checkpoints' encoder is a tokenizer alone.
     if paging and any(map(is_paged_layer, patcher.model.modules())):

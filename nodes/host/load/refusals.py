@@ -87,7 +87,7 @@ def wrong_kind(file: quant.Checkpoint, wanted: str) -> quant.CheckpointError:
         return quant.UnsupportedFile(file.path, problem, _LOADERS[kind])
     fix = "If it holds only a diffusion model, use LoadQuantizedModel. " if "checkpoint" in wanted else ""
     fix += "If it is a new architecture, update ComfyUI. Otherwise use a release that was made for ComfyUI."
-    lost = _lost_signs(file) if wanted not in ("text encoder", "VAE") else []
+    lost = _lost_signs(file) if wanted in ("diffusion model", "all-in-one checkpoint") else []
     problem = f"ComfyUI finds no {wanted} that it knows in this file{suspicion([file], lost)}"
     return quant.UnsupportedFile(file.path, problem, fix)
 

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import comfy.sd
+from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 
+from . import copies
 from .completeness import is_paged_layer
 
 
@@ -45,13 +47,12 @@ def obstacle(vae: Any) -> str | None:
     return None
 
 
-def take_over(vae: Any) -> None:
-    """Once its model is paged."""
+def lend_estimates(vae: Any) -> None:
+    """A step has only the model."""
     vae.first_stage_model.paged_estimators = {
         "decode": vae.memory_used_decode,
         "encode": vae.memory_used_encode,
     }
-    vae.__class__ = PagedVAE  # The host names the class itself.
 
 
 class _TakenByTheStep(float):
@@ -84,6 +85,11 @@ class PagedVAE(comfy.sd.VAE):
         if not hasattr(self.patcher, "paged"):
             return dict(super().get_sd())
         return dict(self.patcher.model_state_dict_for_saving())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin, patcher = copies.without(self, ["patcher"], comfy.sd.VAE, memo), self.patcher
+        twin.patcher = ModelPatcher(twin.first_stage_model, patcher.load_device, patcher.offload_device)
+        return twin
 
     def _asking_no_room(self) -> Any:
         """On a copy, since a pack that runs the decoder by itself needs the host to make room."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ....workflows import PAGED_LOADERS, stand_in_for
+from ....workflows import PAGED_LOADERS, SIDE_LOADERS, stand_in_for
 from ....workflows.other_packs import paged_arguments, paged_type
 from . import registered
 
@@ -27,7 +27,7 @@ class TakenOver(dict[str, Any]):
         super().__init__(sent)
         self.loader: str = sent["class_type"]
         # The host's cache goes by the inputs, so an option that the loader lacks would only load it again.
-        widgets = PAGED_LOADERS[paged_type(self.loader)]
+        widgets = () if self.loader in SIDE_LOADERS else PAGED_LOADERS[paged_type(self.loader)]
         self.options = {name: value for name, value in options.items() if name in widgets}
         self._notes: Json = {}
 
@@ -61,7 +61,7 @@ class TakenOver(dict[str, Any]):
 
 def as_it_runs(node: Json) -> Json:
     """A loader that is taken over, as the loader of ours that does its work. Any other node as it is."""
-    if not isinstance(node, TakenOver):
+    if not isinstance(node, TakenOver) or node.loader in SIDE_LOADERS:
         return node
     inputs = paged_arguments(node.loader, node.get("inputs", {})) | node.options
     return {"class_type": paged_type(node.loader), "inputs": inputs}

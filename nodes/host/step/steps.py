@@ -26,7 +26,7 @@ from ..blocks.fusion import Fusion, run_step
 from ..kinds import DIFFUSION_MODEL, TEXT_ENCODER, VAE
 from ..memory import adopt_entry
 from ..text.generation import generating, language_models
-from . import logits, safe_point, vae
+from . import logits, safe_point, side_models, vae
 from .repeats import Repeats, spare_copy
 
 _LARGEST_PINNED_INPUT = 64 << 20
@@ -48,6 +48,8 @@ def wrap(patcher: Any) -> None:
                 wrap_method(patcher.model, entry, step)
     elif kind is VAE:
         vae.wrap(patcher.model)
+    else:
+        side_models.wrap(patcher.model)
 
 
 def _begin_run(patcher: Any) -> None:
@@ -133,7 +135,7 @@ def _diffusion_step(
         comfy.model_management.load_models_gpu([model.current_patcher, *in_use])
     adopt_entry(model)
     paged: PagedModel = model.paging.paged
-    options = transformer_options or {}
+    options, patches = transformer_options or {}, side_models.patches_of(model.current_patcher)
     # A prompt's identifiers are new every time, and a replayed step runs no code that could read them.
     stable = {key: value for key, value in options.items() if key != "uuids"}
     attention = model.paged_attention.step(
@@ -154,6 +156,8 @@ def _diffusion_step(
         own_control = control and {key: copy.copy(value) for key, value in control.items()}
         inputs = [x, t, _upload(c_concat, x.device), _upload(c_crossattn, x.device), own_control]
         keywords = {key: _upload(value, x.device) for key, value in conditioning.items()}
+        if patches:  # A graph would hold the addresses of their layers, which another pager moves.
+            return forward(inputs, stable, keywords, attention.prepare())
         return paged.call_or_replay(forward, inputs, stable, keywords, attention.prepare())
 
     shape = input_shape(x, c_concat, c_crossattn, control, conditioning)
@@ -161,7 +165,7 @@ def _diffusion_step(
     arguments = x, t, c_concat, c_crossattn, conditioning
     spare = spare_copy(arguments, x.device) if attention.may_be_repeated else arguments
     while True:  # twice at most, since the second try waits for each verdict
-        with repeats.observing(model):
+        with repeats.observing(model), side_models.stepping(patches, shape, estimate):
             result = run_step(paged, functools.partial(attempt, *arguments), shape, estimate)
         if attention.may_be_repeated:
             repeats.look_ahead(model)

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
+import comfy.model_management
 import torch
 from torch import Tensor
 
-from ....runtime import PagedModel
+from ....runtime import PagedModel, downloads
 from ....runtime.modules import wrap_method
 from ..blocks.finding import blocks_in, has_convolutions
 from ..blocks.fusion import Fusion, run_step
 from ..kinds import VAE
 from ..memory import adopt_entry
 from . import safe_point, tiles
+
+# What the host takes on a card of 12 GiB.
+_LTX_CHUNK_BYTES = 64 << 20
 
 
 def wrap(model: Any) -> None:
@@ -25,6 +31,20 @@ def wrap(model: Any) -> None:
     for entry in VAE.entries:
         if hasattr(type(model), entry):
             wrap_method(model, entry, functools.partial(_step, fusion, entry))
+    _fix_chunks(getattr(model, "decoder", None))
+
+
+def _fix_chunks(decoder: Any) -> None:
+    """LTX's decoder cuts a clip by the card's size, and the bits of a convolution depend on its length."""
+    run_up = getattr(type(decoder), "run_up", None)
+    if run_up is not None and list(inspect.signature(run_up).parameters)[-1] == "max_chunk_size":
+        wrap_method(decoder, "run_up", _in_fixed_chunks)
+
+
+def _in_fixed_chunks(_decoder: Any, run_up: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if "max_chunk_size" in kwargs:
+        return run_up(*args, **kwargs | {"max_chunk_size": _LTX_CHUNK_BYTES})
+    return run_up(*args[:-1], _LTX_CHUNK_BYTES)
 
 
 @safe_point.working()
@@ -43,7 +63,15 @@ def _step(
         with fusion.recording(model):
             return method(*args, **kwargs)
 
-    return run_step(paged, attempt, (entry, x.shape), VAE.estimate(model, entry, x))
+    with contextlib.ExitStack() as stack:
+        if _is_a_download(kwargs.get("output_buffer"), paged.device):  # LTX's and H3's fill it by chunks.
+            kwargs["output_buffer"] = stack.enter_context(downloads.filling(kwargs["output_buffer"]))
+        return downloads.plainly(run_step(paged, attempt, (entry, x.shape), VAE.estimate(model, entry, x)))
+
+
+def _is_a_download(buffer: Tensor | None, device: torch.device) -> bool:
+    may_pin = comfy.model_management.MAX_PINNED_MEMORY > 0
+    return buffer is not None and buffer.is_cpu and device.type == "cuda" and may_pin
 
 
 def _noise_as_now(device: torch.device) -> Callable[[], None]:
