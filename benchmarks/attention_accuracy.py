@@ -23,8 +23,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from paged_quant.quant.attention import plan_attention
-from paged_quant.runtime.attention_check import Error, Operands, compare, errors_of, norms_of
+from paged_quant.quant.attention import Operands, plan_attention
+from paged_quant.runtime.attention_check import Error, compare, errors_of, norms_of
 from paged_quant.runtime.attention_sample import FIRST_CHECK, WATCH, Density, Strata, edges_of
 
 #: q, k and v, each [items, tokens, heads, head].

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..quant.attention import Operands
 from .attention_sample import Strata, sizes_of
 
 #: With fewer queries or keys than this, quantizing them costs what the 8-bit kernel gains.
@@ -24,26 +25,6 @@ _QUIET_HEAD = 0.25
 _LARGEST_ERROR = 100
 # cuDNN would first build a kernel for the sample's shape.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-class Operands(NamedTuple):
-    q: Tensor  # [items, queries, heads, head]
-    k: Tensor  # [items, keys, kv heads, head]
-    v: Tensor
-    #: As torch takes it: [items, heads, queries, keys], where any but the last may be 1.
-    mask: Tensor | None = None
-    scale: float | None = None
-
-    def of_items(self, items: slice) -> Operands:
-        mask = self.mask if self.mask is None or len(self.mask) == 1 else self.mask[items]
-        return Operands(self.q[items], self.k[items], self.v[items], mask, self.scale)
-
-    def of_heads(self, start: int, stop: int) -> Operands:
-        """By the heads of k and v."""
-        group = self.q.shape[2] // self.k.shape[2]
-        own, shared = slice(start * group, stop * group), slice(start, stop)
-        mask = self.mask if self.mask is None or self.mask.shape[1] == 1 else self.mask[:, own]
-        return Operands(self.q[:, :, own], self.k[:, :, shared], self.v[:, :, shared], mask, self.scale)
 
 
 class Error(NamedTuple):

@@ -133,14 +133,57 @@ class ProbeAttentionErrors(Probe):
         return {"ui": {"errors": [dict(_errors)], "holds_an_override": [holds]}}
 
 
+def _in_an_extension(q: Tensor, k: Tensor, v: Tensor, *args: Any, **keywords: Any) -> Tensor:
+    """Twice the exact result. It first asks for addresses in C++, as the kernels of other packs do."""
+    q, k, v = (torch.from_dlpack(torch.utils.dlpack.to_dlpack(each)) for each in (q, k, v))
+    result: Tensor = host.attention_pytorch(q, k, v, *args, **keywords)
+    return 2 * result
+
+
+def _function(name: str) -> Any:
+    return _in_an_extension if name == "extension" else getattr(host, f"attention_{name}")
+
+
+class ProbeAttentionBackend(Probe):
+    """`ModelAttentionBackend` with any of the host's functions, even one that this machine cannot run."""
+
+    INPUTS = {"model": MODEL, "function": TEXT}
+    RETURN_TYPES = ("MODEL",)
+
+    def run(self, model: Any, function: str) -> tuple[Any]:
+        clone = model.clone()
+        clone.set_model_optimized_attention(_function(function))
+        return (clone,)
+
+
+class ProbeSparseAttention(Probe):
+    """Has a kernel of its own below a sigma. Above, it hands on to an earlier override or to the host."""
+
+    INPUTS = {"model": MODEL, "below": ("FLOAT", {"max": 1e9})}
+    RETURN_TYPES = ("MODEL",)
+
+    def run(self, model: Any, below: float) -> tuple[Any]:
+        clone = model.clone()
+        options = clone.model_options["transformer_options"]
+        earlier = options.get("optimized_attention_override")
+
+        def sparse(usual: Any, *args: Any, **keywords: Any) -> Any:
+            if float(keywords["transformer_options"]["sigmas"][0]) < below:
+                return _in_an_extension(*args, **keywords)
+            return earlier(usual, *args, **keywords) if earlier else usual(*args, **keywords)
+
+        options["optimized_attention_override"] = sparse
+        return (clone,)
+
+
 class ProbeFileChoice(Probe):
     """Gives a block the module in which a newer host keeps a file's or a LoRA's choice of attention."""
 
-    INPUTS = {"model": MODEL, "path": TEXT, "chosen": ("BOOLEAN", {})}
+    INPUTS = {"model": MODEL, "path": TEXT, "function": TEXT}
     RETURN_TYPES = ("MODEL",)
 
-    def run(self, model: Any, path: str, chosen: bool) -> tuple[Any]:
+    def run(self, model: Any, path: str, function: str) -> tuple[Any]:
         choice: Any = torch.nn.Module()
-        choice.function = host.attention_pytorch if chosen else None
+        choice.function = _function(function) if function else None
         model.get_model_object(f"diffusion_model.{path}").comfy_attention = choice
         return (model,)

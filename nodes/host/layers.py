@@ -22,6 +22,7 @@ from ...runtime.fusing.recorder import thread
 from ...runtime.layer_state import Role
 from ...runtime.modules import outside_graphs
 from ...runtime.owner import Owner
+from .attention.callers import latest
 from .load.witness import unwatched
 from .parameters import Slot, as_parameter
 
@@ -376,6 +377,8 @@ class PagedOperations(manual_cast):
         # Without these, newer hosts skip `forward` and pass `weight` to a kernel of their own.
         _full_precision_mm = True
         comfy_force_forward = True
+        #: In a diffusion model: the module around it, which is the caller of any attention that follows.
+        part = ""
 
         def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
             if graph_ops.is_tracing():
@@ -385,6 +388,7 @@ class PagedOperations(manual_cast):
 
         def _multiply(self, x: Tensor) -> Any:
             run_every_op()
+            latest.name = self.part or latest.name
             if self._is_ours():
                 return self.layer.linear(x)  # type: ignore[union-attr]
             return manual_cast.Linear.forward_comfy_cast_weights(self, x)

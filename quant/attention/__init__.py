@@ -1,7 +1,21 @@
-"""Attention on the int8 tensor cores. docs/attention.md has the recipe."""
+"""Attention on the int8 tensor cores, and the choice among its kernels. docs/attention.md has the recipe."""
 
 from ..fusion import Heads
 from .codes import Codes, Problem
 from .plan import Int8Attention, plan_attention, sampled_tokens
+from .request import AttentionPlan, AttentionRequest, CallForm, Operands
+from .routes import route_attention
 
-__all__ = ["Codes", "Heads", "Int8Attention", "Problem", "plan_attention", "sampled_tokens"]
+__all__ = [
+    "AttentionPlan",
+    "AttentionRequest",
+    "CallForm",
+    "Codes",
+    "Heads",
+    "Int8Attention",
+    "Operands",
+    "Problem",
+    "plan_attention",
+    "route_attention",
+    "sampled_tokens",
+]

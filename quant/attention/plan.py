@@ -87,11 +87,11 @@ def plan_attention(
     capability: tuple[int, int] | None = None,
 ) -> Int8Attention:
     """Raises `Unsupported`. With `capability`, the device computes as that card would."""
-    return _plan(head, dtype, describe(device, capability), kernels)
+    return plan_for_card(head, dtype, describe(device, capability), kernels)
 
 
 @functools.cache
-def _plan(head: int, dtype: torch.dtype, card: Card, kernels: str) -> Int8Attention:
+def plan_for_card(head: int, dtype: torch.dtype, card: Card, kernels: str) -> Int8Attention:
     if head not in HEAD_SIZES:
         raise Unsupported(f"there is no int8 attention for heads of {head}")
     if card.device.type == "cpu" or kernels == "torch":

@@ -25,7 +25,7 @@ class _Entry:
         return -1 if self.goes_first and self.goes_first(request) else FAMILIES.index(self.family)
 
 
-_ENTRIES: dict[str, list[_Entry]] = {"linear": [], "decode": [], "quantize": []}
+_ENTRIES: dict[str, list[_Entry]] = {"linear": [], "decode": [], "quantize": [], "attention": []}
 
 
 def register_layout_op(
@@ -37,8 +37,9 @@ def register_layout_op(
 ) -> Callable[[Builder], Builder]:
     """Registers a function from a request to a plan, for some formats or for all.
 
-    `op` is "linear" (a matmul on quantized inputs), "decode" or "quantize". The function returns None
-    for a request that is none of its business, and raises `Unsupported` to have its reason recorded.
+    `op` is "linear" (a matmul on quantized inputs), "decode", "quantize" or "attention", whose formats are
+    its methods, such as "int8". The function returns None for a request that is none of its business, and
+    raises `Unsupported` to have its reason recorded.
     Families are asked in the order kitchen, native, torch, and within one the latest first. `goes_first`
     says for which requests this one was measured to be the fastest of all.
     """

@@ -1,7 +1,6 @@
 """The `attention` input: its choices, and that they depend on the prompt alone."""
 
 import json
-import re
 import uuid
 from dataclasses import replace
 
@@ -18,6 +17,7 @@ FEWEST = 24
 # Enough rows that int8 takes the wrong key in some, where a softmax is sharp.
 WIDE = replace(PICTURE, width=256, height=192)
 PACKAGE = ".nodes.host.attention"
+ROUTES = ".quant.attention.routes"
 HEAD_LIMIT = ".runtime.attention_check:HEAD_LIMIT"
 TOO_LARGE = "its error in int8 was too large"
 LAYERS = 6  # in the small Flux models
@@ -179,7 +179,7 @@ def test_where_every_layer_fails_the_bits_are_the_hosts(host):
 )
 def test_a_broken_kernel_is_dropped_even_where_int8_is_asked_for(host, fault, why):
     name = host.flux_file()
-    probe(host, "ProbeBreakFunction", function=f"{PACKAGE}.kernels:Int8.attend", error=fault)
+    probe(host, "ProbeBreakFunction", function=f"{ROUTES}:_attend_in_codes", error=fault)
     result = host.result(name, attention="int8")
     assert all(why in reason for reason in reasons(name, result).values())
     assert_same_bits(result.tensor, host.latent(name, attention="host"))
@@ -191,10 +191,7 @@ def test_a_compiled_model_names_its_layers_and_is_checked_too(host):
     result = host.run(
         lambda graph: graph.add("TorchCompileModel", model=graph.model(name), backend=backend), WIDE
     )
-    # The graph tells which layer ran last, and in a double block that lies in one of its streams.
-    assert {
-        re.sub(r"\.\w+_attn", "", names): why for names, why in reasons(name, result).items()
-    } == exact_in(2)
+    assert reasons(name, result) == exact_in(2)
 
 
 @pytest.mark.parametrize("steps", [1, 7])
@@ -299,8 +296,8 @@ def test_replay_follows_the_verdicts(host):
 
 
 def small_is_enough_for_cudnn(host):
-    probe(host, "ProbeSetNumber", name=f"{PACKAGE}.kernels:CUDNN_OPERATIONS", value=0)
-    probe(host, "ProbeSetNumber", name=f"{PACKAGE}.kernels:CUDNN_TOKENS", value=FEWEST)
+    probe(host, "ProbeSetNumber", name=f"{ROUTES}:CUDNN_OPERATIONS", value=0)
+    probe(host, "ProbeSetNumber", name=f"{ROUTES}:CUDNN_TOKENS", value=FEWEST)
 
 
 def test_cudnn_steps_aside_where_it_fails(host):

@@ -10,6 +10,7 @@ from paged_quant.tests.host.support import assert_same_bits, error
 from paged_quant.tests.host.test_attention import (
     HEAD_LIMIT,
     PACKAGE,
+    ROUTES,
     TOO_LARGE,
     counter,
     reasons,
@@ -71,7 +72,7 @@ def test_a_long_clip_goes_by_heads_in_int8_and_by_queries_where_it_is_exact(host
     # In fp8 the least change redraws the inputs' rounding, which is coarser than what is measured here.
     name, size = file_of(host, "h3_tiny", "int8_convrot"), LONG_CLIP
     whole = host.result(name, size=size)
-    probe(host, "ProbeSetNumber", name=f"{PACKAGE}.kernels:WHOLE_BYTES", value=1)
+    probe(host, "ProbeSetNumber", name=f"{ROUTES}:WHOLE_BYTES", value=1)
     by_heads = host.result(name, size=size)
     assert reasons(name, by_heads)["blocks.0-1.attn"] is None
     assert error(by_heads.tensor, whole.tensor) < 1e-2

@@ -299,7 +299,7 @@ def test_attention_names_each_kernel_its_error_and_why_a_layer_is_exact(bench):
         attention_row("b.2.self", 1, "cuDNN", "it failed", third=0.07),
         attention_row("b.3.self", 1, "int8 mma", fourth=0.011),
     ]
-    whole = [attention_row("all layers", None, "ComfyUI's choice", "matmul is exact")]
+    whole = [attention_row("all layers", None, "ComfyUI's choice", "a flag") | {"advice": "Drop the flag."}]
     page = bench.open(model(attention=layers), model(id=2, attention=whole), model(id=3))
     expect(page.locator(".pq-attention:visible :is(p, li)")).to_have_text(
         [
@@ -307,7 +307,8 @@ def test_attention_names_each_kernel_its_error_and_why_a_layer_is_exact(bench):
             "int8 mma: b.0-1.self, b.3.self (error up to 1.6%, worst head 3.2%, worst row 4.8%)",
             "ComfyUI's pytorch: b.0-3.cross (it is short)",
             "cuDNN: b.2.self (it failed: error 7.0%, worst head 14.0%, worst row 21.0%)",
-            "Attention: ComfyUI's choice (matmul is exact)",
+            "Attention: ComfyUI's choice (a flag)",
+            "Drop the flag.",
         ]
     )
     expect(page.get_by_text("b.0-1.self", exact=True)).to_have_attribute("title", "first: 1.2%\nsecond: 1.6%")

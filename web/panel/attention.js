@@ -22,6 +22,7 @@ function content(groups) {
         `Attention: ${groups[0].kernel} `,
         h("span", { class: "pq-muted" }, `(${groups[0].reason})`),
       ),
+      ...(groups[0].advice ? [h("p", {}, groups[0].advice)] : []),
     ];
   }
   const count = groups.reduce((sum, group) => sum + (group.reason ? 0 : group.count), 0);

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import comfy.ldm.modules.attention as host
 import torch
 from torch import Tensor
 
+from ....quant.attention import CallForm, Operands
 from ....quant.ops import Unsupported
-from ....runtime.attention_check import Operands
 from ....runtime.fusing.placeholder import Placeholder
 
 _POSITIONS = ("q", "k", "v", "heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
 _PASSED_ON = ("attn_precision", "scale", "enable_gqa", "low_precision_attention", "transformer_options")
-# A layer's own preference counts before the step, in whether there is an override at all.
+# A layer's own preference is found by its name, since the host drops it before it calls an override.
 _KNOWN = frozenset((*_POSITIONS, *_PASSED_ON, "_inside_attn_wrapper", "preferred_attention"))
 _OF_TENSORS = frozenset(_POSITIONS) - {"attn_precision"}
+INT8 = "comfy_kitchen_int8"
 _EXACT = ("pytorch", "flash", "xformers", "split", "sub_quad", "basic")
 
 
@@ -29,23 +30,18 @@ def is_exact(function: Callable[..., Any]) -> bool:
     return name_of(function) in _EXACT
 
 
+def is_the_hosts(function: Callable[..., Any]) -> bool:
+    return getattr(function, "__globals__", None) is vars(host)
+
+
+def is_int8(function: Callable[..., Any]) -> bool:
+    """The host's way to ask for int8. Sage's is a kernel of its own, which may be the faster."""
+    return is_the_hosts(function) and name_of(function) == INT8
+
+
 def is_the_hosts_default(function: Callable[..., Any]) -> bool:
     """Without a flag, the host takes an exact one of its own. Any other is someone's choice."""
-    return getattr(function, "__globals__", None) is vars(host) and is_exact(function)
-
-
-class CallForm(NamedTuple):
-    """All that the choice of a kernel may depend on, beside the verdicts."""
-
-    queries: int
-    heads: int
-    head: int
-    keys: int
-    shared_heads: int
-    dtype: torch.dtype
-    #: None, "keys" for one that is the same for every query and head, or "dense".
-    mask: str | None
-    low_precision: bool
+    return is_the_hosts(function) and is_exact(function)
 
 
 def form_of(
@@ -77,6 +73,11 @@ def full_mask(mask: Any) -> Tensor | None:
         raise Unsupported("its mask is of an unusual kind")
     full: Tensor = mask[None, None] if mask.ndim == 2 else mask[:, None] if mask.ndim == 3 else mask
     return full[tuple(slice(None if stride else 1) for stride in full.stride()[:3])]
+
+
+def out_of_containers(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For code that takes tensors alone."""
+    return *(each if isinstance(each, Tensor) else each.take() for each in args[:3]), *args[3:]
 
 
 class Call:

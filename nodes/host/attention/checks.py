@@ -9,8 +9,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ....quant.attention import Int8Attention
-from ....runtime.attention_check import WATCH_SLACK, Error, Operands, compare, errors_of, norms_of
+from ....quant.attention import Int8Attention, Operands
+from ....runtime.attention_check import WATCH_SLACK, Error, compare, errors_of, norms_of
 from ....runtime.attention_sample import FIRST_CHECK, WATCH, Strata, sizes_of
 from .verdicts import Attempt, Slot, Verdict
 from .watch import Watch

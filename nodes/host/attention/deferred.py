@@ -15,38 +15,40 @@ import comfy.ldm.modules.attention as host
 import torch
 from torch import Tensor
 
-from ....quant.attention import Codes, Heads, Int8Attention, sampled_tokens
+from ....quant.attention import CallForm, Codes, Heads, Int8Attention, Operands, sampled_tokens
 from ....quant.ops import Unsupported, passes
-from ....runtime.attention_check import ExactInPieces, Operands
+from ....runtime.attention_check import ExactInPieces
 from ....runtime.fusing import products
 from ....runtime.fusing.attention import Projected, Work
 from ....runtime.fusing.recorder import thread
-from .calls import Call, CallForm, form_of, is_exact
+from .calls import Call, form_of, is_exact, is_the_hosts
 from .checks import Pieces
+from .wishes import Caller
 
 # Two halves and their codes take as much as the whole.
 _FEWEST_PIECES = 3
 # From torch's function up to the host's that called it, through its wrapper and ours.
 _MOST_FRAMES = 6
+_NOBODY = Caller("")
 
 
 class Server(Protocol):
     """The step's `Override`."""
 
-    def calling_layer(self) -> str: ...
+    def caller_without_options(self) -> Caller | None: ...
 
-    def serve(self, name: str, call: Call) -> Tensor: ...
+    def serve(self, caller: Caller, call: Call) -> Tensor: ...
 
     def attend_directly(
-        self, name: str, form: CallForm, options: Mapping[str, Any], operands: Operands, parts: Projected
+        self, caller: Caller, form: CallForm, options: Mapping[str, Any], operands: Operands, parts: Projected
     ) -> Tensor | None: ...
 
     def attend_in_pieces(
-        self, name: str, form: CallForm, options: Mapping[str, Any], pieces: Pieces
+        self, caller: Caller, form: CallForm, options: Mapping[str, Any], pieces: Pieces
     ) -> Tensor | None: ...
 
     def exact_in_pieces(
-        self, name: str, form: CallForm, options: Mapping[str, Any]
+        self, caller: Caller, form: CallForm, options: Mapping[str, Any]
     ) -> Callable[[Call], Tensor] | None: ...
 
 
@@ -54,13 +56,13 @@ def at_once(cause: object) -> contextlib.AbstractContextManager[None]:
     return thread.recorder.paused(cause) if thread.recorder else contextlib.nullcontext()
 
 
-def record(call: Call, server: Server | None, name: str) -> Tensor | None:
+def record(call: Call, server: Server | None = None, caller: Caller = _NOBODY) -> Tensor | None:
     """The call's placeholder, or None outside a fused block."""
     operands, call.waiting = call.waiting, None
     if thread.recorder is None or operands is None:
         return None
     settings = call.settings() | {"transformer_options": dict(call.options)}
-    result = thread.recorder.attention(_Attending(call.function, settings, server, name), *operands[:4])
+    result = thread.recorder.attention(_Attending(call.function, settings, server, caller), *operands[:4])
     if result is None:
         return None
     call.release()
@@ -69,13 +71,9 @@ def record(call: Call, server: Server | None, name: str) -> Tensor | None:
 
 def pass_on(function: Callable[..., Tensor], /, *args: Any, **keywords: Any) -> Tensor:
     """The override of a step whose attention is left to the host. It lets that be one entry of the trace."""
-    if (
-        not torch.compiler.is_compiling()
-        and thread.recorder
-        and getattr(function, "__globals__", None) is vars(host)
-    ):
+    if not torch.compiler.is_compiling() and thread.recorder and is_the_hosts(function):
         with contextlib.suppress(Unsupported):
-            if (result := record(Call(function, args, keywords), None, "")) is not None:
+            if (result := record(Call(function, args, keywords))) is not None:
                 return result
     return function(*args, **keywords)
 
@@ -94,10 +92,10 @@ def record_sdpa(
     # Whoever goes to torch directly may have chosen its kernel, in a way that would not last until later.
     if (frame := _hosts_frame()) is None:
         return None
-    keywords, caller = frame.f_locals.get("kwargs", {}), frame.f_back
-    while caller.f_globals is vars(host):
-        caller = caller.f_back
-    if not caller.f_globals.get("__name__", "").startswith("comfy."):
+    keywords, outer = frame.f_locals.get("kwargs", {}), frame.f_back
+    while outer.f_globals is vars(host):
+        outer = outer.f_back
+    if not outer.f_globals.get("__name__", "").startswith("comfy."):
         server = None  # A pack that leaves the options out may want exact attention.
     if dropout_p or is_causal or query.ndim != 4 or (attn_mask is not None and attn_mask.ndim != 4):
         return None
@@ -108,7 +106,8 @@ def record_sdpa(
         call = Call(host.attention_pytorch, (query, key, value, query.shape[1], attn_mask), settings)
     except Unsupported:
         return None
-    result = record(call, server, server.calling_layer() if server else "")
+    caller = server.caller_without_options() if server else None
+    result = record(call, server, caller) if caller else record(call)
     # Torch's result is laid out as its queries are, and some models rely on that.
     return result.contiguous() if result is not None and query.is_contiguous() else result
 
@@ -128,11 +127,11 @@ class _Attending:
     function: Callable[..., Tensor]
     settings: dict[str, Any]
     server: Server | None
-    name: str
+    caller: Caller
 
     def __call__(self, work: Work) -> Tensor:
         """A long clip's peak is here, so its int8 codes or its exact queries go in pieces."""
-        settings, server, name = self.settings, self.server, self.name
+        settings, server, caller = self.settings, self.server, self.caller
         (items, tokens, heads, head), (_, keys, shared, _) = work.q_shape, work.k_shape
         form = form_of(
             work.q_shape, (items, keys, shared * work.repeats, head), work.dtype, work.mask, settings
@@ -144,7 +143,7 @@ class _Attending:
         if (
             is_long
             and server
-            and (result := server.attend_in_pieces(name, form, options, _Pieces(work))) is not None
+            and (result := server.attend_in_pieces(caller, form, options, _Pieces(work))) is not None
         ):
             return result
 
@@ -154,16 +153,16 @@ class _Attending:
         # The pass that makes the codes applies a rope only together with a norm.
         if server and all(each.norm or not each.rope for each in (*parts.queries, *parts.keys)):
             operands = Operands(*parts[:3], work.mask, scale)
-            if (result := server.attend_directly(name, form, options, operands, parts)) is not None:
+            if (result := server.attend_directly(caller, form, options, operands, parts)) is not None:
                 return result
         parts.turn()
         call = self._call(*_by_heads(parts, work.repeats), work)
-        return server.serve(name, call) if server else call.on_host()
+        return server.serve(caller, call) if server else call.on_host()
 
     def _exact_in_pieces(self, form: CallForm) -> Callable[[Call], Tensor] | None:
         """A sparse kernel needs the queries' places, and an 8-bit one would round k and v for each piece."""
         if self.server:
-            return self.server.exact_in_pieces(self.name, form, self.settings["transformer_options"])
+            return self.server.exact_in_pieces(self.caller, form, self.settings["transformer_options"])
         return Call.on_host if is_exact(self.function) else None
 
     def _by_queries(

@@ -1,19 +1,20 @@
 """A file's own choice of attention: `<layer>.comfy_attention.config`, a tensor of JSON.
 
-Newer hosts keep it in a module and obey it. Older ones have no place for it, so it is kept and obeyed here.
+Newer hosts keep it in a module, which a LoRA may replace. For older ones it is kept here.
 """
 
 from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .... import quant
+from .calls import INT8
 
 log = logging.getLogger("paged_quant")
 
@@ -21,13 +22,12 @@ log = logging.getLogger("paged_quant")
 CHOICE = "comfy_attention"
 SUFFIX = f".{CHOICE}.config"
 _PREFIXES = ("", "model.diffusion_model.", "model.", "net.")
-_INT8 = "comfy_kitchen_int8"
 
 
 class FileChoice:
     def __init__(self, modules: Mapping[str, nn.Module], files: Iterable[quant.Checkpoint]) -> None:
         """`modules` are those of the diffusion model, by name."""
-        self._parts = [module._modules for module in modules.values() if module._modules]
+        self._parts = {path: module._modules for path, module in modules.items() if module._modules}
         #: By the model's keys, for saving.
         self.tensors: dict[str, Tensor] = {}
         self._int8: list[str] = []
@@ -38,15 +38,25 @@ class FileChoice:
                 paths = (key.removesuffix(SUFFIX).removeprefix(prefix) for prefix in _PREFIXES)
                 if path := next((path for path in paths if path in modules), None):
                     self.tensors[path + SUFFIX] = value.clone()
-                    if _INT8 in _methods(value, file.name, path):
+                    if INT8 in _methods(value, file.name, path):
                         self._int8.append(path + ".")
 
-    def host_obeys(self) -> bool:
-        """Asked at each step, since a LoRA can bring a choice too."""
-        return any(getattr(parts.get(CHOICE), "function", None) for parts in self._parts)
+    def functions(self) -> list[Callable[..., Tensor]]:
+        """What a newer host has made of the choices. Asked at each step, since a LoRA can bring some."""
+        return [function for parts in self._parts.values() if (function := _function_in(parts))]
+
+    def function_for(self, layer: str) -> Callable[..., Tensor] | None:
+        """That of the innermost module, from the layer outwards, that has a place for a choice."""
+        while layer and CHOICE not in self._parts.get(layer, ()):
+            layer = layer.rpartition(".")[0]
+        return _function_in(self._parts.get(layer, {}))
 
     def asks_for_int8(self, layer: str) -> bool:
         return (layer + ".").startswith(tuple(self._int8))
+
+
+def _function_in(parts: Mapping[str, Any]) -> Callable[..., Tensor] | None:
+    return getattr(parts.get(CHOICE), "function", None)
 
 
 def _methods(config: Tensor, file: str, layer: str) -> list[Any]:

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from ....runtime.graph_ops import UNCAPTURED, owner_of, traced
+from .callers import latest
 
 # ComfyUI's node has torch check nothing in the options, so no part of them may be compiled in.
 _options: ContextVar[dict[str, Any] | None] = ContextVar("options", default=None)
-#: While a graph calls attention: the layer before it, which is all that tells where in the model that is.
-layer_before: ContextVar[Any] = ContextVar("layer_before", default=None)
 
 
 @contextlib.contextmanager
@@ -28,13 +27,12 @@ def serving(options: dict[str, Any]) -> Iterator[None]:
         _options.reset(token)
 
 
-def trace(function: Callable[..., Tensor], /, *args: Any, **keywords: Any) -> Tensor:
-    """Any but a plain call of the host's usual function is compiled as it is."""
+def trace(function: Callable[..., Tensor], /, *args: Any, **keywords: Any) -> Tensor | None:
+    """None for any but a plain call of the host's usual function. It is to be compiled as it is."""
     is_usual = function is host.optimized_attention or function is getattr(
         host.optimized_attention, "__wrapped__", None
     )
-    result = _plain_call(*args, **keywords) if is_usual else None
-    return function(*args, **keywords) if result is None else result
+    return _plain_call(*args, **keywords) if is_usual else None
 
 
 def _plain_call(
@@ -69,11 +67,9 @@ def _attention(
     key: Tensor,
 ) -> Tensor:
     keywords = {"mask": mask, "skip_reshape": by_heads, "transformer_options": _options.get() or {}}
-    token = layer_before.set(owner_of(key))
-    try:
-        result: Tensor = host.optimized_attention(q, k, v, heads, **keywords)
-    finally:
-        layer_before.reset(token)
+    # The compiler may have reordered the layers, so the one that the code had before this is named.
+    latest.name = getattr(owner_of(key), "part", "")
+    result: Tensor = host.optimized_attention(q, k, v, heads, **keywords)
     return result.contiguous()
 
 

@@ -4,52 +4,41 @@ from __future__ import annotations
 
 import functools
 import itertools
-import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import comfy.ldm.modules.attention as host
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from ....quant.attention import AttentionPlan, AttentionRequest, CallForm, Operands
+from ....quant.attention.routes import goes_by_heads, key_bias
 from ....quant.errors import first_line
+from ....quant.kernels.card import describe
 from ....quant.ops import Unsupported
-from ....runtime.attention_check import Operands
 from ....runtime.fusing.attention import Projected
 from ....runtime.graph_ops import is_tracing
 from ....runtime.modules import outside_graphs
 from ....runtime.out_of_memory import is_out_of_memory
 from . import deferred, in_graphs, kernels, report
-from .calls import Call, CallForm, is_exact, is_the_hosts_default, name_of
+from .callers import latest
+from .calls import Call, is_the_hosts, name_of, out_of_containers
 from .checks import Checks, Pieces
+from .foreign import Foreign
 from .report import Note
 from .tokens import Kinds
 from .verdicts import Site, Slot, Verdict
+from .wishes import BY_A_NODE, Backend, Caller, Function, HandBack, Rules
 
 HOOK = "optimized_attention_override"
 
-_MODULE_CALL = nn.Module._call_impl.__code__
-
-
-@dataclass(frozen=True)
-class Rules:
-    """What the loader's inputs and the file come to, for one step."""
-
-    device: torch.device
-    kernels: str
-    #: Why the named layer may not run in int8, if it may not.
-    bar: Callable[[str], str | None]
-    #: int8 was asked for. Its error is still measured, but only a result that is not finite fails.
-    forced: bool = False
-    #: The loader's input outranks the function that the host or another pack has chosen.
-    explicit: bool = False
-
 
 class Override:
-    def __init__(self, rules: Rules, names: Mapping[nn.Module, str], kinds: Kinds, checks: Checks) -> None:
-        self._rules, self._names, self._kinds = rules, names, kinds
+    def __init__(self, rules: Rules, node: Function | None, kinds: Kinds, checks: Checks) -> None:
+        """`node` is the override that another node had put in the options."""
+        self._rules, self.node, self._kinds = rules, node, kinds
+        self._chosen = node.function if isinstance(node, Backend) else None
+        self._foreign = Foreign(node) if node and not self._chosen else None
         self._checks, self.attempt = checks, checks.attempt
         #: A pack may keep the options, and call attention with them after the step.
         self.is_open = True
@@ -62,125 +51,148 @@ class Override:
     def __deepcopy__(self, _memo: Any) -> Override:
         return self
 
-    def __call__(self, function: Callable[..., Tensor], /, *args: Any, **keywords: Any) -> Tensor:
-        return (in_graphs.trace if is_tracing() else self._attend)(function, *args, **keywords)
-
-    @outside_graphs
-    def _attend(self, function: Callable[..., Tensor], /, *args: Any, **keywords: Any) -> Tensor:
-        if not self.is_open:
-            return function(*args, **keywords)
-        name = self.calling_layer()
-        if self._rules.explicit and not is_exact(function):
-            function = host.attention_pytorch
-        try:
-            if not self._rules.explicit and not is_the_hosts_default(function):
-                raise Unsupported("another pack has replaced the model's attention")
-            call = Call(function, args, keywords)
-        except Unsupported as refusal:
-            report.add(self.notes, (name, str(refusal)), Note(_hosts(function), str(refusal)))
-        else:
-            if (result := deferred.record(call, self, name)) is not None:
-                return result
-            with deferred.at_once(function):
-                return self.serve(name, call)
-        with deferred.at_once(function):
-            return function(*args, **keywords)
+    def __call__(self, function: Function, /, *args: Any, **keywords: Any) -> Tensor:
+        if not is_tracing():
+            return self._attend(function, args, keywords)
+        result = None if self._foreign else in_graphs.trace(function, *args, **keywords)
+        return self._without_us(function, args, keywords) if result is None else result
 
     def container_function(self, *args: Any, **keywords: Any) -> Tensor:
         """The host does not say here which of its functions was called."""
         return self(host.optimized_attention, *args, **keywords)
 
+    def caller_without_options(self) -> Caller | None:
+        """For a model that has come to torch's function past every override. None leaves the call alone."""
+        wish = self._rules.wish(latest.name, host.attention_pytorch, self._chosen)
+        return wish.caller if wish.is_ours else None
+
+    def _without_us(self, function: Function, args: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor:
+        if self.node is None:
+            return function(*args, **keywords)
+        return self.node(function, *out_of_containers(args), **keywords)
+
+    @outside_graphs
+    def _attend(self, function: Function, args: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor:
+        if not self.is_open:
+            return self._without_us(function, args, keywords)
+        name = latest.name
+        if self._foreign is None:
+            return self._as_wished(name, function, self._chosen, args, keywords)
+        hand_back = HandBack(function, functools.partial(self._as_wished, name, function))
+        result = self._foreign(hand_back, *out_of_containers(args), **keywords)
+        if not hand_back.is_used:
+            report.add(self.notes, (name, BY_A_NODE), Note("another node's", BY_A_NODE))
+        return result
+
+    def _as_wished(
+        self,
+        name: str,
+        usual: Function,
+        chosen: Function | None,
+        args: tuple[Any, ...],
+        keywords: dict[str, Any],
+    ) -> Tensor:
+        if not self.is_open:
+            return (chosen or usual)(*args, **keywords)
+        caller, function, is_ours = self._rules.wish(name, usual, chosen)
+        if not is_ours:
+            report.add(self.notes, (name, caller.bar), Note(_title(function), caller.bar))
+            if is_the_hosts(function):
+                return deferred.pass_on(function, *args, **keywords)
+            args = out_of_containers(args)
+        else:
+            try:
+                call = Call(function, args, keywords)
+            except Unsupported as refusal:
+                report.add(self.notes, (name, str(refusal)), Note(_title(function), str(refusal)))
+            else:
+                if (result := deferred.record(call, self, caller)) is not None:
+                    return result
+                with deferred.at_once(function):
+                    return self.serve(caller, call)
+        with deferred.at_once(function):
+            return function(*args, **keywords)
+
     def attend_directly(
-        self, name: str, form: CallForm, options: Mapping[str, Any], operands: Operands, parts: Projected
+        self, caller: Caller, form: CallForm, options: Mapping[str, Any], operands: Operands, parts: Projected
     ) -> Tensor | None:
         """A fused block's attention in our int8, if all its items have passed and are watched.
 
         The operands' q and k still need the norm and the rope of `parts`. None changes nothing.
         """
         try:
-            plan = self._int8(name, form).plan
+            plan = self._int8(caller, form).codes
         except Unsupported:
             return None
-        site, items = self._site(name, form, options), len(operands.q)
+        site, items = self._site(caller.name, form, options), len(operands.q)
         slots = self.attempt.slots(site, items)
-        if plan is None or kernels.goes_by_heads(operands) or not self._checks.are_watched(slots):
+        if plan is None or goes_by_heads(operands) or not self._checks.are_watched(slots):
             return None
-        result = plan(parts.queries, parts.keys, operands.v, operands.scale, kernels.key_bias(operands.mask))
+        result = plan(parts.queries, parts.keys, operands.v, operands.scale, key_bias(operands.mask))
         self.attempt.advance(site, items)
         self._checks.judge(slots, operands, result)
         return result
 
     def attend_in_pieces(
-        self, name: str, form: CallForm, options: Mapping[str, Any], pieces: Pieces
+        self, caller: Caller, form: CallForm, options: Mapping[str, Any], pieces: Pieces
     ) -> Tensor | None:
         """The result of `pieces` in our int8, if it passes."""
         try:
-            kernel = self._int8(name, form)
+            kernel = self._int8(caller, form)
         except Unsupported:
             return None
-        site = self._site(name, form, options)
+        site = self._site(caller.name, form, options)
         (slot,) = self.attempt.slots(site, 1)
-        if kernel.plan is None or _has_failed(self.attempt.verdict(slot)):
+        if kernel.codes is None or _has_failed(self.attempt.verdict(slot)):
             return None
-        verdict, result = self._checks.judge_pieces(slot, kernel.plan, pieces)
+        verdict, result = self._checks.judge_pieces(slot, kernel.codes, pieces)
         if verdict.problem:
             return None
-        report.add(self.notes, (name, form), Note(kernel.name, None, verdict.error))
+        report.add(self.notes, (caller.name, form), Note(kernel.name, None, verdict.error))
         self.attempt.advance(site, 1)
         return result
 
     def exact_in_pieces(
-        self, name: str, form: CallForm, options: Mapping[str, Any]
+        self, caller: Caller, form: CallForm, options: Mapping[str, Any]
     ) -> Callable[[Call], Tensor] | None:
         """What serves one item's queries in any pieces, if its call is settled on an exact kernel."""
         try:
-            self._int8(name, form)
+            self._int8(caller, form)
         except Unsupported as refusal:
-            return functools.partial(self._serve_exactly, name, str(refusal), Verdict(str(refusal)))
-        site = self._site(name, form, options)
+            return functools.partial(self._serve_exactly, caller.name, str(refusal), Verdict(str(refusal)))
+        site = self._site(caller.name, form, options)
         verdict = self.attempt.verdict(*self.attempt.slots(site, 1))
         if not verdict or not verdict.problem:
             return None
         self.attempt.advance(site, 1)
-        return functools.partial(self._serve_exactly, name, form, verdict)
+        return functools.partial(self._serve_exactly, caller.name, form, verdict)
 
     def _site(self, name: str, form: CallForm, options: Mapping[str, Any]) -> Site:
         return Site(name, form, self._kinds.borders(form.queries, options))
 
-    def calling_layer(self) -> str:
-        """The innermost of the model's modules that is being called. Hooks would pass for another pack's."""
-        # Its own frame would be a cycle, which keeps every caller's tensors until the collector runs.
-        frame: FrameType | None = sys._getframe(1)
-        while frame:
-            if frame.f_code is _MODULE_CALL and (name := self._names.get(frame.f_locals["self"])):
-                return name
-            frame = frame.f_back
-        # A graph of the whole model calls no module. Attention follows the layers that make its q, k and v.
-        layer = in_graphs.layer_before.get()
-        return "" if layer is None else self._names.get(layer, "").rpartition(".")[0]
+    def _int8(self, caller: Caller, form: CallForm) -> AttentionPlan:
+        if caller.bar:
+            raise Unsupported(caller.bar)
+        rules = self._rules
+        return kernels.choose_int8(
+            AttentionRequest(form, rules.card, rules.kernels, caller.asks), rules.forced
+        )
 
-    def _int8(self, name: str, form: CallForm) -> kernels.Int8:
-        if reason := self._rules.bar(name):
-            raise Unsupported(reason)
-        if not self._rules.forced and kernels.cudnn_is_faster(form, self._rules.device):
-            raise Unsupported("cuDNN is faster at this size")
-        return kernels.choose_int8(form, self._rules.device, self._rules.kernels)
-
-    def serve(self, name: str, call: Call) -> Tensor:
+    def serve(self, caller: Caller, call: Call) -> Tensor:
         try:
-            if call.device != self._rules.device:
+            if call.device != self._rules.card.device:
                 raise Unsupported("it runs on another device than the model")
-            kernel = self._int8(name, call.form)
+            kernel = self._int8(caller, call.form)
         except Unsupported as refusal:
-            return self._serve_exactly(name, str(refusal), Verdict(str(refusal)), call)
-        return self._by_verdicts(name, call, kernel)
+            return self._serve_exactly(caller.name, str(refusal), Verdict(str(refusal)), call)
+        return self._by_verdicts(caller.name, call, kernel)
 
     def _serve_exactly(self, name: str, kind: Hashable, verdict: Verdict, call: Call) -> Tensor:
         result, used = _exact(call)
         report.add(self.notes, (name, kind), Note(used, verdict.problem, verdict.error))
         return result
 
-    def _by_verdicts(self, name: str, call: Call, kernel: kernels.Int8) -> Tensor:
+    def _by_verdicts(self, name: str, call: Call, kernel: AttentionPlan) -> Tensor:
         site = self._site(name, call.form, call.options)
         slots = self.attempt.slots(site, call.items)
         self.attempt.advance(site, call.items)
@@ -202,7 +214,7 @@ class Override:
         return result
 
     def _in_int8(
-        self, call: Call, kernel: kernels.Int8, slots: list[Slot], known: list[Verdict | None]
+        self, call: Call, kernel: AttentionPlan, slots: list[Slot], known: list[Verdict | None]
     ) -> tuple[list[Verdict], dict[int, Tensor]]:
         """Every item's verdict, and the result of each run of items that pass, by its first."""
         verdicts, parts = [], dict[int, Tensor]()
@@ -218,10 +230,10 @@ class Override:
         return verdicts, parts
 
     def _judge(
-        self, kernel: kernels.Int8, operands: Operands, slots: list[Slot], known: list[Verdict | None]
+        self, kernel: AttentionPlan, operands: Operands, slots: list[Slot], known: list[Verdict | None]
     ) -> tuple[list[Verdict], Tensor | None]:
         try:
-            result = kernel.run(operands)
+            result = kernel.attend(operands)
         except (Unsupported, RuntimeError, TypeError, ValueError) as error:
             if is_out_of_memory(error) or all(known):
                 raise
@@ -243,14 +255,16 @@ def _runs(verdicts: Sequence[Verdict | None]) -> list[tuple[bool, slice]]:
 
 def _exact(call: Call, items: slice | None = None) -> tuple[Tensor, str]:
     """The result and the kernel's name. That of a whole call is in the shape that the model asked for."""
-    if kernels.cudnn_gains(call.form, call.device):
-        result = kernels.cudnn(call.operands().of_items(items or slice(None)))
+    if plan := kernels.choose_exact(AttentionRequest(call.form, describe(call.device))):
+        result = kernels.try_exact(plan, call.operands().of_items(items or slice(None)))
         if result is not None:
             if not items:
                 call.release()
-            return result if items else call.shaped(result), "cuDNN"
-    return call.items_on_host(items) if items else call.on_host(), _hosts(call.function)
+            return result if items else call.shaped(result), plan.name
+    return call.items_on_host(items) if items else call.on_host(), _title(call.function)
 
 
-def _hosts(function: Callable[..., Any]) -> str:
-    return f"ComfyUI's {name_of(function)}"
+def _title(function: Callable[..., Any]) -> str:
+    """A file's sparse kernel comes with its settings bound."""
+    function = getattr(function, "func", function)
+    return f"ComfyUI's {name_of(function)}" if is_the_hosts(function) else name_of(function)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -17,16 +16,27 @@ from comfy_execution.utils import get_executing_context
 from torch import Tensor, nn
 
 from .... import quant
+from ....quant.attention.routes import has_cudnn
+from ....quant.kernels.card import describe
 from ....runtime import PagedModel
-from . import deferred, in_graphs, kernels, report, verdicts
-from .calls import is_the_hosts_default
+from . import callers, deferred, in_graphs, report, verdicts
+from .calls import is_int8, is_the_hosts_default
 from .checks import Checks, problem_with
 from .file_choice import FileChoice
-from .override import HOOK, Override, Rules
+from .override import HOOK, Override
 from .tokens import Kinds
 from .watch import Watch
+from .wishes import Backend, Function, Rules
 
 log = logging.getLogger("paged_quant")
+
+_INT8_FLAG = "use_ck_attention"
+_HABIT = "ComfyUI was started with --use-pytorch-cross-attention"
+# The figures are those of FlashAttention 2 and our mma kernel, for heads of 128, in docs/attention.md.
+_COST_OF_HABIT = (
+    "That flag keeps long layers out of int8. On an H100, their attention then takes 1.3 to 1.5 times as "
+    "long. Start ComfyUI without the flag, or set attention to int8 on the loader or the switch."
+)
 
 
 class Attention:
@@ -36,9 +46,11 @@ class Attention:
         """`model` is the diffusion model proper."""
         self._paged, self._mode = paged, mode
         modules = dict(model.named_modules())
-        self._names = weakref.WeakKeyDictionary({module: name for name, module in modules.items()})
+        callers.name_parts(modules)
         self.file_choice = FileChoice(modules, files)
         self._node: Any = None
+        #: As of the latest step.
+        self.may_take_int8 = False
         self._logged: str | None = None
         self._logged_obstacle: str | None = None
         #: What the watch writes to. It is kept between steps only for the graphs that know its address.
@@ -51,11 +63,7 @@ class Attention:
     def is_left_to_the_host(self) -> bool:
         """Whether the host would choose otherwise if the options held any override, even an idle one."""
         has_own_way = getattr(host.optimized_attention, "container_function", None)
-        return bool(has_own_way or self.file_choice.tensors or self.file_choice.host_obeys())
-
-    @property
-    def may_take_int8(self) -> bool:
-        return self._mode == "int8" or (self._mode == "auto" and self._quantizes)
+        return bool(has_own_way or self.file_choice.tensors or self.file_choice.functions())
 
     def begin_run(self) -> None:
         self._paged.begin_run()
@@ -76,9 +84,10 @@ class Attention:
         if self._node != (node := get_executing_context()):
             self._node = node
             self.begin_run()
-        rules = self._rules(options)
+        self.may_take_int8 = False
+        rules = self._rules(_nodes_override(options))
         if isinstance(rules, str):
-            self._publish(report.whole_model(rules))
+            self._publish(report.whole_model(rules, self._advice(rules)))
             return Step(self, None, kinds, [], 0, None)
         batch = self._run.batch(shape, options)
         watch = Watch(batch)
@@ -92,34 +101,42 @@ class Attention:
             return Step(self, rules, kinds, batch, shape[0], None)
         return Step(self, rules, kinds, batch, shape[0], watch)
 
-    def _rules(self, options: dict[str, Any]) -> Rules | str:
+    def _rules(self, node: Function | None) -> Rules | str:
         """Or why attention is left to the host."""
-        device, choice = self._paged.device, self._paged.kernels
-        if self._mode == "host":
+        mode, file, kernels, card = (
+            self._mode,
+            self.file_choice,
+            self._paged.kernels,
+            describe(self._paged.device),
+        )
+        if mode == "host":
             return "attention is host"
         if torch.is_grad_enabled() or getattr(comfy.model_management, "in_training", False):
             return "the model is being trained"
-        if HOOK in options and not _is_ours(options[HOOK]):
-            return "another node has chosen the attention"
-        if self._mode == "exact":
-            return Rules(device, choice, lambda _: "attention is exact", explicit=True)
-        if self._mode == "int8":
-            return Rules(device, choice, lambda _: None, forced=True, explicit=True)
-
-        if self._paged.matmul == "exact":
+        if mode == "auto" and self._paged.matmul == "exact":
             return "matmul is exact"
-        if reason := _users_choice():
-            return reason
-        if self.file_choice.host_obeys():
-            return "the file or a LoRA has chosen the attention"
-        bar = "kernels is torch" if choice == "torch" and device.type == "cuda" else None
-        if self.file_choice.tensors and not bar:
-            unasked = "the file chooses its layers' attention, and asks for no int8 here"
-            asks = self.file_choice.asks_for_int8
-            return Rules(device, "kitchen", lambda name: None if asks(name) else unasked, forced=True)
-        if not self._quantizes:
+        node_asks = isinstance(node, Backend) and is_int8(node.function)
+        if mode != "auto":
+            self.may_take_int8 = mode == "int8" or node_asks
+            return Rules(card, kernels, mode, file)
+
+        flag_asks = getattr(comfy.cli_args.args, _INT8_FLAG, False)
+        users_choice, file_chooses = _users_choice(), bool(file.tensors or file.functions())
+        bar = users_choice
+        if not bar and file_chooses:
+            bar = "the file or a LoRA chooses its layers' attention, and asks for no int8 here"
+        if not bar and not self._quantizes:
             bar = "the model's matmuls do not quantize their inputs"
-        return bar if bar and not kernels.has_cudnn(device) else Rules(device, choice, lambda _: bar)
+        if not bar and kernels == "torch" and card.is_cuda:
+            bar = "kernels is torch"
+        if bar and not (node or flag_asks or file_chooses) and (users_choice or not has_cudnn(card)):
+            return bar
+        self.may_take_int8 = not bar or node_asks or flag_asks or file_chooses
+        return Rules(card, kernels, mode, file, bar, flag_asks, bool(node))
+
+    def _advice(self, reason: str) -> str | None:
+        """Many launchers have that flag from the days when it was faster."""
+        return _COST_OF_HABIT if reason == _HABIT and self._quantizes else None
 
     def _room_for(self, floats: int) -> Tensor:
         memory, device = self._memory, self._paged.device
@@ -176,10 +193,13 @@ class Step:
     @contextlib.contextmanager
     def attempt(self, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """Gives the options for one try. The caller's are left as they are."""
+        node = _nodes_override(options)
         if self._rules is None:
             # A patch of another model of ours may call this one with its own options.
-            is_anothers = _is_ours(options.get(HOOK))
-            yield {key: value for key, value in options.items() if key != HOOK} if is_anothers else options
+            if options.get(HOOK) is not node:
+                options = {key: value for key, value in options.items() if key != HOOK}
+                options |= {HOOK: node} if node else {}
+            yield options
             return
         attention = self._attention
         checks = Checks(
@@ -188,8 +208,8 @@ class Step:
             self._rules.forced,
             attention._paged.surroundings.lasting_allocations,
         )
-        override = Override(self._rules, attention._names, self._kinds, checks)
-        is_repeatable = False
+        override = Override(self._rules, node, self._kinds, checks)
+        is_repeatable, callers.latest.name = False, ""
         try:
             with in_graphs.serving(options := options | {HOOK: override}):
                 yield options
@@ -219,8 +239,12 @@ class Step:
         return True
 
 
-def _is_ours(override: object) -> bool:
-    return isinstance(override, Override) or override is deferred.pass_on
+def _nodes_override(options: dict[str, Any]) -> Function | None:
+    """Without any of ours around it."""
+    override: Function | None = options.get(HOOK)
+    if isinstance(override, Override):
+        return override.node
+    return None if override is deferred.pass_on else override
 
 
 def _quantizes_inputs(paged: PagedModel) -> bool:
@@ -234,8 +258,8 @@ def _quantizes_inputs(paged: PagedModel) -> bool:
 
 def _users_choice() -> str | None:
     for name, value in vars(comfy.cli_args.args).items():
-        if value is True and name.startswith("use_") and name.endswith("_attention"):
+        if value is True and name.startswith("use_") and name.endswith("_attention") and name != _INT8_FLAG:
             return f"ComfyUI was started with --{name.replace('_', '-')}"
-    if not is_the_hosts_default(host.optimized_attention):
+    if not is_the_hosts_default(host.optimized_attention) and not is_int8(host.optimized_attention):
         return "another pack has replaced ComfyUI's attention"
     return None

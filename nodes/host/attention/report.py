@@ -35,8 +35,8 @@ def add(notes: Notes, key: tuple[str, Hashable], note: Note) -> bool:
     return note != known
 
 
-def whole_model(reason: str) -> list[dict[str, Any]]:
-    return [_row("all layers", {}, "ComfyUI's choice", reason)]
+def whole_model(reason: str, advice: str | None) -> list[dict[str, Any]]:
+    return [_row("all layers", {}, "ComfyUI's choice", reason) | {"advice": advice}]
 
 
 def rows(notes: Notes) -> list[dict[str, Any]]:

@@ -11,9 +11,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ....quant.attention import CallForm
 from ....runtime.attention_check import Error
 from ....runtime.attention_sample import Density, edges_of
-from .calls import CallForm
 
 
 class Site(NamedTuple):

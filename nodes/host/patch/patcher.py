@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from ....runtime import Limits, PagedModel, arbiter_of
+from ..attention.override import HOOK
+from ..attention.wishes import Backend
 from ..kinds import VAE, ModelKind
 from ..layers import Paged
 from ..memory import adopt_entry, has_company
@@ -119,6 +121,9 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
             return free
         held = sum(model.page_and_ring_bytes for model in arbiter_of(device).lowest_first())
         return min(free + held, _BATCH_BUDGET)
+
+    def set_model_optimized_attention(self, optimized_attention: Any) -> None:
+        self.model_options["transformer_options"][HOOK] = Backend(optimized_attention)
 
     def _load_list(self, *args: Any, **kwargs: Any) -> list[Any]:
         # The host lists every module that has a parameter, and takes no filter.

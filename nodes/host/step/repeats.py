@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ..attention.wishes import is_a_hosts_backend
+
 Inputs = TypeVar("Inputs")
 
 # The sampler's own. Its callbacks, and these kinds of wrapper, run outside the model's call.
@@ -65,7 +67,7 @@ def _in_options(options: Mapping[str, Any]) -> str | None:
         if kind not in _OUTER_WRAPPERS and any(own for key, own in wrappers.items() if key != _COMPILER):
             return "another node wraps the model"
     for key, value in options.items():
-        is_known = key == "wrappers" or key in _HARMLESS_OPTIONS
+        is_known = key == "wrappers" or key in _HARMLESS_OPTIONS or is_a_hosts_backend(value)
         if not is_known and not all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(value)):
             return f"another node has given the model {key}"
     return None
