@@ -191,8 +191,10 @@ class PagedLayer(LayerState):
         with self.model.surroundings.lasting_allocations():
             if tensors and self._is_rewritable():
                 run = self._bind_rewritten(tensors["weight"], binder, dtype, argument)
-            else:
+            elif binder in (matmuls.bind_linear, matmuls.bind_product):  # they know when they read codes
                 run = binder(self, tensors, dtype, argument)
+            else:
+                run = self.on_stored(binder(self, tensors, dtype, argument), tensors)
         if not self.model.capturing:  # what a capture allocates lives only in its graph
             self._bound[address, binder, dtype] = run
         return run

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, cast
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import aimdo, quant
 from ..quant.ops.few_rows import plan_few_rows
-from . import in_place
+from . import in_place, kept_codes
 from .adapters import LayerPatch, StagedPatch
 from .lazy import moved_to
 from .out_of_memory import is_out_of_memory
@@ -139,7 +139,7 @@ class LayerState:
                 else quant.plan_decode(weight, dtype, model.device, model.kernels)
             )
             if matmul and self._plans[matmul, dtype].rewrite and self.guard is None:
-                self._guards[self.weight_in_use] = Guard(weight.shape[1])
+                self._guards[self.weight_in_use] = Guard(weight)
         return self._plans[matmul, dtype]
 
     def few_rows_plan(self, dtype: torch.dtype, tokens: int) -> Any:
@@ -195,6 +195,13 @@ class LayerState:
             self._staged_bias = self.decoded_bias(device, dtype)
         if self.guard is not None:
             self.guard.stage(device)
+
+    def on_stored(self, run: Bound, tensors: Mapping[str, Tensor]) -> Bound:
+        """For a kernel that reads the stored values, in whose place a page may hold int8."""
+        if not tensors or not kept_codes.has_room_for_codes(self.weight_in_use):
+            return run
+        codes = self.guard.codes if self.guard else None
+        return kept_codes.on_stored(run, self.model, self.index, tensors["weight"].data_ptr(), codes)
 
     def unbind(self) -> None:
         self._bound.clear()

@@ -16,7 +16,9 @@ from ..quant.fusion import Form
 from ..quant.kernels import gemv
 from ..quant.ops import Unsupported, products
 from ..quant.ops.compose import add_low_rank
+from ..quant.ops.rewrite import SCALES_OF_CODES
 from ..quant.packed import Tensors
+from . import kept_codes
 from .branches import with_kroneckers, with_scales
 from .layer_state import Bound, LayerState
 from .rewrites import joint_balance
@@ -36,8 +38,9 @@ def bind_linear(layer: LayerState, tensors: Tensors, dtype: torch.dtype, x: Tens
     _note_work(layer, math.prod(x.shape[:-1]))
     plan = layer.plan(dtype, matmul=True)
     if plan.rewrite is None:
-        return _linear(layer, plan, tensors, dtype)
-    few, most = _linear(layer, plan, _with_balance(layer, tensors), dtype), plan.most_exact_values
+        return layer.on_stored(_linear(layer, plan, tensors, dtype), tensors)
+    few = layer.on_stored(_linear(layer, plan, _with_balance(layer, tensors), dtype), tensors)
+    most = plan.most_exact_values
     routed = _routed(layer, tensors, dtype, lambda route: _linear(layer, *route[:2], dtype))
     return lambda x: (few if x.numel() <= most else routed(x))(x)
 
@@ -50,6 +53,8 @@ def are_few(layer: LayerState, x: Tensor) -> bool:
 def bind_few_rows(layer: LayerState, tensors: Tensors, dtype: torch.dtype, arguments: Any) -> Bound:
     """Its result takes x, and a list to leave the launch in or None."""
     _note_work(layer, 1)
+    if layer.guard and layer.guard.codes:  # or each prompt and its answer would have the pages filled anew
+        layer.guard.codes.give_up()
     if layer.few_rows_plan(dtype, gemv.tokens_for(math.prod(arguments[0].shape[:-1]))) is None:
         usual = bind_linear(layer, tensors, dtype, arguments[0])
         return lambda arguments: usual(arguments[0])
@@ -84,7 +89,7 @@ def bind_product(layer: LayerState, tensors: Tensors, dtype: torch.dtype, argume
 
     plan = layer.plan(dtype, matmul=True)
     if plan.rewrite is None:
-        return bind((plan, tensors, None))
+        return layer.on_stored(bind((plan, tensors, None)), tensors)
     routed = _routed(layer, tensors, dtype, bind)
     return lambda arguments: routed(arguments[0])(arguments)
 
@@ -95,19 +100,37 @@ def _routed(
     """From an input to what `make` gives for this run's route. The first input of a run decides that."""
     plan, guard, rewrites = layer.plan(dtype, matmul=True), layer.guard, layer.model.rewrites
     assert guard is not None
-    verdicts, balanced, made = rewrites.verdicts, _with_balance(layer, tensors), dict[Balance | None, Made]()
+    model, block, codes, address = layer.model, layer.index, guard.codes, tensors["weight"].data_ptr()
+    verdicts, balanced, rewrite = rewrites.verdicts, _with_balance(layer, tensors), plan.rewrite
+    made = dict[tuple[Balance | None, bool], Made]()
+    # A fused block may hand on a last piece so short that the plan reads the stored values for it.
+    most_exact_rows = plan.most_exact_values // layer.weight.shape[1]
 
-    def route_of(balance: Balance | None) -> Route:
-        return (layer.next_plan(dtype), tensors, None) if balance is None else (plan, balanced, balance)
+    def route_of(balance: Balance | None, is_kept: bool = False) -> Route:
+        if balance is None:
+            return layer.next_plan(dtype), tensors, None
+        scales = {SCALES_OF_CODES: codes.stage(model.device)} if codes and is_kept else {}
+        return plan, {**balanced, **scales}, balance
+
+    def to_judge() -> Tensors:
+        if codes and codes.are_in(model, block, address) and plan.arithmetic.allowance:
+            layer.wait_for_ram()
+            return {**balanced, "weight": kept_codes.checked_rows(layer.weight_in_use, model.device)}
+        return balanced
 
     def routed(x: Tensor | Input) -> Made:
         if (verdict := verdicts.get(guard)) is None:
-            verdict = guard.judge(layer.weight_in_use, plan, balanced, x, _offers(layer, x, dtype))
+            verdict = guard.judge(layer.weight_in_use, plan, to_judge(), x, _offers(layer, x, dtype))
             rewrites.record(guard, verdict, layer.name, route_of(verdict.balance)[0].kernel)
-        if (balance := verdict.balance) not in made:
-            with layer.model.surroundings.lasting_allocations():
-                made[balance] = make(route_of(balance))
-        return made[balance]
+        balance, is_kept = verdict.balance, False
+        if codes and (balance is None or (isinstance(x, Input) and x.rows <= most_exact_rows)):
+            kept_codes.put_back(model, block, address, codes)
+        elif codes:
+            is_kept = codes.write(model, block, rewrite, balanced)
+        if (balance, is_kept) not in made:
+            with model.surroundings.lasting_allocations():
+                made[balance, is_kept] = make(route_of(balance, is_kept))
+        return made[balance, is_kept]
 
     return routed
 

@@ -17,6 +17,7 @@ from ..quant.balance import BALANCE, Balance, shape_of_vectors, survey
 from ..quant.ops.ratings import REWRITE_ERROR, USUAL_ALLOWANCE
 from ..quant.ops.rewrite import checked_tokens
 from ..quant.packed import Tensors
+from .kept_codes import KeptCodes, has_room_for_codes
 from .lazy import decode_from_ram
 from .shared_input import Input
 
@@ -37,9 +38,10 @@ class Verdict(NamedTuple):
 class Guard:
     """The balance of one weight. It does not hold the weight, so that a verdict keeps no file open."""
 
-    def __init__(self, columns: int) -> None:
-        self._shape = shape_of_vectors(columns)
-        self.nbytes = 4 * self._shape[0] * self._shape[1]
+    def __init__(self, weight: quant.PackedWeight) -> None:
+        self._shape = shape_of_vectors(weight.shape[1])
+        self.codes = KeptCodes(weight.shape[0]) if has_room_for_codes(weight) else None
+        self.nbytes = 4 * self._shape[0] * self._shape[1] + (self.codes.nbytes if self.codes else 0)
         self._own: Balance | None = None
         self._taken: Balance | None = None
         # The GPU idles while a layer is judged, so nothing is worked out twice.
@@ -51,10 +53,14 @@ class Guard:
         if self._staged is None:
             space = torch.empty(self._shape, dtype=torch.float32, device=device)
             self._staged = space if self._in_ram is None else space.copy_(self._in_ram)
+        if self.codes:
+            self.codes.stage(device)
         return self._staged
 
     def unstage(self) -> None:
         self._staged = None
+        if self.codes:
+            self.codes.unstage()
 
     def judge(
         self,
@@ -76,6 +82,8 @@ class Guard:
                 self._gains[offer] = own.worst_gain(offer)
         taken = next((offer for offer in offers if self._gains[offer] <= most_gain), own)
         if taken is not self._taken:
+            if self.codes:
+                self.codes.outdate()
             self._taken, self._in_ram = None, own.vectors(weight, taken)
             with torch.inference_mode():  # they may have been staged in that mode, which alone may then write
                 tensors[BALANCE].copy_(self._in_ram)

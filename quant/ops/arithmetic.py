@@ -37,7 +37,7 @@ class Arithmetic:
     #: format from another pack, whose own implementation knows.
     operands: str
     reason: str
-    #: The weight is rewritten as balanced and rotated int8 on each call.
+    #: The weight is rewritten as balanced and rotated int8.
     recoded: bool = False
     #: What `auto` holds that to. None where nothing is promised.
     allowance: Allowance | None = None

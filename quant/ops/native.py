@@ -112,7 +112,7 @@ def plan_with(gemm: Gemm, request: Request) -> LinearPlan:
         step, quantize, rewrite = (
             "recode, ",
             recoder.quantize_inputs,
-            Rewrite(recoder.survey, recoder.compare),
+            Rewrite(recoder.survey, recoder.compare, recoder.in_place),
         )
         bind_inputs, bind_weight = recoder.inputs, recoder.bind
     else:

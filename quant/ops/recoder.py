@@ -16,7 +16,7 @@ from ..kernels.readers import Inputs
 from ..kernels.recoders import ColumnSurvey, RowComparer, RowQuantizer
 from ..packed import Tensors
 from .plans import Request
-from .rewrite import CHECKED_ROWS
+from .rewrite import CHECKED_ROWS, SCALES_OF_CODES
 
 
 class Recoder:
@@ -38,6 +38,9 @@ class Recoder:
 
     def bind(self, tensors: Tensors) -> Callable[[int], Codes]:
         """From a stream, to the weight's codes."""
+        if SCALES_OF_CODES in tensors:
+            kept = tensors["weight"], tensors[SCALES_OF_CODES].data_ptr()
+            return lambda _: kept
         (n, k), matrix = self._shape, self._values.matrix(_scaled_by(tensors, WOVEN_WEIGHTS))
         quantize, new_bytes = self._quantize_weight, tensors["weight"].new_empty
 
@@ -48,6 +51,15 @@ class Recoder:
             return scratch, address + n * k
 
         return recoded
+
+    def in_place(self, tensors: Tensors) -> None:
+        """A block of threads has its whole row in registers before it writes, and reads no other row."""
+        matrix, stream = (
+            self._values.matrix(_scaled_by(tensors, WOVEN_WEIGHTS)),
+            current_stream(self._device_index),
+        )
+        codes, scales = tensors["weight"].data_ptr(), tensors[SCALES_OF_CODES].data_ptr()
+        self._quantize_weight(matrix, self._shape[0], codes, scales, stream)
 
     def survey(self, tensors: Tensors) -> Tensor:
         return self._survey(self._values.matrix(tensors), current_stream(self._device_index))

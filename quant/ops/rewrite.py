@@ -14,6 +14,8 @@ from ..packed import Tensors
 _CHECKED_TOKENS = 32
 #: After the rotation, every row of the weight has the same kind of noise, so the first stand for all.
 CHECKED_ROWS = 128
+#: With f32 [rows] under this key, a plan is bound to a "weight" whose bytes are the codes of `in_place`.
+SCALES_OF_CODES = "scales_of_codes"
 
 
 def checked_tokens(rows: int) -> slice:
@@ -40,12 +42,15 @@ def differences(
 
 @dataclass(frozen=True)
 class Rewrite:
-    """Both functions take the layer's tensors on the device, whose bytes must have arrived."""
+    """Its functions take the layer's tensors on the device, whose bytes must have arrived."""
 
     #: Gives `balance.survey` of the stored values.
     survey: Callable[[Tensors], Tensor]
-    #: Takes floats [tokens, K] too, and gives the `differences` of the weight's first rows.
+    #: Takes floats [tokens, K] too, and gives the `differences` of the weight's first rows. "weight" may
+    #: be those `CHECKED_ROWS` alone, if it has a byte for each value.
     compare: Callable[[Tensors, Tensor], Tensor]
+    #: For such a weight: writes the codes over it, and their scales to `SCALES_OF_CODES`.
+    in_place: Callable[[Tensors], None]
 
     def error(self, tensors: Tensors, x: Tensor, energy: float) -> float:
         """What int8 adds, as the error of weights that would add as much. It waits for the GPU.

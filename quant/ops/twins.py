@@ -24,7 +24,7 @@ from .compose import add_low_rank, on_matrices
 from .pass_twins import values_of
 from .plans import DecodePlan, Linear, LinearPlan, LowRank, Product, QuantizePlan, QuantizeRequest, Request
 from .registry import register_layout_op
-from .rewrite import CHECKED_ROWS, Rewrite, differences
+from .rewrite import CHECKED_ROWS, SCALES_OF_CODES, Rewrite, differences
 from .trial import tried_first
 
 CODE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
@@ -117,6 +117,8 @@ def _row_scaled_linear(request: Request) -> LinearPlan:
         )
 
     def weight_codes(tensors: Tensors, rows: int = n) -> tuple[Tensor, Tensor]:
+        if SCALES_OF_CODES in tensors:
+            return tensors["weight"].view(codes), tensors[SCALES_OF_CODES]
         placed = stored(tensors)
         if arithmetic.recoded:
             values = placed.dequantize(torch.float32)[:rows] * weight_factors(tensors, k)
@@ -131,9 +133,18 @@ def _row_scaled_linear(request: Request) -> LinearPlan:
         return quantize_rows((matrix if factors is None else matrix * factors).contiguous(), codes, group)
 
     def compare(tensors: Tensors, x: Tensor) -> Tensor:
+        if len(given := tensors["weight"]) < len(
+            weight.tensors["weight"]
+        ):  # a layout decodes no less than all
+            tensors = {**tensors, "weight": pad_to(given.view(torch.uint8), n, k).view(given.dtype)}
         decoded = stored(tensors).dequantize(torch.float32)[:CHECKED_ROWS] * tensors.get("pre_quant_scale", 1)
         rounded = input_codes(tensors, x), weight_codes(tensors, CHECKED_ROWS)
         return differences(x, decoded, *rounded, tensors[BALANCE][NOISE, :k])
+
+    def in_place(tensors: Tensors) -> None:
+        values, scales = weight_codes({key: part for key, part in tensors.items() if key != SCALES_OF_CODES})
+        tensors["weight"].view(codes).copy_(values)
+        tensors[SCALES_OF_CODES].copy_(scales.flatten())
 
     def bind(tensors: Tensors, bias: Tensor | None, low_rank: LowRank | None) -> Linear:
         def linear(x: Tensor) -> Tensor:
@@ -161,7 +172,7 @@ def _row_scaled_linear(request: Request) -> LinearPlan:
 
         return product
 
-    rewrite = Rewrite(lambda tensors: survey(stored(tensors).dequantize(torch.float32)), compare)
+    rewrite = Rewrite(lambda tensors: survey(stored(tensors).dequantize(torch.float32)), compare, in_place)
     unpacked = arithmetic.recoded or weight.tensors["weight"].shape != weight.shape
     return LinearPlan(
         kernel=f"quantize rows, {arithmetic.operands} matmul",
