@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -26,8 +27,11 @@ _SURVEY = struct.Struct(f"{_HEAD_ROWS * 2}2Q4I")
 _ROWS = struct.Struct(f"{_HEAD_ROWS}{ROWS * 2}4Q3I2f4x")
 _RANGE = struct.Struct(f"{_HEAD_ROWS}Q2I")
 _VALUES = struct.Struct(f"{_HEAD_ROWS}3Q2I")
-_ATTENTION = struct.Struct("7Q5I4x")
+_ATTENTION = struct.Struct("7Q6I")
 _PADDING = 128
+#: The most operations that one launch gives a multiprocessor. An RTX 3060 would take about a quarter of a
+#: second for them, and Windows resets a card that has not answered for two.
+LAUNCH_OPERATIONS = 8 * 10**11
 _SURVEY_THREADS, _RANGE_THREADS, _RANGE_KEYS = 512, 256, 256
 
 
@@ -96,6 +100,14 @@ def tiling_for(head: int, dtype: torch.dtype, card: Card) -> Tiling:
     return WGMMA[head] if card.generation == card.target == HOPPER else MMA
 
 
+def launches(blocks: int, tiling: Tiling, head: int, keys: int, card: Card) -> list[range]:
+    """The blocks of each. No block reads another's result, so the bits are those of one launch."""
+    # An even number for each multiprocessor, which may hold two at a time.
+    each = max(LAUNCH_OPERATIONS // (4 * tiling.rows * keys * head) // 2, 1) * 2
+    step = each * card.multiprocessors
+    return [range(first, min(first + step, blocks)) for first in range(0, blocks, step)]
+
+
 class AttentionKernels:
     def __init__(self, head: int, dtype: torch.dtype, card: Card) -> None:
         self.tiling = tiling_for(head, dtype, card)
@@ -151,10 +163,15 @@ class KernelCodes:
         tiling, heads = self._kernels.tiling, self._heads
         out = self._memory.new_empty((self._items, self._tokens, heads * self._head), dtype=self._dtype)
         places = *self._codes, self._values.data_ptr(), *self._notes, self._ranges, out.data_ptr()
-        params = _ATTENTION.pack(*places, self._tokens, *self._padded, heads, heads // self._key_heads)
+        sizes = self._tokens, *self._padded, heads, heads // self._key_heads
         blocks = self._items * heads * -(-self._tokens // tiling.rows)
-        stream = current_stream(self._index)
-        self._kernels.attend(blocks, tiling.threads, tiling.shared_bytes(self._head), stream, params)
+        stream, shared_bytes = current_stream(self._index), tiling.shared_bytes(self._head)
+        for part in launches(blocks, tiling, self._head, self._padded[1], self._kernels.card):
+            if part.start and sys.platform == "win32" and not torch.cuda.is_current_stream_capturing():
+                # Until it is asked, the driver gathers launches into one packet, which is what is timed.
+                torch.cuda.current_stream(self._index).query()
+            params = _ATTENTION.pack(*places, *sizes, part.start)
+            self._kernels.attend(len(part), tiling.threads, shared_bytes, stream, params)
         return out
 
     def _add_rows(

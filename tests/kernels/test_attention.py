@@ -6,10 +6,21 @@ import math
 import pytest
 import torch
 
-from paged_quant.quant.attention import Heads, Int8Attention, plan_attention, sampled_tokens
+from paged_quant.quant.attention import (
+    AttentionRequest,
+    CallForm,
+    Heads,
+    Int8Attention,
+    Operands,
+    plan_attention,
+    route_attention,
+    sampled_tokens,
+)
 from paged_quant.quant.attention.twin import TwinCodes
 from paged_quant.quant.fusion import Norm, Rope
+from paged_quant.quant.kernels import attention
 from paged_quant.quant.kernels.attention import MMA, WGMMA
+from paged_quant.quant.kernels.card import Card, describe
 from paged_quant.quant.ops import Unsupported, pass_twins, passes
 from paged_quant.tests.kernels.support import BF16, F16, F32, GPU, assert_same_bits, error, normal
 
@@ -209,6 +220,35 @@ def test_pieces_give_the_bits_of_the_whole(route):
     assert_same_bits(codes.attend(), plan(q, k, v))
 
 
+@pytest.mark.parametrize("tokens", [4608, 15_488, 78_000, 500_000])
+def test_no_launch_nears_the_watchdog_on_an_rtx_3060(tokens):
+    card, heads = Card(GPU, 86, 86, multiprocessors=28), 56
+    blocks = heads * -(-tokens // MMA.rows)
+    parts = attention.launches(blocks, MMA, 128, tokens, card)
+    assert list(itertools.chain(*parts)) == list(range(blocks))
+    # Its int8 tensor cores are rated at about 100 trillion operations a second.
+    assert max(map(len, parts)) * 4 * MMA.rows * tokens * 128 < 0.25 * 100e12
+    assert (len(parts) == 1) == (tokens < 20_000)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_several_launches_give_the_bits_of_one(name, monkeypatch):
+    heads = describe(GPU).multiprocessors
+    route, (q, k, v) = Route(name), inputs(700, 300, heads, heads // 2 if heads % 2 == 0 else heads, items=2)
+    whole, counts, launches = route(q, k, v), [], attention.launches
+
+    def counted(*arguments):
+        counts.append(len(parts := launches(*arguments)))
+        return parts
+
+    monkeypatch.setattr(attention, "LAUNCH_OPERATIONS", 1)
+    monkeypatch.setattr(attention, "launches", counted)
+    # Other values first, so that a block that is left out cannot find its result in reused memory.
+    route(q, k, -v)
+    assert_same_bits(route(q, k, v), whole)
+    assert min(counts) >= 4
+
+
 def test_what_does_not_fit_is_refused(route):
     q, k, v = inputs(heads=3)
     for arguments, words in [
@@ -220,3 +260,19 @@ def test_what_does_not_fit_is_refused(route):
     ]:
         with pytest.raises(Unsupported, match=words):
             route(*arguments)
+
+
+@GPU_MARK
+def test_f32_goes_to_kitchens_kernel_on_an_rtx_20_or_where_int8_is_asked_for():
+    kitchen = pytest.importorskip("comfy_kitchen")
+    if not hasattr(kitchen, "prequantize_int8_attention"):
+        pytest.skip("this comfy-kitchen has no int8 attention")
+    q, k, v = inputs(1100, 1300, dtype=F32)
+    form = CallForm(1100, 2, 128, 1300, 2, F32, None, True)
+    for capability, is_wanted in (((7, 5), False), ((8, 6), True)):
+        plan = route_attention("int8", AttentionRequest(form, describe(GPU, capability), is_wanted=is_wanted))
+        result = plan.attend(Operands(*(each.to(GPU) for each in (q, k, v))))
+        assert (plan.name, result.dtype) == ("int8 comfy-kitchen", F32)
+        assert error(result, exact(q, k, v)) < 0.025
+    with pytest.raises(Unsupported, match=r"no int8 attention for torch\.float32"):
+        route_attention("int8", AttentionRequest(form, describe(GPU, (8, 6))))

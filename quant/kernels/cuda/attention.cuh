@@ -12,6 +12,7 @@ struct Params {
     const Range* ranges;
     void* out;  // [items, tokens, heads, HEAD] of IN
     u32 tokens, padded_tokens, padded_keys, heads, group;
+    u32 first_block;  // A long call is several launches.
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
@@ -21,7 +22,7 @@ struct Task {
     i64 first_query, first_key, key_matrix;
 
     INLINE Task(const Params& p) {
-        const Token block(blockIdx.x, ceil_div(p.tokens, TILE_ROWS));
+        const Token block(p.first_block + blockIdx.x, ceil_div(p.tokens, TILE_ROWS));
         item = block.item / p.heads, head = block.item % p.heads, first_row = block.row * TILE_ROWS;
         first_query = static_cast<i64>(block.item) * p.padded_tokens + first_row;
         key_matrix = block.item / p.group;
