@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.card import AMPERE, Card
+from ..kernels.card import Card
 from ..kernels.errors import Unsupported
 from ..kernels.readers import rotation_of
 from ..packed import Tensors
@@ -110,8 +110,8 @@ def integer_linear(request: Request) -> LinearPlan | None:
     if weight.format == "int8_tensorwise":
         name, suffixes = "int8_linear", ["weight", "weight_scale"]
         options |= {"convrot": group is not None, "out_dtype": dtype}
-    elif group != 256 or request.card.target < AMPERE:
-        raise Unsupported("comfy-kitchen has no kernel for this rotation on this card")
+    elif group != 256:
+        raise Unsupported("comfy-kitchen has no kernel for this rotation")
     elif weight.format == "convrot_w4a4":
         name, suffixes = "convrot_w4a4_linear", ["weight", "weight_scale"]
         options["linear_dtype"] = weight.options["linear_dtype"]

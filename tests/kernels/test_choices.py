@@ -7,9 +7,11 @@ import pytest
 
 from paged_quant.harness.packed_weights import random_weight
 from paged_quant.quant import Layout, PackedWeight
+from paged_quant.quant.kernels.card import describe
 from paged_quant.quant.ops import (
     DecodePlan,
     LinearPlan,
+    Request,
     Unsupported,
     kitchen,
     plan_decode,
@@ -17,7 +19,8 @@ from paged_quant.quant.ops import (
     register_layout_op,
     registry,
 )
-from paged_quant.tests.kernels.support import BF16, GPU, Layer, error, normal
+from paged_quant.quant.ops.arithmetic import Arithmetic
+from paged_quant.tests.kernels.support import BF16, F16, F32, GPU, Layer, error, normal
 
 
 def test_layers_that_keep_their_input_even_when_fast():
@@ -95,3 +98,20 @@ def test_sizes_that_the_tensor_cores_cannot_take_are_decoded():
     plan = plan_linear(layer.weight, BF16, GPU)
     assert plan.kernel == "native: decode, float matmul" and "multiples of 16" in plan.reason
     assert error(layer.bind(plan, GPU)(x.to(GPU)), layer.exact(x)) < 0.006
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [F16, F32])
+def test_an_rtx_20_gets_kitchens_4_bit_matmul(dtype):
+    pytest.importorskip("comfy_kitchen")
+    layer, x = (
+        Layer(random_weight("convrot_w4a4", 160, 512, linear_dtype="int4"), dtype),
+        normal(70, 512, dtype=dtype),
+    )
+    # Its kernels are built already, so this card can pass for a Turing one altogether.
+    card = replace(describe(GPU), generation=75, target=75)
+    plan = registry.first_plan(
+        "linear", "convrot_w4a4", Request(layer.weight, dtype, card, Arithmetic("int8", "")), "auto", []
+    )
+    assert plan.kernel == "kitchen: convrot_w4a4_linear"
+    assert error(layer.bind(plan, GPU)(x.to(GPU)), layer.exact(x)) < 0.25
