@@ -19,7 +19,7 @@ _ON_ANY_MACHINE = [
     "needs a machine without a GPU|it is a CPU that cuDNN fails on|it takes two devices",
     "a GPU computes as itself here|needs (sm_80|Hopper|a Hopper card)|this generation has no fp8",
     "the card (cannot run|has no)|this NVRTC is older than the card|this driver locks no file in place",
-    "this file system ",
+    "this file system |needs nvdisasm",
     # It needs what `scripts/test` does not install, or what ComfyUI pins to an older release.
     NO_BROWSER,
     "set PAGED_QUANT_|needs .* in the folder that PAGED_QUANT_|needs a git checkout|needs SmolLM2's weights",

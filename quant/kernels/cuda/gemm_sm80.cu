@@ -99,15 +99,17 @@ INLINE void accumulate(Sums& sums, const Problem& problem, Corner tile, const u8
     // Each half of a slice is loaded into registers while the other is multiplied.
     Fragments first, second;
     load(first, 0, 0);
+    // Four stages follow from the slice by a mask. Counting them would spill registers on sm_86 and sm_89.
+    constexpr bool BY_MASK = STAGES == 4;
     int stage = 0, spent_stage = STAGES - 1;
 #pragma unroll 1
     for (int slice = 0; slice < ceil_div(row_bytes, SLICE_BYTES); ++slice) {
         load(second, stage, 1);
-        fetch(slice + STAGES - 1, spent_stage);
+        fetch(slice + STAGES - 1, BY_MASK ? (slice + 3) & 3 : spent_stage);
         multiply(first);
         await_copies<STAGES - 2>();
         spent_stage = stage;
-        stage = stage + 1 == STAGES ? 0 : stage + 1;
+        stage = BY_MASK ? (slice + 1) & 3 : stage + 1 == STAGES ? 0 : stage + 1;
         load(first, stage, 0);
         multiply(second);
     }
