@@ -217,13 +217,20 @@ class ModelFolder:
             _write(path, write_pieces, self._pieces(architecture, format, seed, ""), metadata)
         return path.name
 
-    def draft(self, architecture: str, format: str) -> Callable[[], None]:
+    def draft(
+        self,
+        architecture: str,
+        format: str,
+        more: Mapping[str, torch.Tensor] | None = None,
+        path: Path | None = None,
+    ) -> Callable[[], None]:
         """Makes a model in RAM whose blocks all hold the first one's weights, and returns its writer.
 
         The writer needs no device, so it can run while a server is timed. `format` may also be "q4_0".
+        A file with `more` tensors needs a `path` of its own.
         """
         distinct: dict[tuple[Parameter, str], dict[str, torch.Tensor]] = {}
-        tensors = {}
+        tensors = dict(more or {})
         for parameter, chosen in self._formats(architecture, format):
             first = parameter._replace(name=re.sub(r"(blocks|layers|refiner)\.\d+", r"\1.0", parameter.name))
             if (first, chosen) not in distinct:
@@ -232,7 +239,7 @@ class ModelFolder:
             tensors |= _named(parameter.name, distinct[first, chosen])
         if architecture.startswith("gemma4"):
             tensors["tokenizer_json"] = _tokenizer_of_one_word()
-        path = self.path(architecture, format)
+        path = path or self.path(architecture, format)
         if format == "q4_0":
             return partial(_write, path, write_gguf, architecture.split("_")[0], tensors)
         return partial(_write, path, write_tensors, tensors, self._description(architecture)["metadata"])
