@@ -222,6 +222,25 @@ def text_encoder(cls: Any, config: str | None) -> Any:
     return cls(json.loads((COMFY / config).read_text()) if config else {}, *BUILD.values())
 
 
+def qwen3_vl_4b() -> Any:
+    """Under Transformers' names, by which the host knows it."""
+    cls = importlib.import_module("comfy.text_encoders.qwen3vl").Qwen3VL
+    whole = text_encoder(type("Small", (cls,), {"model_type": "qwen3vl_4b"}), None)
+    parts = torch.nn.ModuleDict({"language_model": whole.model, "visual": whole.visual})
+    return torch.nn.ModuleDict({"model": parts})
+
+
+def qwen3_vl_32b() -> Any:
+    """H3's encoder, which ends after 50 layers."""
+    return text_encoder(importlib.import_module("comfy.text_encoders.minimax").MiniMaxQwen3VL, None)
+
+
+def ltx_text_projection() -> Any:
+    """From all of Gemma 3's hidden states. It lies in LTX's checkpoint."""
+    cls = importlib.import_module("comfy.text_encoders.lt").DualLinearProjection
+    return cls(3840 * 49, 4096, 2048, **BUILD)
+
+
 def gemma4_e2b() -> Any:
     """Without its towers for pictures and sound."""
     gemma4 = importlib.import_module("comfy.text_encoders.gemma4")
@@ -295,6 +314,11 @@ ARCHITECTURES: dict[str, Callable[[], torch.nn.Module]] = {
     "qwen3_06b": partial(text_encoder, comfy.text_encoders.llama.Qwen3_06B, None),
     "qwen3_4b": partial(text_encoder, comfy.text_encoders.llama.Qwen3_4B, None),
     "gemma4_e2b": gemma4_e2b,
+    "umt5_xxl": partial(text_encoder, comfy.text_encoders.t5.T5, "text_encoders/umt5_config_xxl.json"),
+    "gemma3_12b": partial(text_encoder, comfy.text_encoders.llama.Gemma3_12B, None),
+    "qwen3_vl_4b": qwen3_vl_4b,
+    "qwen3_vl_32b": qwen3_vl_32b,
+    "ltx_text_projection": ltx_text_projection,
     "upsampler_ltx": partial(ltx_upsampler, 1024, 4),
     "upsampler_ltx_tiny": partial(ltx_upsampler, 64, 1),
     "patch_uni3c_tiny": uni3c_for_wan_tiny,

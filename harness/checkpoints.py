@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import os
@@ -47,6 +48,8 @@ _FOLDERS = {
     "t5": "text_encoders",
     "qwen3": "text_encoders",
     "gemma4": "text_encoders",
+    "gemma3": "text_encoders",
+    "umt5": "text_encoders",
     "vae": "vae",
     "controlnet": "controlnet",
     "patch": "model_patches",
@@ -155,6 +158,15 @@ def _tokenizer_of_one_word() -> torch.Tensor:
     return torch.tensor(list(words.to_str().encode()), dtype=torch.uint8)
 
 
+def _tokenizer_of_letters() -> torch.Tensor:
+    import sentencepiece
+
+    model, letters = io.BytesIO(), iter(["the quick brown fox jumps over a lazy dog"])
+    options = {"model_type": "char", "vocab_size": 30, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=letters, model_writer=model, **options)
+    return torch.tensor(list(model.getvalue()), dtype=torch.uint8)
+
+
 def _write(path: Path, writer: Callable[..., None], *contents: object) -> None:
     unfinished = path.with_suffix(".part")
     try:
@@ -229,20 +241,35 @@ class ModelFolder:
         The writer needs no device, so it can run while a server is timed. `format` may also be "q4_0".
         A file with `more` tensors needs a `path` of its own.
         """
+        tensors = {**(more or {}), **self._drafted(architecture, format)}
+        path = path or self.path(architecture, format)
+        if format == "q4_0":
+            return partial(_write, path, write_gguf, architecture.split("_")[0], tensors)
+        return partial(_write, path, write_tensors, tensors, self._description(architecture)["metadata"])
+
+    def draft_checkpoint(self, name: str, parts: Mapping[str, tuple[str, str]]) -> Callable[[], None]:
+        """`draft` for an all-in-one checkpoint. Its header has the `config` of each part."""
+        tensors, config = {}, dict[str, Any]()
+        for prefix, (architecture, format) in parts.items():
+            tensors |= {prefix + key: value for key, value in self._drafted(architecture, format).items()}
+            config |= json.loads(self._description(architecture)["metadata"].get("config", "{}"))
+        path = self.root / "checkpoints" / name
+        return partial(_write, path, write_tensors, tensors, {"config": json.dumps(config)})
+
+    def _drafted(self, architecture: str, format: str) -> dict[str, torch.Tensor]:
         distinct: dict[tuple[Parameter, str], dict[str, torch.Tensor]] = {}
-        tensors = dict(more or {})
+        tensors = {}
         for parameter, chosen in self._formats(architecture, format):
-            first = parameter._replace(name=re.sub(r"(blocks|layers|refiner)\.\d+", r"\1.0", parameter.name))
+            first = parameter._replace(name=re.sub(r"(blocks?|layers|refiner)\.\d+", r"\1.0", parameter.name))
             if (first, chosen) not in distinct:
                 stored = _stored(random_weight(first, 0, self.device), chosen, gguf=format == "q4_0")
                 distinct[first, chosen] = {suffix: tensor.cpu() for suffix, tensor in stored.items()}
             tensors |= _named(parameter.name, distinct[first, chosen])
         if architecture.startswith("gemma4"):
             tensors["tokenizer_json"] = _tokenizer_of_one_word()
-        path = path or self.path(architecture, format)
-        if format == "q4_0":
-            return partial(_write, path, write_gguf, architecture.split("_")[0], tensors)
-        return partial(_write, path, write_tensors, tensors, self._description(architecture)["metadata"])
+        if architecture.startswith(("gemma3", "umt5")):
+            tensors["spiece_model"] = _tokenizer_of_letters()
+        return tensors
 
     def checkpoint(self, name: str, parts: Mapping[str, tuple[str, str]]) -> str:
         """Writes an all-in-one checkpoint. `parts` maps each key prefix to an architecture and a format."""
