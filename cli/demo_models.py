@@ -1,14 +1,17 @@
-"""What the demo runs: a real language model if it can be had, and a generated one if not."""
+"""What the demo runs: real models if they can be had, and generated ones if not."""
 
 from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from .. import quant
+from . import demo_vae
 
 PRETRAINED = "google/flan-t5-small"
 _FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
@@ -30,7 +33,7 @@ class Unavailable(Exception):
 def pretrained(prompt: str) -> Subject:
     if importlib.util.find_spec("transformers") is None:
         raise Unavailable("transformers is not installed; the `demo` extra has it")
-    folder = _download()
+    folder = _download(PRETRAINED, _FILES)
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -53,20 +56,35 @@ def pretrained(prompt: str) -> Subject:
     return Subject(PRETRAINED, module, ask)
 
 
-def _download() -> Path:
+def _download(model: str, files: tuple[str, ...]) -> Path:
     import huggingface_hub as hub
 
-    cached = [hub.try_to_load_from_cache(PRETRAINED, name) for name in _FILES]
+    cached = [hub.try_to_load_from_cache(model, name) for name in files]
     if all(isinstance(path, str) for path in cached):
         return Path(str(cached[0])).parent
     try:
         # A download retries for minutes where there is no network. This asks once.
-        hub.get_hf_file_metadata(hub.hf_hub_url(PRETRAINED, _FILES[0]), timeout=_PROBE_SECONDS)
-        print(f"Downloading {PRETRAINED} (about 300 MB, once).", flush=True)
-        paths = [hub.hf_hub_download(PRETRAINED, name) for name in _FILES]
+        hub.get_hf_file_metadata(hub.hf_hub_url(model, files[0]), timeout=_PROBE_SECONDS)
+        print(f"Downloading {model} (about 300 MB, once).", flush=True)
+        paths = [hub.hf_hub_download(model, name) for name in files]
     except Exception as error:  # the hub's HTTP library, and so the errors' types, vary with its version
         raise Unavailable(f"no network, or the hub cannot be reached: {type(error).__name__}") from error
     return Path(paths[0]).parent
+
+
+def pretrained_vae() -> tuple[nn.Module, dict[str, Any]]:
+    """An empty module, and the entries of its file."""
+    if importlib.util.find_spec("huggingface_hub") is None:
+        raise Unavailable("huggingface_hub is not installed; the `demo` extra brings it")
+    file = quant.open_checkpoint(_download(demo_vae.PRETRAINED, (demo_vae.FILE,)) / demo_vae.FILE)
+    with torch.device("meta"):
+        return demo_vae.Autoencoder(), dict(file.entries)
+
+
+def generated_vae() -> nn.Module:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return demo_vae.Autoencoder(width=32)
 
 
 class _Stack(nn.Module):

@@ -79,10 +79,30 @@ class PagedEmbedding(PagedModule):
         return self.layer.rows(index, self.weight.dtype)
 
 
-def _role(module: nn.Module) -> Role | None:
+class PagedConv2d(PagedModule):
+    def __init__(self, layer: PagedLayer, like: nn.Conv2d, device: torch.device) -> None:
+        super().__init__(layer, like.weight.dtype, device)
+        geometry = {name: getattr(like, name) for name in ("stride", "padding", "dilation", "groups")}
+        self._operation = functools.partial(nn.functional.conv2d, **geometry)
+
+    @outside_graphs
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer.convolve(self._operation, x)
+
+
+def _paged(layer: PagedLayer, like: nn.Module, device: torch.device) -> PagedModule:
+    if isinstance(like, nn.Conv2d):
+        return PagedConv2d(layer, like, device)
+    cls = PagedLinear if layer.role == "linear" else PagedEmbedding
+    return cls(layer, cast(Tensor, like.weight).dtype, device)
+
+
+def _role(module: nn.Module, convolutions: bool = False) -> Role | None:
     """Only the exact types: a subclass may compute something else."""
     if type(module) is nn.Linear:
         return "linear"
+    if convolutions and type(module) is nn.Conv2d and module.padding_mode == "zeros":
+        return "other"
     return "table" if type(module) is nn.Embedding and module.max_norm is None else None
 
 
@@ -94,17 +114,21 @@ def page_module(
     quantize: str = "none",
     watermark_bytes: int | None = None,
     name: str | None = None,
+    convolutions: bool = False,
     **options: Any,
 ) -> PagedModel:
     """Replaces the Linear and Embedding layers in `module` with paged ones, and moves the rest to `device`.
 
     `weights`, such as a checkpoint's `entries`, takes the place of the module's own tensors, which may then
-    be on `meta`. Each call of `module` is one step. `options` are those of `PagedModel`.
+    be on `meta`. Each call of `module` is one step. With `convolutions`, Conv2d layers that pad with zeros
+    are paged too. `options` are those of `PagedModel`.
     """
     device, weights = aimdo.resolve_device(device), dict(weights or {})
     layers: dict[nn.Module, PagedLayer] = {}
     places = [
-        (path, child) for path, child in module.named_modules(remove_duplicate=False) if path and _role(child)
+        (path, child)
+        for path, child in module.named_modules(remove_duplicate=False)
+        if path and _role(child, convolutions)
     ]
     if not places:
         raise ValueError(
@@ -121,12 +145,7 @@ def page_module(
     model = PagedModel(name or type(module).__name__, list(layers.values()), device, dtype, **options)
     model.set_limits(Limits(watermark_bytes))
     weakref.finalize(module, model.close).atexit = False
-    paged = {
-        child: (PagedLinear if layer.role == "linear" else PagedEmbedding)(
-            layer, cast(Tensor, child.weight).dtype, device
-        )
-        for child, layer in layers.items()
-    }
+    paged = {child: _paged(layer, child, device) for child, layer in layers.items()}
     for path, child in places:
         parent, _, attribute = path.rpartition(".")
         setattr(module.get_submodule(parent), attribute, paged[child])

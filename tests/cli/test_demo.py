@@ -1,12 +1,14 @@
 import functools
+import io
 import re
 import socket
 import sys
 
 import pytest
+import torch
 
-from paged_quant import aimdo
-from paged_quant.cli import demo_models
+from paged_quant import aimdo, runtime
+from paged_quant.cli import demo, demo_models, demo_vae
 from paged_quant.cli.main import main
 
 
@@ -20,6 +22,25 @@ def test_the_demo_streams_and_compares(device, capsys):
     streamed, resident = capsys.readouterr().out.split("\nStreamed")[1].split("\nResident")
     assert re.search(r"\n +#+\.+\n", streamed) and "MiB streamed" in streamed
     assert re.search(r"\n +#+\n", resident) and "0 B streamed" in resident and "same bits" in resident
+
+
+def test_the_demo_writes_a_picture_streamed_and_resident(device, monkeypatch, tmp_path, capsys):
+    image = pytest.importorskip("PIL.Image")
+    monkeypatch.setattr(demo, "_PICTURE_SIZE", 32)
+    assert main(["demo", "--generated", "--device", str(device), "--pictures", str(tmp_path / "new")]) == 0
+    streamed, resident = capsys.readouterr().out.split("\nStreamed")[2].split("\nResident")
+    assert "MiB streamed" in streamed and "0 B streamed" in resident and "3,072 output values" in resident
+    pictures = {path.stem: image.open(io.BytesIO(path.read_bytes())) for path in (tmp_path / "new").iterdir()}
+    assert pictures["streamed"].tobytes() == pictures["resident"].tobytes() != pictures["original"].tobytes()
+
+
+def test_paged_convolutions_give_torchs_result(device):
+    module, picture = demo_models.generated_vae().to(device), demo_vae.sunset(32).to(device)
+    with torch.no_grad():
+        expected = module(picture)
+        model = runtime.page_module(module, device, convolutions=True, watermark_bytes=0)
+        torch.testing.assert_close(module(picture), expected, atol=1e-3, rtol=0)
+    assert "decoder.conv_out" in [layer["name"] for layer in model.layers()]
 
 
 def test_the_demo_fails_if_a_streamed_byte_is_wrong(monkeypatch, capsys):
