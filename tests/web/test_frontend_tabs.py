@@ -135,7 +135,7 @@ def test_a_double_click_inside_a_subgraph_opens_one_true_copy(page, panel, serve
     assert paged.keys() == stock.keys() and page.evaluate(TAB_COUNT) == tabs + 1
     assert [node["inputs"]["matmul"] for node in paged.values() if "Quantized" in node["class_type"]] == [
         "fast"
-    ] * 2
+    ] * 3
 
 
 def test_typing_in_a_menu_fires_no_shortcut(page, panel, server):
