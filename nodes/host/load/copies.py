@@ -40,6 +40,7 @@ def of_layer(layer: Any, cls: type, memo: dict[int, Any]) -> nn.Module:
 def make_copyable(model: nn.Module, earlier: Collection[str]) -> None:
     """Once it is paged. `earlier` names the attributes that it had before."""
     ours, reference = {*vars(model), "__deepcopy__"}.difference(earlier), weakref.ref(model)
+    ours |= {name for name in earlier if name.startswith("dynamic_")}  # handles of the host's own pager
 
     def deep_copy(memo: dict[int, Any]) -> Any:
         twin = without(reference(), ours, type(reference()), memo)
