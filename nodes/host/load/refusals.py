@@ -123,7 +123,8 @@ def _lost_signs(file: quant.Checkpoint) -> list[str]:
 
 def suspicion(files: Sequence[quant.Checkpoint], more: Sequence[str] = ()) -> str:
     """One missing tensor can make the host take a model for another, and then fail far from the cause."""
-    alike = [file for file in files if quant.guess_kind(file.entries) != "VAE"]  # Its blocks differ by design.
+    # A VAE's blocks differ by design.
+    alike = [file for file in files if quant.guess_kind(file.entries) != "VAE"]
     found = itertools.chain.from_iterable([*(suspects(file.entries) for file in alike), more])
     listed = "; ".join(itertools.islice(found, _LISTED_SUSPECTS))
     return f". A likely cause: {listed}" if listed else ""
