@@ -27,7 +27,8 @@ class HostBuffer:
         return self.address
 
 
-def _view(address: int, size: int, device: DeviceLike, owner: object) -> torch.Tensor:
+def view_of(address: int, size: int, device: DeviceLike, owner: object) -> torch.Tensor:
+    """A uint8 view that keeps `owner` alive."""
     device = resolve_device(device)
     # The array protocols ask the driver about the address, which fails while its page is absent.
     storage = torch._C._construct_storage_from_data_pointer(address, device, size)
@@ -38,7 +39,7 @@ def _view(address: int, size: int, device: DeviceLike, owner: object) -> torch.T
 
 def get_tensor_from_raw_ptr(ptr: int, size: int, device: DeviceLike) -> torch.Tensor:
     """A uint8 view of `size` bytes. The caller keeps the memory alive."""
-    return _view(ptr, size, device, None)
+    return view_of(ptr, size, device, None)
 
 
 def aimdo_to_tensor(alloc: Allocation, device: DeviceLike) -> torch.Tensor:
@@ -46,9 +47,9 @@ def aimdo_to_tensor(alloc: Allocation, device: DeviceLike) -> torch.Tensor:
     vbar, address, size = alloc
     if resolve_device(device) != vbar.device:
         raise ValueError(f"the allocation is on {vbar.device}, not on {device}")
-    return _view(address, size, device, vbar)
+    return view_of(address, size, device, vbar)
 
 
 def hostbuf_to_tensor(buf: HostBuffer) -> torch.Tensor:
     """A uint8 view that keeps the buffer alive."""
-    return _view(buf.address, buf.size, "cpu", buf)
+    return view_of(buf.address, buf.size, "cpu", buf)

@@ -86,6 +86,16 @@ def has_mean(term: Term) -> bool:
     return any(each[0] == "mean" for each in terms_of(term))
 
 
+def size_of(term: Term) -> int:
+    return 1 if term[0] in LEAVES else 1 + sum(map(size_of, term[1:]))
+
+
+def with_leaves(term: Term, kind: str, terms: Sequence[Term] | dict[int, Term]) -> Term:
+    if term[0] in LEAVES:
+        return terms[term[1]] if term[0] == kind else term
+    return term[0], *(with_leaves(each, kind, terms) for each in term[1:])
+
+
 def evaluate(term: Term, operands: Sequence[Tensor], numbers: Sequence[float]) -> Tensor:
     """For operands in f32 that broadcast to one shape."""
     values: dict[Term, Tensor] = {}

@@ -1,4 +1,4 @@
-"""Writes a formula as the lines that cuda/prepare.cu compiles."""
+"""Writes a formula as the lines that cuda/prepare.cu and cuda/frames.cu compile."""
 
 from __future__ import annotations
 
@@ -15,13 +15,21 @@ OperandKind = tuple[torch.dtype, int, bool]
 
 
 def code_of(formula: Term, operands: Sequence[OperandKind]) -> str:
-    """Each term becomes a function of a thread's run. The compiler works out once what several use."""
-    lines, names = [], dict[Term, str]()
+    """For a pass over rows."""
+    readers = []
     for place, (dtype, span, is_streamed) in enumerate(operands):
         element = element_type(dtype)
         reader = f"Streamed<{element}, {int(place == 0)}>" if is_streamed else f"Cached<{element}, {span}>"
+        readers.append(f"{reader}(p.operands[{place}], p.lead, token)")
+    return code_with(formula, readers)
+
+
+def code_with(formula: Term, readers: Sequence[str]) -> str:
+    """Each term becomes a function of a thread's run. The compiler works out once what several use."""
+    lines, names = [], dict[Term, str]()
+    for place, reader in enumerate(readers):
         name = names["operand", place] = f"operand{place}" if place else "first"
-        lines.append(f"const {reader} {name}(p.operands[{place}], p.lead, token);")
+        lines.append(f"const auto {name} = {reader};")
 
     def call(operation: str, *terms: Term) -> str:
         return f"{operation}({', '.join(f'{names[term]}(run)' for term in terms)})"

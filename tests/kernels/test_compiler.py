@@ -17,6 +17,8 @@ from paged_quant.quant.kernels import (
     builds,
     cache,
     compiler,
+    convolution,
+    frames,
     gemm,
     gemm_hopper,
     gemv,
@@ -89,7 +91,13 @@ def sources_for(target):
         everything = name, everything, *[other] * count
     yield passes.PrepareKind(everything, operands, dtype, 768, 256, form).source()
     yield passes.RopeKind(dtype, 384, 128, (128, 384)[index % 2], pairs=48, split=index % 3 == 0).source()
+    of_frames = (dtype, index % 2 == 0, 1 + index % 3 // 2), (torch.float32, True, 0)
+    yield frames.PassKind(("silu", normed), of_frames, 3, dtype, index % 3 > 0, False).source()
+    yield frames.PassKind(everything, of_frames, 0, (dtype, None)[index % 2], False, True).source()
+    yield frames.factors_source(dtype)
     if target >= 80:
+        yield convolution.codes_source(dtype, (96, 128)[index % 2])
+        yield convolution.convolve_source(dtype, (96, 128)[index % 2])
         yield gemm.AmpereGemm.source(fp8 if target in (89, 120) else int8, gemm.RINGS[index % 2])
         yield project.source(dtype, form and form.codes)
         if form:
@@ -117,6 +125,8 @@ def test_every_kernel_compiles(target, monkeypatch, caplog):
         assert binary.startswith(ELF) and source.name.encode() in binary
     # These two use every register. On sm_120 the matmul spills the most, but only after its main loop.
     allowed = {"attention_sm80": 96, "gemm_sm80": {90: 192, 100: 640, 120: 640}.get(target, 32)}
+    # A pass over frames gives up a few values that never change, for one more block on each multiprocessor.
+    allowed["frames"] = 64
     spills = re.findall(r"in function '(\w+)', (\d+) bytes spill stores", caplog.text)
     assert [(name, size) for name, size in spills if int(size) > allowed.get(name, 0)] == []
     if target == 90:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from paged_quant.quant.kernels import attention, compiler, gemm
+from paged_quant.quant.kernels import attention, compiler, convolution, gemm
 from paged_quant.quant.swizzle import round_up
 from paged_quant.tests.kernels.support import BF16
 
@@ -38,6 +38,8 @@ def matmul(codes, ring):
 KERNELS = {
     "int8 narrow": matmul(torch.int8, gemm.RINGS[0]),
     "int8 wide": matmul(torch.int8, gemm.RINGS[1]),
+    "convolution 64": Hot(convolution.convolve_source(BF16, 128), 2),
+    "convolution 96": Hot(convolution.convolve_source(BF16, 96), 2),
     "attention 64": Hot(attention.sources(64, BF16, attention.MMA)[-1], 2),
     # It has eight among a thousand instructions on sm_86 and 89. A small change can make that 30.
     "attention 128": Hot(attention.sources(128, BF16, attention.MMA)[-1], 2, spills=12),

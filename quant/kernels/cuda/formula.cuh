@@ -10,6 +10,8 @@ INLINE float value_at(float value, int) { return value; }
 INLINE Run whole_run(const Run& run) { return run; }
 INLINE Run whole_run(float value) { return {value, value, value, value, value, value, value, value}; }
 
+INLINE float sum_of(const Run& r) { return ((r[0] + r[1]) + (r[2] + r[3])) + ((r[4] + r[5]) + (r[6] + r[7])); }
+
 template <class Function, class... Arguments>
 INLINE auto for_each_value(Function function, const Arguments&... arguments) {
     if constexpr (((sizeof(Arguments) == sizeof(float)) && ...)) {
@@ -37,7 +39,7 @@ INLINE float logistic(float x) { return reciprocal(1.0f + power_of_two(x * -LOG2
 // x * logistic(2 * slope). Eight bits cannot tell the hardware's tanh from the logistic, which takes its
 // scarcest unit twice.
 INLINE float times_logistic(float x, float slope) {
-    if constexpr (WRITES_FLOATS) return x * reciprocal(1.0f + power_of_two(slope * (-2 * LOG2_E)));
+    if constexpr (!KEEPS_EIGHT_BITS) return x * reciprocal(1.0f + power_of_two(slope * (-2 * LOG2_E)));
     asm("tanh.approx.f32 %0, %0;" : "+f"(slope));
     return fmaf(0.5f * x, slope, 0.5f * x);
 }

@@ -12,4 +12,6 @@
         }                                                                                     \
     };
 
+#ifdef LOW_RANK_TYPE
 DEFINE_MMA(LowRankMma, "m16n8k16.row.col.f32." LOW_RANK_TYPE "." LOW_RANK_TYPE ".f32")
+#endif

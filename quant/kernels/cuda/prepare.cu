@@ -5,6 +5,7 @@
 // formulas.py writes FORMULA, which declares the operands and defines `result(run)`. The values are written as
 // floats. Or they are multiplied by their columns' factors, rotated and quantized to CODES with a scale for
 // each row. Or both. The twin is in ops/pass_twins.py.
+#define KEEPS_EIGHT_BITS (!WRITES_FLOATS)
 #include "formula.cuh"
 #include "rows.cuh"
 #include "scaling.cuh"
@@ -89,8 +90,6 @@ struct Cached {
         else return T::unpack(load_at<T>(row, [](int i) { return own_column(i); }, run));
     }
 };
-
-INLINE float sum_of(const Run& r) { return ((r[0] + r[1]) + (r[2] + r[3])) + ((r[4] + r[5]) + (r[6] + r[7])); }
 
 template <int SLOT, class Sum>
 INLINE float mean_of(Sum sum_of_run) {
