@@ -13,11 +13,13 @@ from torch.nn import functional
 from .. import aimdo, quant
 from ..quant.fusion import Residual
 from ..quant.kernels.gemv import Pending
+from ..quant.ops.compose import folded
 from . import in_place, matmuls
 from .adapters import LayerPatch
 from .branches import Operation, convolve
+from .fusing.frames.geometry import Geometry
 from .fusing.placeholder import settle
-from .fusing.recorder import thread
+from .fusing.recorder import Recorder, thread
 from .layer_state import Bound, LayerState
 from .lazy import LazyWeight, decode_from_ram
 from .shared_input import Input
@@ -44,8 +46,7 @@ class PagedLayer(LayerState):
 
     def linear(self, x: Tensor) -> Tensor:
         if recorder := thread.recorder:
-            may_wait = recorder.context.owner is self.model and not self.merges_patch and self.index >= 0
-            if may_wait and (result := recorder.linear(self, x)) is not None:
+            if self._may_wait_in(recorder) and (result := recorder.linear(self, x)) is not None:
                 return result
             with recorder.paused(self):
                 return self.linear(x)
@@ -79,11 +80,24 @@ class PagedLayer(LayerState):
         """`operation(x, weight, bias)` on the decoded and patched weight."""
         return operation(x, self.decoded(x.device, x.dtype), self.decoded_bias(x.device, x.dtype))
 
-    def convolve(self, operation: Operation, x: Tensor) -> Tensor:
-        """`apply` for a convolution. It must not keep the weight, since floats are used where they lie."""
+    def convolve(self, operation: Operation, x: Tensor, geometry: Geometry | None = None) -> Tensor:
+        """`apply` for a convolution. It must not keep the weight, since floats are used where they lie.
+
+        With a `geometry`, which says all that the operation does, it may be put off.
+        """
+        if (recorder := thread.recorder) and geometry and self._may_wait_in(recorder):
+            result = recorder.convolution(self, x, geometry)
+            if result is not None:
+                return result
         if self._needs_a_copy(x) or (self.patch is not None and not self.patch.is_low_rank):
             return self.apply(operation, x)
         return self._use(PagedLayer._bind_convolution, x.dtype, (operation, x))
+
+    def with_weight(self, work: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Tensor:
+        """For a convolution that was put off. `work` gets the patched weight, and must not keep it."""
+        if self.patch is not None and not self.patch.is_low_rank:
+            return work(self.decoded(self.model.device, dtype))
+        return self._use(PagedLayer._bind_weight, dtype, work)
 
     def rows(self, index: Tensor, dtype: torch.dtype) -> Tensor:
         """An embedding's lookup."""
@@ -125,6 +139,9 @@ class PagedLayer(LayerState):
     def lazy_weight(self, device: torch.device, dtype: torch.dtype) -> LazyWeight:
         """Follows the layer's patch as it changes."""
         return LazyWeight(self.shape, dtype, device, self.decoded)
+
+    def _may_wait_in(self, recorder: Recorder) -> bool:
+        return recorder.context.owner is self.model and not self.merges_patch and self.index >= 0
 
     def _needs_a_copy(self, x: Tensor) -> bool:
         # The kernels have no backward pass, and know only the model's device.
@@ -216,6 +233,10 @@ class PagedLayer(LayerState):
         decode = self.plan(dtype, matmul=False).bind(tensors)
         bias, low_rank = self.bias_and_low_rank(dtype)
         return lambda arguments: convolve(arguments[0], arguments[1], decode(), bias, low_rank)
+
+    def _bind_weight(self, tensors: dict[str, Tensor], dtype: torch.dtype, _: Any) -> Bound:
+        decode, (_, low_rank) = self.plan(dtype, matmul=False).bind(tensors), self.bias_and_low_rank(dtype)
+        return lambda work: work(decode() if low_rank is None else folded(decode(), low_rank))
 
     def _bind_decode(self, tensors: dict[str, Tensor], dtype: torch.dtype, _: None) -> Bound:
         if not tensors:

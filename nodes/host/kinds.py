@@ -50,8 +50,8 @@ def _of_frames(model: Any, entry: str, x: Any) -> int:
     return int(estimator(x.shape, x.dtype) * len(x) * _SHARE_OF_THE_HOSTS_ESTIMATE)
 
 
-# The host's estimate for a VAE is what it keeps free to be safe: Flux's decoder peaks at half of it. A step
-# that needs more than it was left frees pages and runs again.
+# The host's estimate for a VAE is what it keeps free to be safe. Fused decoders peak at a third to a half of
+# it, and one that needs more than it was left frees pages as it goes.
 _SHARE_OF_THE_HOSTS_ESTIMATE = 0.5
 
 DIFFUSION_MODEL = ModelKind(

@@ -23,6 +23,7 @@ from ...runtime.layer_state import Role
 from ...runtime.modules import outside_graphs
 from ...runtime.owner import Owner
 from .attention.callers import latest
+from .convolutions import geometry_of
 from .load.witness import unwatched
 from .parameters import Slot, as_parameter
 
@@ -293,7 +294,8 @@ class _Convolution(Paged):
             return host.forward_comfy_cast_weights(x, *args, **kwargs)
         # Not the host's own: packs that make seamless tiles replace it on the instance.
         operation: Any = self._conv_forward
-        return self._layer().convolve(lambda x, w, b: operation(x, w, b, *args, **kwargs), x)
+        geometry = geometry_of(self, x, *args, **kwargs) if thread.recorder else None
+        return self._layer().convolve(lambda x, w, b: operation(x, w, b, *args, **kwargs), x, geometry)
 
 
 class _ResidentNorm(nn.Module):

@@ -19,6 +19,8 @@ from ...quant.ops import foresight
 from ..attention_check import FEWEST_TOKENS
 from . import heads
 from .attention import Attention
+from .frames.convolution import Convolution
+from .frames.steps import FramePass, Statistics
 from .operands import Source
 from .products import Product
 from .steps import Assemble, Pass, Step
@@ -62,6 +64,10 @@ def sources_of(
                 )
             elif isinstance(step, Attention):
                 yield from _of_attention(step, card, int8_attention)
+            elif isinstance(step, Convolution):
+                yield from step.kernels(given[step.layer.place])
+            elif isinstance(step, FramePass | Statistics):
+                yield from step.kernels()
 
 
 def _kind_of(source: Source) -> PrepareKind:

@@ -59,6 +59,8 @@ class Node:
     attention   its `Given`; q, k, v and the mask if it has one
     patched     `regions` over the operand, or over nothing if they fill it
     other       nothing is known but its `call`
+
+    frames/nodes.py has those for pictures and clips.
     """
 
     kind: str
@@ -96,8 +98,10 @@ class Node:
 
 
 class Graph:
-    def __init__(self, trace: Sequence[Entry], held: Sequence[Value]) -> None:
+    def __init__(self, trace: Sequence[Entry], held: Sequence[Value], explain: Callable[..., None]) -> None:
+        """`explain(graph, name, node, args, kwargs)` may give a kind to a node that has got none here."""
         self.nodes: list[Node] = []
+        self._explain_others = explain
         #: By their roots: each buffer's latest contents.
         self._contents: dict[Value, Node] = {}
         #: The patched nodes that nothing has read yet, which further writes may join.
@@ -212,6 +216,7 @@ class Graph:
             # Arguments that have no meaning here leave the node to torch.
             with contextlib.suppress(TypeError, ValueError, KeyError):
                 _explain(name, call.results, *entry.arguments(lambda leaf: leaf), refs)
+                self._explain_others(self, name, call.results[0], call.args, call.kwargs)
         return call.results
 
 
@@ -253,12 +258,12 @@ def _explain(
         return
     elif name in operations.FORMULAS:
         tensors: list[Value] = []
-        term = _term_of(operations.FORMULAS[name](*args, **kwargs), tensors)
+        term = term_of(operations.FORMULAS[name](*args, **kwargs), tensors)
         become(node, "formula", [_spread(refs[each], shape) for each in tensors], term)
     elif name in operations.TURNS:
         for each, (x, table, weight, eps) in zip(nodes, operations.TURNS[name](*args, **kwargs), strict=True):
             operands = [refs[x], refs[table], *([refs[weight]] if weight else ())]
-            become(each, "turn", operands, ("split_half" in name, weight and _term_of(eps, [])))
+            become(each, "turn", operands, ("split_half" in name, weight and term_of(eps, [])))
     elif name == "mean":
         if _is_of_last_axis(*args, **kwargs):
             become(node, "mean", [refs[args[0]]])
@@ -268,7 +273,7 @@ def _explain(
         become(node, "formula", [source], FIRST)
 
 
-def _term_of(term: Any, tensors: list[Value]) -> Term:
+def term_of(term: Any, tensors: list[Value]) -> Term:
     """With the formula's leaves in place of the arguments. A number is known by its `Given`."""
     if type(term) is Value:
         if term not in tensors:
@@ -278,7 +283,7 @@ def _term_of(term: Any, tensors: list[Value]) -> Term:
         return "number", term.place
     if type(term) is not tuple:
         return "constant", float(term)
-    return term if term[0] in LEAVES else (term[0], *(_term_of(each, tensors) for each in term[1:]))
+    return term if term[0] in LEAVES else (term[0], *(term_of(each, tensors) for each in term[1:]))
 
 
 def _is_of_last_axis(x: Value, dim: Any, keepdim: bool = False) -> bool:

@@ -6,6 +6,7 @@ is needed is to follow a view of a result back to the same elements of an operan
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -31,7 +32,7 @@ class Layout(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(math.prod(size for size, _ in axis) for axis in self.axes)
+        return _shape_of(self.axes)
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -103,6 +104,11 @@ class Layout(NamedTuple):
         )
 
 
+@functools.lru_cache(maxsize=4096)
+def _shape_of(axes: tuple[Axis, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(size for size, _ in axis) for axis in axes)
+
+
 def _joined(pairs: Iterable[tuple[int, int]]) -> Axis:
     axis: list[tuple[int, int]] = []
     for size, stride in pairs:
@@ -154,6 +160,7 @@ def _grid(layout: Layout) -> list[tuple[int, int]]:
     return sorted((axis[0] for axis in layout.axes if axis), key=lambda pair: -pair[1])
 
 
+@functools.lru_cache(maxsize=4096)
 def follow(view: Layout, own: Layout, operand: Layout) -> Layout | None:
     """The elements of `operand` that make those of `view`, if `own` is made from it element by element.
 

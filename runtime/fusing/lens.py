@@ -45,7 +45,7 @@ class Usage:
         #: For each node that may be computed again: the others of its own size that this would read.
         self._inputs: dict[Node, frozenset[Node]] = {}
         for node in sorted(self.needed, key=lambda node: node.place):
-            if node.kind in ("formula", "patched", "mean", "rows"):
+            if node.kind in ("formula", "patched", "mean", "channel mean", "rows"):
                 inputs = self._inputs_of(node)
                 if len(inputs) < 2 or self.uses(node) + (node in self.kept) < 2:
                     self._inputs[node] = inputs

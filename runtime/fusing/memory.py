@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection
 
 from . import rows
 from .attention import Attention, Side
+from .frames.convolution import Convolution
+from .frames.steps import FramePass
 from .graph import Graph, Node, Ref
 from .layouts import are_apart, box_of, take_turns
 from .operands import View, is_aligned
 from .products import Product
 from .steps import Assemble, Pass, Step, WriteBack
 from .trace import Value
+
+# A residual block has its input and the results of two convolutions, and is over after so many steps.
+_FRAMES_AT_WORK, _STEPS_OF_A_BLOCK = 3, 16
 
 
 def homes_of_held(graph: Graph) -> list[tuple[Node, Value]]:
@@ -30,6 +36,20 @@ def last_uses(steps: list[Step], kept: Collection[Node]) -> list[list[Node]]:
         [node for node, own in last.items() if own == place and node not in kept]
         for place in range(len(steps))
     ]
+
+
+def spared_by_frames(steps: list[Step], freed: list[list[Node]]) -> dict[Node, int]:
+    """Frames that wait long before they are read, as caches do, leave the card to those that do not."""
+    last = {node: place for place, nodes in enumerate(freed) for node in nodes}
+    made = {
+        step.makes[0]: place for place, step in enumerate(steps) if isinstance(step, Convolution | FramePass)
+    }
+    working = max((step.working_bytes for step in steps if isinstance(step, Convolution)), default=0)
+    at_work = _FRAMES_AT_WORK * max((node.layout.count * node.dtype.itemsize for node in made), default=0)
+    return {
+        node: working + at_work * (last.get(node, math.inf) - place > _STEPS_OF_A_BLOCK)
+        for node, place in made.items()
+    }
 
 
 def _nodes_read(step: Step) -> set[Node]:
@@ -152,9 +172,9 @@ class _Arrangement:
         #: The nodes that lie in a tensor from outside.
         outside = {node: node for node in last if node.kind == "given"}
         for step in self.steps:
-            if not isinstance(step, Pass | Product | Assemble):
+            if not isinstance(step, Pass | Product | Assemble | FramePass):
                 continue
-            for view in _reusable(step):
+            for view in step.reusable() if isinstance(step, FramePass) else _reusable(step):
                 old, (new,) = view.ref.node, step.makes
                 # Memory from outside may hold nothing but what the block writes there.
                 is_free = old not in outside or (new.outside is outside[old] and view.ref.layout.offset == 0)

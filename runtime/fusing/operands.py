@@ -36,6 +36,10 @@ class Context:
     on_plan: Callable[[Sequence[Any], Sequence[Any]], None] = lambda *_: None
     #: What is allocated under this may outlive its block.
     lasting: Callable[[], AbstractContextManager[object]] = nullcontext
+    #: Makes frames from their shape, strides and type, and the bytes that they should leave free on the card.
+    allocate: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype, int], Tensor] | None = None
+    #: Plans are only made, and their results have no values.
+    is_a_rehearsal: bool = False
     #: Tensors that depend on a plan alone. Whoever owns the context empties this at the end of a step.
     entries: dict[Entries | Ones, Tensor] = field(default_factory=dict)
 
@@ -47,6 +51,14 @@ class Run(NamedTuple):
     tensors: dict[Node, Tensor]
     given: Sequence[Any]
     context: Context
+    #: For frames, the bytes that the plan needs on the card beside them.
+    spared: Mapping[Node, int]
+
+    def frames(self, node: Node) -> Tensor:
+        """`empty` for a node that may be too large for the card."""
+        if self.context.allocate is None:
+            return self.empty(node)
+        return self.context.allocate(node.shape, node.strides, node.dtype, self.spared[node])
 
     def empty(self, node: Node) -> Tensor:
         return torch.empty_strided(node.shape, node.strides, dtype=node.dtype, device=self.context.device)

@@ -123,7 +123,7 @@ JOINS = frozenset(("cat", "concat", "concatenate"))
 #: writes attention out goes in chunks to save memory, and catches a lack of it.
 _OTHERS = """__getitem__ __setitem__ copy repeat repeat_interleave tensor_split stack flip roll pad where
     masked_fill mean sum var std amax amin norm normalize log softplus mish leaky_relu erf linear index_select
-    gather lt le gt ge __invert__""".split()  # noqa: SIM905
+    gather lt le gt ge __invert__ group_norm interpolate zeros""".split()  # noqa: SIM905
 #: The answers of these are the same for a placeholder.
 _QUERIES = """shape dtype device ndim layout requires_grad is_cuda is_cpu is_meta is_nested is_sparse itemsize
     nbytes size dim numel nelement element_size stride get_device is_contiguous is_floating_point is_complex
@@ -151,6 +151,7 @@ _NAMES = {
     for function in _functions(name + suffix)
 }
 QUERIES = frozenset(function for name in _QUERIES.split() for function in _functions(name))
+EQUALITIES = Tensor.__eq__, Tensor.__ne__
 SCALINGS = frozenset(each for name in "add sub mul div add_ mul_ div_".split() for each in _functions(name))  # noqa: SIM905
 #: Experts are chosen with these. The shapes that follow depend on values, so no plan would last.
 ROUTING = frozenset(each for name in ("topk", "nonzero", "bincount", "unique") for each in _functions(name))

@@ -10,6 +10,9 @@ from torch import Tensor
 from ...aimdo.policy.loops import find_loops
 from . import heads, memory, rows
 from .attention import Attention, Side
+from .frames import nodes as frames
+from .frames.convolution import Convolution
+from .frames.steps import Bias, FramePass, Statistics
 from .graph import Graph, Node, Ref
 from .heads import Stream
 from .layouts import Layout
@@ -34,12 +37,16 @@ class Plan:
         self._given = [(node, node.detail.place) for node in graph.nodes if node.kind == "given"]
         self._held = memory.homes_of_held(graph)
         self._freed = memory.last_uses(steps, {node for node, _ in self._held})
+        self._spared = memory.spared_by_frames(steps, self._freed)
         order = [node.detail.place for step in steps for node in _linears_of(step)]
         self._loops, self._has_run = find_loops(order), False
 
-    def run(self, given: Sequence[Any], context: Context) -> list[Tensor]:
-        """Gives a new tensor object for each that the block holds."""
-        run = Run({node: given[place] for node, place in self._given}, given, context)
+    def run(self, given: list[Any], context: Context) -> list[Tensor]:
+        """Gives a new tensor object for each that the block holds. It takes the tensors out of `given`."""
+        run = Run({node: given[place] for node, place in self._given}, given, context, self._spared)
+        # One that the block has let go, such as an old cache of frames, is then freed after its last use.
+        for _, place in self._given:
+            given[place] = None
         if not self._has_run:
             self._has_run = True
             context.on_plan(self.steps, given)
@@ -47,7 +54,10 @@ class Plan:
             context.expect_loop([given[place] for place in sorted(loop)])
         tensors = run.tensors
         for step, freed in zip(self.steps, self._freed, strict=True):
-            step.run(run)
+            if context.is_a_rehearsal:
+                tensors |= {node: run.empty(node) for node in step.makes if node not in freed}
+            else:
+                step.run(run)
             for node in freed:
                 tensors.pop(node, None)
         return [
@@ -65,7 +75,7 @@ def _linears_of(step: Step) -> list[Node]:
 
 
 def plan(trace: Sequence[Entry], held: Sequence[Value]) -> Plan:
-    graph = Graph(trace, held)
+    graph = Graph(trace, held, frames.explain)
     return Plan(graph, memory.arranged(graph, _Cover(graph).steps()))
 
 
@@ -75,6 +85,7 @@ class _Cover:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._usage = graph, Usage(graph)
         self._siblings: dict[Node, list[Node]] = {}
+        self._has_frames = any(node.kind in ("convolution", "statistics") for node in graph.nodes)
         groups: dict[Ref, list[Node]] = {}
         for node in (each for each in graph.nodes if each.kind == "linear" and each in self._usage.needed):
             group = groups.get(node.operands[0], [])
@@ -104,13 +115,17 @@ class _Cover:
             return Product(source, siblings, siblings) if source else PlainLayer(node)
         if node.kind == "attention":
             return self._attention(node)
+        if node.kind in ("convolution", "statistics"):
+            return (Convolution if node.kind == "convolution" else Statistics)(node, self._usage)
+        if node.kind == "bias":
+            return Bias(node)
         if node in self._graph.joints.values():
             return Assemble(node, [_part(node, region.layout, region.source) for region in node.regions])
         is_cut_within_rows = any(region.layout.shape[-1:] != node.shape[-1:] for region in node.regions)
         may_turn = node.kind in ("formula", "turn") or is_cut_within_rows
         if may_turn and (parts := self._turned(node, node.layout, node.whole)):
             return Assemble(node, parts)
-        if node.kind in ("formula", "patched") and (step := self._pass(node)):
+        if node.kind in ("formula", "patched") and (step := self._frame_pass(node) or self._pass(node)):
             return step
         if node.kind == "patched":
             return self._patched(node)
@@ -125,6 +140,9 @@ class _Cover:
         if layout.shape[1] <= _FEW_TOKENS or linear.shape[-1] == 1:
             return None
         return rows.source_of(x.at(layout), Lens(self._usage, linear.dtype, None))
+
+    def _frame_pass(self, node: Node) -> Step | None:
+        return FramePass.of(node, self._usage) if self._has_frames else None
 
     def _pass(self, node: Node) -> Step | None:
         layout, lens = rows.framed(node.layout), Lens(self._usage, node.dtype, node)

@@ -11,19 +11,23 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ...quant.collector import collector_paused
 from ...quant.errors import first_line
 from ..out_of_memory import is_out_of_memory
 from . import placeholder
 from .attention import Attend
+from .frames.geometry import Geometry
 from .operands import Context
-from .operations import DTYPES, FACTORIES, LIKES, QUERIES, ROUTING, SCALINGS
+from .operations import DTYPES, EQUALITIES, FACTORIES, LIKES, QUERIES, ROUTING, SCALINGS
 from .placeholder import Placeholder
 from .planner import Plan, plan
-from .trace import ATTENTION, LINEAR, Entry, Given, Group, Literal, Value, make_slice
+from .trace import ATTENTION, CONVOLUTION, LINEAR, Entry, Given, Group, Literal, Value, make_slice
 
 # A pack whose integers differ in every step would otherwise fill the memory with traces.
 _MOST_ENTRIES = 20_000
-_PLAIN = frozenset((int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format))
+_PLAIN = frozenset(
+    (int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format, Geometry)
+)
 # A formula's meaning may rest on these. Any other float is given with each call, so that one which follows
 # the timestep or the block's number needs no plan of its own.
 _CONSTANTS = {value: Literal(float, value) for value in (0.0, 1.0, 2.0, 3.0, 0.5, -0.5)}
@@ -168,6 +172,8 @@ class Recorder(TorchFunctionMode):
             return self._record(func, args, kwargs)
         except _Unknown:
             pass
+        if func in EQUALITIES and isinstance(args[-1], str):  # as a cache is compared with a marker
+            return func is not Tensor.__eq__
         if func in LIKES and args and type(args[0]) is Placeholder:
             like = args[0].paged_quant_value
             kwargs = (kwargs or {}) | {"device": (kwargs or {}).get("device") or like.device}
@@ -181,6 +187,10 @@ class Recorder(TorchFunctionMode):
     def linear(self, layer: Any, x: Tensor) -> Tensor | None:
         """None where the layer has to run at once."""
         return self._record_own(LINEAR, (x,), layer, "layer", layer.shape)
+
+    def convolution(self, layer: Any, x: Tensor, geometry: Geometry) -> Tensor | None:
+        """The same."""
+        return self._record_own(CONVOLUTION, (x, geometry), layer, "layer", layer.shape)
 
     def attention(
         self, attend: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
@@ -353,7 +363,8 @@ class Recorder(TorchFunctionMode):
         key = trace, tuple([each.paged_quant_value for each in held])
         with _unrecorded(), self._as_at_the_start():
             if (own := self._plans.get(key)) is None:
-                own = self._plans[key] = plan(*key)
+                with collector_paused():
+                    own = self._plans[key] = plan(*key)
             self.has_run = True
             for each, real in zip(held, own.run(given, self.context), strict=True):
                 placeholder.release(each, real)

@@ -8,10 +8,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...quant.formula import LEAVES, ROUNDINGS, Term, has_mean, terms_of
+from ...quant.formula import LEAVES, ROUNDINGS, Term, has_mean, size_of, terms_of, with_leaves
 from ...quant.kernels.nest import RUN
 from ...quant.kernels.passes import MOST_COLUMNS, MOST_NUMBERS
 from .graph import Graph, Node, Ref
@@ -143,8 +142,8 @@ class _Terms:
             ):
                 return None
             refs.append(operand.at(inner))
-        term = _with_leaves(node.detail, "operand", [self.of(each, depth) for each in refs])
-        if _size_of(term) > _MOST_TERMS:
+        term = with_leaves(node.detail, "operand", [self.of(each, depth) for each in refs])
+        if size_of(term) > _MOST_TERMS:
             raise _TooLarge
         return (ROUNDINGS[node.dtype], term) if node.is_copy and self._lens.rounds(node) else term
 
@@ -166,16 +165,6 @@ class _Terms:
 def _is_trivial(node: Node) -> bool:
     is_formula = node.kind == "formula" and len(node.operands) == 1
     return is_formula and all(term[0] in _CHEAP for term in terms_of(node.detail))
-
-
-def _size_of(term: Term) -> int:
-    return 1 if term[0] in LEAVES else 1 + sum(map(_size_of, term[1:]))
-
-
-def _with_leaves(term: Term, kind: str, terms: Sequence[Term] | dict[int, Term]) -> Term:
-    if term[0] in LEAVES:
-        return terms[term[1]] if term[0] == kind else term
-    return term[0], *(_with_leaves(each, kind, terms) for each in term[1:])
 
 
 def _has_its_rows(ref: Ref) -> bool:
@@ -261,8 +250,8 @@ def _numbered(formula: Term, tables: list[Table | None], ref: Ref, lens: Lens) -
     if sum(each.view.shape == ref.layout.shape for each in found) > _MOST_WHOLE:
         return None
     order = sorted(range(len(found)), key=lambda place: found[place] is not first)
-    formula = _with_leaves(formula, "operand", {old: ("operand", new) for new, old in enumerate(order)})
-    formula = _with_leaves(formula, "number", {old: ("number", new) for new, old in enumerate(numbers)})
+    formula = with_leaves(formula, "operand", {old: ("operand", new) for new, old in enumerate(order)})
+    formula = with_leaves(formula, "number", {old: ("number", new) for new, old in enumerate(numbers)})
     cast = None if first.view.ref.node.dtype is lens.dtype else lens.dtype
     return Source(first.view, formula, tuple(found[place] for place in order[1:]), tuple(numbers), None, cast)
 

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import operations
+from .frames.geometry import Geometry
 from .layouts import Layout, box_of, fills
 
-LINEAR, ATTENTION = "paged linear", "attention"
+LINEAR, CONVOLUTION, ATTENTION = "paged linear", "paged convolution", "attention"
 _META = torch.device("meta")
 # No shape depends on a float, so any does for the meta device. Some operations take only small positive ones.
 _ANY_FLOAT = 0.25
+# Their meta kernels are written in Python, and a decoder asks the same of them hundreds of times.
+_ALWAYS_NEW = frozenset((*operations.FORMULAS, *operations.JOINS, "normalize", "mean", "stack"))
+_MOST_FORMS = 10_000
+_forms: dict[Any, Tensor] = {}
 
 
 class Value:
@@ -82,7 +87,8 @@ class Entry:
         name = function if isinstance(function, str) else operations.name_of(function)
         if name is None or kwargs.get("out") is not None:
             raise NotImplementedError
-        is_in_place = kwargs.pop("inplace", _FALSE) != _FALSE
+        # Only a dropout that drops nothing is put off.
+        is_in_place = kwargs.pop("inplace", _FALSE) != _FALSE and name != "dropout"
         if is_in_place and name not in operations.FORMULAS:
             raise NotImplementedError
         self.name: str = name + "_" * is_in_place
@@ -124,6 +130,12 @@ class Entry:
             if x.shape[-1] != columns or not x.numel() or x.dtype not in operations.FLOATS:
                 raise NotImplementedError
             return x.new_empty((*x.shape[:-1], rows))
+        if self.name == CONVOLUTION:
+            return _convolved(*args[:2])
+        if self.name == "interpolate":
+            return _repeated(*args, **kwargs)
+        if self.name == "group_norm":  # Torch's would undo the order that a convolution has given it.
+            return _normed_in_groups(*args, **kwargs)
         if self.name == ATTENTION:
             q = args[0]
             return q.new_empty((*q.shape[:2], q.shape[2] * q.shape[3]))
@@ -133,6 +145,8 @@ class Entry:
             raise NotImplementedError  # A device by its name or number would be a real one.
         if self.name == "dropout" and kwargs.get("training", True):
             raise NotImplementedError
+        if self.name == "zeros" and (kwargs.get("device") != _META or len(args[0]) != 5):
+            raise NotImplementedError  # Only a clip's padding would pile up while work waits.
         if self.name == "__setitem__":
             return None
         if self.name.endswith(
@@ -141,6 +155,16 @@ class Entry:
             x, scale, shift = args[:3]
             if len({x.dtype, scale.dtype, shift.dtype}) > 1 or (x * scale + shift).shape != x.shape:
                 raise NotImplementedError
+        if self.name in _ALWAYS_NEW:
+            forms = [_form_of(each) for each in self.args], [(k, _form_of(v)) for k, v in self.kwargs.items()]
+            key = self.function, *map(tuple, forms)
+            if key not in _forms:
+                if len(_forms) > _MOST_FORMS:
+                    _forms.clear()
+                _forms[key] = _as_its_residual(self.name, self.function(*args, **kwargs), args)
+            return torch.empty_strided(
+                _forms[key].shape, _forms[key].stride(), dtype=_forms[key].dtype, device=_META
+            )
         return self.function(*args, **kwargs)
 
     def _targets(self) -> list[Value]:
@@ -178,6 +202,57 @@ class Entry:
         elif source is not None and source.dtype is not meta.dtype:
             raise NotImplementedError
         return Value(meta, self._device, source and source.root)
+
+
+def _form_of(argument: Any) -> Any:
+    """All that a meta kernel can see of it."""
+    if type(argument) is Group:
+        return argument.make, tuple(map(_form_of, argument.items))
+    if type(argument) is Value:
+        return argument.shape, argument.strides, argument.dtype
+    return (argument.kind, argument.traits) if type(argument) is Given else argument
+
+
+def _as_its_residual(name: str, result: Tensor, args: list[Any]) -> Tensor:
+    """A sum keeps the channels last if either side has them so, where torch goes by the first."""
+    other = args[1] if name == "add" and len(args) > 1 and result.ndim in (4, 5) else None
+    if isinstance(other, Tensor) and other.shape == result.shape and other.stride(1) == 1 < other.stride(-1):
+        return _channels_last(result, result.shape[1], result.shape[2:])
+    return result
+
+
+def _channels_last(x: Tensor, channels: int, sizes: Sequence[int]) -> Tensor:
+    return x.new_empty((len(x), *sizes, channels)).movedim(-1, 1)
+
+
+def _convolved(x: Tensor, geometry: Geometry) -> Tensor:
+    if not geometry.suits(x.shape) or x.dtype not in operations.FLOATS:
+        raise NotImplementedError
+    return _channels_last(x, geometry.outputs, geometry.sizes_for(x.shape[2:]))
+
+
+def _repeated(
+    x: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **others: Any
+) -> Tensor:
+    """`interpolate` by whole factors. With any other, the shape may depend on a float that is given."""
+    wanted, old = size or scale_factor, x.shape[2:]
+    wanted = wanted if isinstance(wanted, tuple | list) else [wanted] * len(old)
+    sizes = wanted if size else [each * factor for each, factor in zip(old, wanted, strict=True)]
+    is_whole = all(new >= each and new % each == 0 for new, each in zip(sizes, old, strict=True))
+    is_plain = not (size and scale_factor) and all(not each for each in others.values())
+    if not (is_whole and is_plain and mode in ("nearest", "nearest-exact") and x.ndim in (4, 5)):
+        raise NotImplementedError
+    sizes = list(map(int, sizes))
+    return _channels_last(x, x.shape[1], sizes) if x.stride(1) == 1 else x.new_empty((*x.shape[:2], *sizes))
+
+
+def _normed_in_groups(
+    x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: Any = None
+) -> Tensor:
+    fits = all(each is None or (each.shape, each.dtype) == (x.shape[1:2], x.dtype) for each in (weight, bias))
+    if not fits or x.shape[1] % groups or x[0].numel() <= groups or x.dtype not in operations.FLOATS:
+        raise NotImplementedError
+    return _channels_last(x, x.shape[1], x.shape[2:]) if x.stride(1) == 1 else x.new_empty(x.shape)
 
 
 _FALSE = Literal(bool, False)

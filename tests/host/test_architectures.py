@@ -39,6 +39,13 @@ def test_convolutions_are_paged(host):
     paged = [layer["name"] for layer in host.server.get(f"/paged_quant/layers/{entry['id']}")["layers"]]
     assert any(name.endswith("input_blocks.1.0.in_layers.2") for name in paged)
     assert entry["total_bytes"] > 0.95 * host.path(name).stat().st_size
+    assert entry["blocks"][0] == {
+        "names": "the UNet",
+        "count": 1,
+        "fused": True,
+        "reason": None,
+        "breaks": [],
+    }
 
 
 @pytest.mark.parametrize("format", ["fp8", "int8", "int8_convrot"])

@@ -140,3 +140,15 @@ def test_a_tiny_autoencoder_is_left_to_the_host(lab):
 @pytest.mark.parametrize("family", ["flux", "h3"])
 def test_a_vae_that_nothing_holds_is_freed(lab, family):
     assert lab("is_freed", family)
+
+
+@pytest.mark.parametrize("family", ["flux", "wan21"])
+def test_a_decoder_is_one_fused_block_whose_passes_are_known_as_it_loads(lab, family):
+    used, unforeseen, (report,) = lab("rehearsed", family)
+    assert used > 5 and unforeseen == 0
+    assert (report["names"], report["fused"]) == ("decoder", True)
+
+
+@pytest.mark.parametrize("family", ["sdxl", "wan21", "ltx2"])
+def test_strips_leave_no_seams(lab, family):
+    assert max(lab("strips_beside_stock", family)) < 2e-5

@@ -10,6 +10,7 @@ import runpy
 import sys
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import comfy.memory_management
 import comfy.model_management
@@ -22,9 +23,15 @@ import torch
 from paged_quant import quant
 from paged_quant.harness import architectures, vaes
 from paged_quant.harness.checkpoints import Parameter, random_weight
+from paged_quant.nodes.host.blocks.rehearsal import rehearse
 from paged_quant.nodes.host.load import declined, loading
 from paged_quant.nodes.host.options import LIMITS, LoadOptions
+from paged_quant.quant.kernels import frames as frame_kernels
+from paged_quant.quant.kernels.card import Card
+from paged_quant.quant.ops import frames
 from paged_quant.runtime import Limits, downloads, live_models
+from paged_quant.runtime.fusing.foresight import sources_of
+from paged_quant.runtime.fusing.frames import convolution
 from paged_quant.tests.host.support import error
 
 runpy.run_path(str(Path(vaes.__file__).with_name("probe_nodes") / "narrow_vaes.py"))
@@ -329,3 +336,28 @@ def is_freed(family):
     del vae
     gc.collect()
     return model() is None and number not in [each.id for each in live_models()]
+
+
+def rehearsed(family):
+    """The passes of a decode of another size, those that the rehearsal found, and what became of the decoder."""
+    vae, card, foreseen, used = ours(write(family)), Card(CPU, 89), set(), set()
+    noise = torch.get_rng_state()
+    rehearse(vae, lambda steps, given: foreseen.update(sources_of(steps, given, card, False)))
+    assert torch.equal(torch.get_rng_state(), noise) and not vae.patcher.paged.stats()["steps"]
+    write_frames = frames.write
+
+    def noting(own, out, *window):
+        used.add(frame_kernels.kind_of(own, out).source())
+        write_frames(own, out, *window)
+
+    with mock.patch.object(frames, "write", noting):
+        vae.decode(latent(family, width=96))
+    return len(used), len(used - foreseen), vae.patcher.paged.block_report
+
+
+def strips_beside_stock(family):
+    vae, theirs, z = pair(family)
+    with mock.patch.object(convolution, "STRIP_BYTES", 100_000):
+        decoded = vae.decode(z)
+        pixels = decoded.flatten(0, -4)
+        return error(decoded, theirs.decode(z)), error(vae.encode(pixels), theirs.encode(pixels))

@@ -6,11 +6,16 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from ....runtime.fusing.placeholder import Placeholder
 from ..layers import Paged
 
 REPLACED = "another pack has replaced or skipped it"
+#: The name of a model that is itself a block.
+WHOLE = "the UNet"
+_FEWEST_CONVOLUTIONS = 4
+_OF_TORCH = Tensor, Placeholder
 _LISTS = nn.ModuleList | nn.Sequential | nn.ModuleDict
 
 
@@ -41,14 +46,32 @@ def blocks_in(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Modul
             yield from inner
 
 
-def has_convolutions(module: nn.Module) -> bool:
-    return any(isinstance(part, nn.Conv1d | nn.Conv2d | nn.Conv3d) for part in module.modules())
+def is_convolutional(module: nn.Module) -> bool:
+    """Whether it passes pictures from one paged convolution to the next, and does not just embed some."""
+    own = (part for part in module.modules() if isinstance(part, nn.Conv2d | nn.Conv3d))
+    return (
+        sum(isinstance(part, Paged) and part.kernel_size[-1] > part.stride[-1] for part in own)
+        >= _FEWEST_CONVOLUTIONS
+    )
+
+
+def blocks_of_a_vae(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """A convolutional half is one block, so that nothing but its plan holds its frames."""
+    for name, half in model.named_children():
+        yield from [(name, half)] if is_convolutional(half) else blocks_in(half, f"{name}.")
+
+
+def blocks_of_a_diffusion_model(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """A UNet is a block too, around those of its transformers."""
+    has_group_norms = any(isinstance(part, nn.GroupNorm) for part in model.modules())
+    yield from [(WHOLE, model)] if has_group_norms and is_convolutional(model) else ()
+    yield from blocks_in(model)
 
 
 def block_at(root: nn.Module, path: str) -> nn.Module | str:
     """What is there now, since a node may put in a module of its own. Or why it cannot be recorded."""
     module: Any = root
-    for name in path.split("."):
+    for name in () if path == WHOLE else path.split("."):
         if _is_compiled(module):
             break
         if (module := module._modules.get(name)) is None:
@@ -61,6 +84,14 @@ def entries_of(kind: type) -> tuple[str, ...]:
     """The methods that a model runs a block by. Some call a second forward directly."""
     others = (name for name in dir(kind) if name.startswith("forward_") and callable(getattr(kind, name)))
     return "_call_impl", *others
+
+
+def with_usual_strides(call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Outside the recording, code may count on the strides that torch's own convolutions give."""
+    result = call(*args, **kwargs)
+    if type(result) is list:
+        return [each.contiguous() if type(each) in _OF_TORCH else each for each in result]
+    return result.contiguous() if type(result) in _OF_TORCH else result
 
 
 def _is_compiled(module: nn.Module) -> bool:

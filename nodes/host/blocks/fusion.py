@@ -8,6 +8,7 @@ forward that another node has set on it, are inside the recording, and no class 
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import itertools
 import logging
@@ -28,10 +29,11 @@ from ....runtime.fusing import foresight
 from ....runtime.fusing.operands import Context
 from ....runtime.fusing.recorder import Recorder, Unrecordable, thread
 from ....runtime.settings import settings
+from ....runtime.spill import Spill
 from ..attention import deferred
 from ..attention.override import HOOK, Override
 from .causes import describe_break
-from .finding import REPLACED, block_at, entries_of, layers_in
+from .finding import REPLACED, WHOLE, block_at, entries_of, is_convolutional, layers_in, with_usual_strides
 
 log = logging.getLogger("paged_quant")
 
@@ -49,23 +51,32 @@ class RunAgain(Exception):
     """A block has turned out to be unrecordable halfway. It is not recorded in the step's next try."""
 
 
-def run_step(paged: PagedModel, attempt: Callable[[], Any], shape: Hashable, estimate: int) -> Any:
-    while True:  # Each try leaves one more list of blocks unrecorded.
-        with contextlib.suppress(RunAgain):
-            return paged.run(attempt, shape, estimate)
-
-
 class Fusion:
     def __init__(self, blocks: Iterable[tuple[str, nn.Module]], paged: PagedModel) -> None:
-        self._paged = paged
-        self._layers = {name: layers_in(block) for name, block in blocks if settings().fuse}
-        self._recorder: Recorder | None = None
+        self._paged, self._spill = paged, Spill(paged)
+        found = dict(blocks if settings().fuse else ())
+        self._layers = {name: layers_in(block) for name, block in found.items()}
+        self._convolutional = {name for name, block in found.items() if is_convolutional(block)}
+        #: For the blocks, and for a whole model around them.
+        self._recorders: tuple[Recorder, ...] = ()
         self._outcomes: dict[str, Outcome] = {}
         #: By the blocks' lists, for the length of a run.
         self._unrecordable: dict[str, str] = {}
         self._run: object = None
         self._loops: set[frozenset[str]] = set()
         self._logged: set[str] = set()
+
+    def run_step(self, attempt: Callable[[], Any], shape: Hashable, estimate: int) -> Any:
+        """Each try leaves one more list of blocks unrecorded, or more of the frames in RAM."""
+        with self._spill.trying():
+            while True:
+                try:
+                    return self._paged.run(attempt, shape, estimate)
+                except RunAgain:
+                    continue
+                except torch.cuda.OutOfMemoryError:
+                    if not self._spill.give_way():
+                        raise
 
     def options_for(self, model: Any, options: dict[str, Any]) -> dict[str, Any]:
         """For one call of a diffusion model, whose blocks are then recorded."""
@@ -105,7 +116,9 @@ class Fusion:
                 outcomes[name] = Outcome(block)
             else:
                 blocks[block] = name
-        recorder = self._recorder_for(in_int8)
+        if WHOLE in self._layers and WHOLE not in outcomes and outcomes:  # Its recording would take those in.
+            outcomes[blocks.pop(root)] = next(iter(outcomes.values()))
+        recorders = self._recorders_for(in_int8)
         entries = [
             (block, entry)
             for block in blocks
@@ -113,11 +126,14 @@ class Fusion:
             if entry not in vars(block)
         ]
         for block, entry in entries:
-            call = functools.partial(self._call, blocks[block], getattr(block, entry), recorder, outcomes)
-            vars(block)[entry] = call
+            name, call = blocks[block], getattr(block, entry)
+            call = functools.partial(with_usual_strides, call) if name in self._convolutional else call
+            vars(block)[entry] = functools.partial(self._call, name, call, recorders[name == WHOLE], outcomes)
         served = {functional.scaled_dot_product_attention: functools.partial(deferred.record_sdpa, server)}
         try:
-            with recorder.step(served) if blocks else contextlib.nullcontext():
+            with contextlib.ExitStack() as stack:
+                for recorder in recorders if blocks else ():
+                    stack.enter_context(recorder.step(served))
                 yield
         finally:
             for block, entry in entries:
@@ -129,17 +145,18 @@ class Fusion:
             self._outcomes = outcomes
             self._report()
 
-    def _recorder_for(self, in_int8: bool) -> Recorder:
+    def _recorders_for(self, in_int8: bool) -> tuple[Recorder, ...]:
         paged = self._paged
-        if self._recorder is None or self._recorder.context.device != paged.device:
+        if not self._recorders or self._recorders[0].context.device != paged.device:
             # A cycle through the recorder would keep the model's file open until the collector runs.
             expect_loop = weakref.WeakMethod(self._expect_loop)
             context = Context(paged.device, paged, lambda layers: expect_loop()(layers))  # type: ignore[misc]
             context.lasting = paged.surroundings.lasting_allocations
-            self._recorder = Recorder(context)
-        if describe(paged.device).is_cuda:
-            self._recorder.context.on_plan = functools.partial(foresight.compile_ahead, paged.device, in_int8)
-        return self._recorder
+            context.allocate = self._spill.empty
+            self._recorders = tuple(Recorder(copy.copy(context)) for _ in range(1 + (WHOLE in self._layers)))
+        for recorder in self._recorders if describe(paged.device).is_cuda else ():
+            recorder.context.on_plan = functools.partial(foresight.compile_ahead, paged.device, in_int8)
+        return self._recorders
 
     def _call(
         self,
@@ -151,15 +168,16 @@ class Fusion:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if torch.compiler.is_compiling() or (
-            thread.recorder and thread.recorder.context.owner is self._paged
-        ):
+        if torch.compiler.is_compiling() or thread.recorder is recorder:
             return call(*args, **kwargs)
+        if thread.recorder in self._recorders:  # Blocks share their plans, which one trace of all would not.
+            with thread.recorder.paused(None):  # type: ignore[union-attr]
+                return self._call(name, call, recorder, outcomes, *args, **kwargs)
         if reason := self._unrecordable.get(_list_of(name)):
             outcomes[name] = Outcome(reason)
             return call(*args, **kwargs)
         breaks: list[str] = []
-        recorder.on_break = lambda cause: breaks.append(describe_break(cause))
+        recorder.on_break = lambda cause: None if cause is None else breaks.append(describe_break(cause))
         recorder.context.on_refusal = breaks.append
         try:
             with deferred.at_once(call):

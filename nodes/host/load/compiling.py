@@ -6,6 +6,7 @@ those that are to come. It is a guess that decides nothing: each model makes its
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -23,6 +24,7 @@ from ....quant.kernels.card import describe
 from ....quant.kernels.launcher import promising
 from ....quant.ops import foresight
 from ....runtime import LazyWeight
+from ....runtime.fusing.foresight import compile_ahead
 from ....workflows import PAGED_LOADERS, STOCK_LOADERS, stand_in_for
 from ..options import LoadOptions
 from ..server import folders, runs
@@ -48,6 +50,16 @@ def begin(files: Sequence[quant.Checkpoint], options: LoadOptions, are_encoders:
                 _compile_for(quant.open_checkpoint(path), chosen, is_encoder=False)
     except Exception:  # A strange file or a full card is reported by the loader that meets it.
         log.debug("PagedQuant could not compile ahead.", exc_info=True)
+
+
+def for_a_vae(vae: Any, file: quant.Checkpoint, options: LoadOptions) -> None:
+    """Once it is paged. Its convolutions' passes do not show in a header."""
+    card = describe(vae.device)
+    subject = "decoder", file.files[0].path.resolve(), options.matmul, vae.vae_dtype
+    if card.is_cuda and options.kernels in ("auto", "native") and builds.is_new(subject, card):
+        from ..blocks.rehearsal import rehearse  # imports what the probe has only now vouched for
+
+        rehearse(vae, functools.partial(compile_ahead, vae.device, False))
 
 
 def _has_a_card() -> bool:

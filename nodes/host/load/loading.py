@@ -173,6 +173,8 @@ def _paged_vae(
     vaes.lend_estimates(vae)
     finish(vae.patcher, VAE, [file], options, True, None)
     vae.__class__ = vaes.PagedVAE  # The host names the class itself.
+    if not options.only_check:
+        compiling.for_a_vae(vae, file, options)
     return vae, None
 
 

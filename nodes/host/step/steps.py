@@ -21,8 +21,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ....runtime import PagedModel
 from ....runtime.modules import input_shape, wrap_method
 from ..attention.tokens import kinds_of
-from ..blocks.finding import blocks_in
-from ..blocks.fusion import Fusion, run_step
+from ..blocks.finding import blocks_of_a_diffusion_model
+from ..blocks.fusion import Fusion
 from ..kinds import DIFFUSION_MODEL, TEXT_ENCODER, VAE
 from ..memory import adopt_entry
 from ..text.generation import generating, language_models
@@ -36,7 +36,7 @@ def wrap(patcher: Any) -> None:
     _settle_attention(patcher.load_device)
     kind = patcher.paging.kind
     if kind is DIFFUSION_MODEL:
-        fusion = Fusion(blocks_in(patcher.model.diffusion_model), patcher.paged)
+        fusion = Fusion(blocks_of_a_diffusion_model(patcher.model.diffusion_model), patcher.paged)
         wrap_method(patcher.model, "apply_model", functools.partial(_diffusion_step, fusion, Repeats()))
         wrap_method(patcher.model, "extra_conds", _prelude)
         patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, "paged_quant", _begin_run)
@@ -166,7 +166,7 @@ def _diffusion_step(
     spare = spare_copy(arguments, x.device) if attention.may_be_repeated else arguments
     while True:  # twice at most, since the second try waits for each verdict
         with repeats.observing(model), side_models.stepping(patches, shape, estimate):
-            result = run_step(paged, functools.partial(attempt, *arguments), shape, estimate)
+            result = fusion.run_step(functools.partial(attempt, *arguments), shape, estimate)
         if attention.may_be_repeated:
             repeats.look_ahead(model)
         if attention.finish():

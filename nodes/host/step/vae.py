@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ....runtime import PagedModel, downloads
 from ....runtime.modules import wrap_method
-from ..blocks.finding import blocks_in, has_convolutions
-from ..blocks.fusion import Fusion, run_step
+from ..blocks.finding import blocks_of_a_vae
+from ..blocks.fusion import Fusion
 from ..kinds import VAE
 from ..memory import adopt_entry
 from . import safe_point, tiles
@@ -26,7 +26,7 @@ _LTX_CHUNK_BYTES = 64 << 20
 
 def wrap(model: Any) -> None:
     """`model` is the host's first stage model. Each of the host's tiles is a call of its own."""
-    fusion = Fusion((each for each in blocks_in(model) if not has_convolutions(each[1])), model.paging.paged)
+    fusion = Fusion(blocks_of_a_vae(model), model.paging.paged)
     tiles.wrap(model)
     for entry in VAE.entries:
         if hasattr(type(model), entry):
@@ -66,7 +66,7 @@ def _step(
     with contextlib.ExitStack() as stack:
         if _is_a_download(kwargs.get("output_buffer"), paged.device):  # LTX's and H3's fill it by chunks.
             kwargs["output_buffer"] = stack.enter_context(downloads.filling(kwargs["output_buffer"]))
-        return downloads.plainly(run_step(paged, attempt, (entry, x.shape), VAE.estimate(model, entry, x)))
+        return downloads.plainly(fusion.run_step(attempt, (entry, x.shape), VAE.estimate(model, entry, x)))
 
 
 def _is_a_download(buffer: Tensor | None, device: torch.device) -> bool:
