@@ -50,6 +50,7 @@ CASES = {
     "cosmos_cut": Case("Cosmos Predict 2, as in Anima", _picture(1024, 512)),
     "vace_cut": Case("Wan VACE 14B, 832x480x33", SAMPLING["wan_14b"]),
     "lumina2_cut": Case("Lumina 2", _picture(2304)),
+    "sdxl": Case("SDXL bf16 at CFG 5, all blocks", SAMPLING["sdxl"], "bf16"),
 }
 _TINY = {"flux_tiny": Case("A miniature", SAMPLING["flux_tiny"], "fp8")}
 

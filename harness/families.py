@@ -28,5 +28,6 @@ SAMPLING = {
     "h3_tiny": Sampling(96, 64, frames=5, audio="h3"),
     "ltx": Sampling(1280, 704, frames=121, tokens=128, context_dim=4096 + 2048, audio="ltx"),
     "ltx_tiny": Sampling(96, 64, frames=9, context_dim=512 + 256, audio="ltx"),
+    "sdxl": Sampling(1024, 1024, cfg=5.0, tokens=77, context_dim=2048, pooled_dim=1280),
 }
 TINY_MODELS = tuple(architecture for architecture in SAMPLING if architecture.endswith("_tiny"))

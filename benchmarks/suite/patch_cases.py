@@ -30,7 +30,6 @@ _GIB = {"8GiB": 8, "first_8GiB": 8, "first_4GiB": 4}
 # Between them, these kinds use each kernel that a side compiles or loads once in its life.
 _WARMING = ("lora", "loha", "merge")
 _WEAKER = 0.8
-_SDXL = Sampling(1024, 1024, cfg=5.0, tokens=77, context_dim=2048, pooled_dim=1280)
 
 
 class Subject(NamedTuple):
@@ -242,7 +241,11 @@ class PatchRunner:
         return graph.add("ModelMergeSimple", model1=model, model2=other, ratio=0.3 * strength)
 
     def _size(self, case: PatchCase) -> Sampling:
-        size = _SDXL if case.subject == "sdxl" else SAMPLING["z_image_tiny" if self._tiny else "z_image"]
+        size = (
+            SAMPLING["sdxl"]
+            if case.subject == "sdxl"
+            else SAMPLING["z_image_tiny" if self._tiny else "z_image"]
+        )
         return replace(size, width=64, height=64) if self._tiny else size
 
     def _small_latents(self, server: Server, graph: Graph, model: Link, case: PatchCase) -> torch.Tensor:

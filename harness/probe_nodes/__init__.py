@@ -15,6 +15,7 @@ from . import (  # noqa: F401  (they register their nodes)
     for_attention,
     for_blocks,
     for_compiling,
+    for_decoders,
     for_prompts,
     for_tests,
     generation,
