@@ -133,7 +133,7 @@ class Bench:
 
 
 _HEADS = {
-    "speed": "| | Stock, ms | Ours | With `fast` | A first decode: stock / ours | Activations, GiB | dB from stock |",
+    "speed": "| | Stock, ms | Ours | With `fast` | First: stock / ours | Activations, GiB | dB from stock |",
     "memory": f"| | The whole card | {SMALL_CARD_GIB} GiB, with the same bits |",
     "trace": "| Attention / convolutions and matmuls / the rest, ms | Ours | With `fast` |",
 }

@@ -14,7 +14,8 @@ _PATTERNS = {
     # FlashAttention, torch's own and cuDNN's; then comfy-kitchen's and ours, with their quantizers.
     "attention": r"flash_|fmha|sdpa|_attn_kernel|\bquant_(q|k|v|qk)_|detect_k_anchor|^attention_",
     # cuBLAS, CUTLASS, comfy-kitchen's and ours; `project` is a LoRA's down-projection.
-    "matmul": r"gemm|gemv|nvjet|xmma|cutlass|cublas|matmul|scaled_mm|^project$|^convolve|^aten::(mm|addmm|_int_mm)$",
+    "matmul": r"gemm|gemv|nvjet|xmma|cutlass|cublas|matmul|scaled_mm|^project$|^convolve"
+    r"|^aten::(mm|addmm|_int_mm)$",
 }
 
 

@@ -339,7 +339,7 @@ def is_freed(family):
 
 
 def rehearsed(family):
-    """The passes of a decode of another size, those that the rehearsal found, and what became of the decoder."""
+    """How many passes a decode of another size has, how many the rehearsal missed, and the blocks' report."""
     vae, card, foreseen, used = ours(write(family)), Card(CPU, 89), set(), set()
     noise = torch.get_rng_state()
     rehearse(vae, lambda steps, given: foreseen.update(sources_of(steps, given, card, False)))

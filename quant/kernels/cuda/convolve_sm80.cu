@@ -4,7 +4,7 @@
 // tile is ROWS of them, and the two results that straddle the end of each line are dropped. One stage holds
 // 32 channels of ROWS + 2 pixels, which serve the three taps along a line:
 //
-//     for each frame and line of taps       sums in int32, then times that line's scale, into f32
+//     for each frame and line of taps       the int32 sums are weighed by its scale, into f32
 //         for each 32 channels              one stage
 //             for each of the three taps    4 x TILES products in each warp
 #include "ampere.cuh"
@@ -63,11 +63,13 @@ struct Loader {
 template <class Work>
 INLINE void multiply(u32 stage, u32 (&sums)[4][TILES][4], Work meanwhile) {
     const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-    const u32 weights = stage + INPUT_BYTES + swizzled(warp % 2 * TILES * 8 + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    const u32 column = warp % 2 * TILES * 8 + lane / 16 * 8 + lane % 8;
+    const u32 weights = stage + INPUT_BYTES + swizzled(column, lane / 8 % 2);
     UNROLL for (int tap = 0; tap < 3; ++tap) {
         u32 b[TILES][2];
         UNROLL for (int j = 0; j < TILES; j += 2) {
-            load_matrices(weights + (tap * COLUMNS + j * 8) * ROW_BYTES, b[j][0], b[j][1], b[j + 1][0], b[j + 1][1]);
+            const u32 address = weights + (tap * COLUMNS + j * 8) * ROW_BYTES;
+            load_matrices(address, b[j][0], b[j][1], b[j + 1][0], b[j + 1][1]);
         }
         const u32 input = stage + swizzled(warp / 2 * WARP_ROWS + lane % 16 + tap, lane / 16);
         UNROLL for (int i = 0; i < 4; ++i) {
@@ -99,7 +101,9 @@ INLINE void store(const Params& p, const float (&totals)[4][TILES][4], u32 frame
         if constexpr (TILES == 4) {
             *reinterpret_cast<uint4*>(address) = make_uint4(pair(0), pair(1), pair(2), pair(3));
         } else {
-            UNROLL for (int j = 0; j < TILES; j += 2) reinterpret_cast<uint2*>(address)[j / 2] = {pair(j), pair(j + 1)};
+            UNROLL for (int j = 0; j < TILES; j += 2) {
+                reinterpret_cast<uint2*>(address)[j / 2] = {pair(j), pair(j + 1)};
+            }
         }
     }
 }
