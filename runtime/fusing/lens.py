@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 import torch
@@ -15,6 +16,8 @@ from .operations import FLOATS
 Found = TypeVar("Found")
 #: What was found for the tokens from a start to a stop.
 Span = tuple[int, int, Found]
+# A residual waits for no more convolutions than this.
+_SHORT_WAIT = 3
 
 
 class Straddles(Exception):
@@ -42,12 +45,14 @@ class Usage:
                 if source not in self.needed:
                     self.needed.add(source)
                     waiting.append(source)
+        self._convolutions = sorted(node.place for node in self.needed if node.kind == "convolution")
         #: For each node that may be computed again: the others of its own size that this would read.
         self._inputs: dict[Node, frozenset[Node]] = {}
         for node in sorted(self.needed, key=lambda node: node.place):
             if node.kind in ("formula", "patched", "mean", "channel mean", "rows"):
                 inputs = self._inputs_of(node)
-                if len(inputs) < 2 or self.uses(node) + (node in self.kept) < 2:
+                is_read_once = self.uses(node) + (node in self.kept) < 2
+                if (len(inputs) < 2 or is_read_once) and not self._would_hold(node, inputs):
                     self._inputs[node] = inputs
 
     def uses(self, node: Node) -> int:
@@ -63,7 +68,19 @@ class Usage:
     def _inputs_of(self, node: Node) -> frozenset[Node]:
         large = (ref.node for ref in node.reads() if not ref.layout.overlaps_itself)
         each = [self._inputs.get(source, frozenset((source,))) for source in large]
-        return max(each, key=len, default=frozenset()) if node.kind == "patched" else frozenset().union(*each)
+        if node.kind == "patched":
+            return max(each, key=lambda own: (len(own), _bytes_of(own)), default=frozenset())
+        return frozenset().union(*each)
+
+    def _would_hold(self, node: Node, inputs: frozenset[Node]) -> bool:
+        """Whether more than its own size would wait in its place, as a chunk would for its last frames."""
+        last = max((reader.place for reader in self.readers[node]), default=node.place)
+        wait = bisect(self._convolutions, last) - bisect(self._convolutions, node.place)
+        return wait > _SHORT_WAIT and _bytes_of(inputs) > _bytes_of([node])
+
+
+def _bytes_of(nodes: Iterable[Node]) -> int:
+    return sum(node.layout.count * node.dtype.itemsize for node in nodes)
 
 
 class Lens:

@@ -12,7 +12,7 @@ from . import heads, memory, rows
 from .attention import Attention, Side
 from .frames import nodes as frames
 from .frames.convolution import Convolution
-from .frames.steps import Bias, FramePass, Statistics
+from .frames.steps import Bias, FramePass, Padding, Statistics
 from .graph import Graph, Node, Ref
 from .heads import Stream
 from .layouts import Layout
@@ -119,6 +119,8 @@ class _Cover:
             return (Convolution if node.kind == "convolution" else Statistics)(node, self._usage)
         if node.kind == "bias":
             return Bias(node)
+        if node.kind == "padded" and (padding := Padding.of(node, self._usage)):
+            return padding
         if node in self._graph.joints.values():
             return Assemble(node, [_part(node, region.layout, region.source) for region in node.regions])
         is_cut_within_rows = any(region.layout.shape[-1:] != node.shape[-1:] for region in node.regions)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...quant.kernels.frames import MOST_CHANNELS
 from . import operations
 from .frames.geometry import Geometry
 from .layouts import Layout, box_of, fills
@@ -136,6 +137,8 @@ class Entry:
             return _repeated(*args, **kwargs)
         if self.name == "group_norm":  # Torch's would undo the order that a convolution has given it.
             return _normed_in_groups(*args, **kwargs)
+        if self.name == "pad":
+            return _padded(args[0], self.function(*args, **kwargs))
         if self.name == ATTENTION:
             q = args[0]
             return q.new_empty((*q.shape[:2], q.shape[2] * q.shape[3]))
@@ -226,9 +229,14 @@ def _channels_last(x: Tensor, channels: int, sizes: Sequence[int]) -> Tensor:
 
 
 def _convolved(x: Tensor, geometry: Geometry) -> Tensor:
-    if not geometry.suits(x.shape) or x.dtype not in operations.FLOATS:
+    if not geometry.suits(x.shape) or x.dtype not in operations.FLOATS or x.shape[1] > MOST_CHANNELS:
         raise NotImplementedError
     return _channels_last(x, geometry.outputs, geometry.sizes_for(x.shape[2:]))
+
+
+def _padded(x: Tensor, result: Tensor) -> Tensor:
+    is_last = x.ndim in (4, 5) and x.shape[1] > 1 and x.stride(1) == 1 < x.stride(-1)
+    return _channels_last(result, result.shape[1], result.shape[2:]) if is_last else result
 
 
 def _repeated(

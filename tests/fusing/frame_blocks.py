@@ -110,6 +110,47 @@ class Clip(Block):
         return [*results, *self.caches.values()]
 
 
+class Carried(Block):
+    """It pads each chunk by itself, and keeps copies of the last padded frames for the next."""
+
+    shape = 1, 16, 24, 5, 7
+
+    def __init__(self):
+        super().__init__()
+        self.first = self.conv(16, 16, (1, 1, 1))
+        for outputs in (*[16] * 7, 3):
+            self.conv(16, outputs, (3, 3, 3), padding=(0, 0, 0))
+
+    def __call__(self, clip):
+        results, carried = [], {}
+        for x in clip.split(8, dim=2):
+            x = self.first(x)
+            for conv in self.convs[1:]:
+                x = functional.pad(x.tanh(), (1, 1, 1, 1, 0 if conv in carried else 2, 0), "replicate")
+                x = torch.cat([carried.pop(conv), x], dim=2) if conv in carried else x
+                carried[conv] = x[:, :, -2:].clone()
+                x = conv(x)
+            results.append(x)
+        return [torch.cat(results, dim=2)]
+
+
+class Wide(Block):
+    """More channels than a pass takes: dealt out to finer pixels, and as they are."""
+
+    shape = 1, 8, 3, 5
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.fine, self.coarse = (
+            self.conv(*each, (3, 3)) for each in ((8, 8192), (2048, 8), (8192, 8))
+        )
+
+    def __call__(self, x):
+        x = self.up(x)
+        finer = x.unflatten(1, (2, 2, -1)).permute(0, 3, 4, 1, 5, 2).reshape(1, -1, 6, 10)
+        return [self.fine(finer), self.coarse(functional.silu(x))]
+
+
 class Mixture(Block):
     def __init__(self, seed):
         super().__init__()
@@ -167,7 +208,7 @@ class Mixture(Block):
     def _make_padding(self):
         amounts = [self._choose.randrange(3) for _ in range(2 * self._axes)]
         mode, value = self._choose.choice(
-            (("constant", None), ("constant", 1.0), ("replicate", None), ("reflect", None))
+            (("constant", 1.0), *((each, None) for each in ("constant", "replicate", "reflect", "circular")))
         )
         self._sizes = [size + sum(amounts[::-1][2 * axis :][:2]) for axis, size in enumerate(self._sizes)]
         return lambda x, kept: functional.pad(x, amounts, mode, value)

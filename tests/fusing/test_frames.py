@@ -8,8 +8,8 @@ from paged_quant.quant.kernels.card import AMPERE
 from paged_quant.quant.ops import frames
 from paged_quant.runtime import spill
 from paged_quant.runtime.fusing.frames import convolution
-from paged_quant.runtime.fusing.frames.steps import Bias, FramePass, Statistics
-from paged_quant.tests.fusing.frame_blocks import Clip, Mixture, Picture, noise
+from paged_quant.runtime.fusing.frames.steps import Bias, FramePass, Padding, Statistics
+from paged_quant.tests.fusing.frame_blocks import Carried, Clip, Mixture, Picture, Wide, noise
 from paged_quant.tests.fusing.support import error, recorder_for
 
 
@@ -46,18 +46,38 @@ def worst(results, references):
 
 
 @pytest.mark.parametrize("strip_bytes", [convolution.STRIP_BYTES, 20_000, 1])
-@pytest.mark.parametrize("block", [Picture, Clip])
+@pytest.mark.parametrize("block", [Picture, Clip, Carried])
 def test_a_decoder_is_nothing_but_passes_and_convolutions(run, monkeypatch, block, strip_bytes):
     monkeypatch.setattr(convolution, "STRIP_BYTES", strip_bytes)
     results, recorder = run(block, torch.float32)
     assert worst(results, run(block, torch.float64)[0]) < 1e-5
     assert not recorder.breaks
-    assert set(map(type, recorder.steps)) <= {convolution.Convolution, FramePass, Statistics, Bias}
+    assert set(map(type, recorder.steps)) <= {convolution.Convolution, FramePass, Padding, Statistics, Bias}
 
 
 def test_a_picture_has_passes_of_its_own_only_for_the_result(run):
     _, recorder = run(Picture, torch.float32)
     assert [step.node.shape for step in recorder.steps if isinstance(step, FramePass)] == [(2, 3, 26, 38)]
+
+
+def test_a_chunk_does_not_wait_in_the_place_of_its_last_frames(run, monkeypatch):
+    sizes, convolve = [], convolution.Convolution.run
+
+    def noting(step, own):
+        convolve(step, own)
+        sizes.append(sum(each.numel() for each in own.tensors.values()))
+
+    monkeypatch.setattr(convolution.Convolution, "run", noting)
+    run(Carried, torch.float32)
+    # The clip, two frames for each layer, three chunks at work, and the results.
+    assert max(sizes) < (24 + 8 * 2 + 3 * 10 + 24 * 3 / 16) * 16 * 7 * 9
+
+
+def test_a_convolution_may_have_more_channels_than_a_pass(run):
+    results, recorder = run(Wide, torch.float32)
+    assert worst(results, run(Wide, torch.float64)[0]) < 1e-5
+    outputs = [step.makes[0].shape[4] for step in recorder.steps if type(step) is convolution.Convolution]
+    assert outputs == [8192, 16]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

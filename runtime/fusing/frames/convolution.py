@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ....quant.frames import Window, within
+from ....quant.frames import Window
 from ....quant.kernels import convolution as int8_kernels
 from ....quant.kernels import frames as kernels
 from ....quant.kernels.compiler import Source
@@ -28,7 +28,7 @@ from ..lens import Lens, Usage
 from ..operands import Run, View
 from .geometry import Geometry
 from .nodes import framed
-from .sources import sources_of, views_of
+from .sources import Fill, fill, fills_of, sources_of, views_of
 
 #: The most that a strip takes, or its results, unless those are only one line.
 STRIP_BYTES = 160 << 20
@@ -36,18 +36,9 @@ STRIP_BYTES = 160 << 20
 _FEWEST_FRAMES = 4
 
 
-class _Fill(NamedTuple):
-    """Some of a strip's frames."""
-
-    frames: slice
-    #: Their source's place among the spans, or None for zeros.
-    span: int | None
-    window: Window
-
-
 class _Strip(NamedTuple):
     shape: tuple[int, ...]
-    fills: list[_Fill]
+    fills: list[Fill]
     #: Its items, frames and lines in the result.
     results: tuple[slice, ...]
 
@@ -106,11 +97,7 @@ class Convolution:
         space = out.new_empty(math.prod(self._strips[0].shape))
         for shape, fills, results in self._strips:
             strip = space[: math.prod(shape)].view(shape)
-            for own, span, window in fills:
-                if span is None:
-                    strip[:, own].zero_()
-                else:
-                    frames.write(sources[span], strip[:, own], window)
+            fill(strip, fills, sources)
             convolve(strip, out[results])
         return out
 
@@ -141,23 +128,7 @@ class Convolution:
             first, line = (results[axis + 1].start * stride[axis] - padding[axis][0] for axis in (0, 1))
             window = Window(results[0].start, 0, line, -padding[2][0], border)
             shape = own_items, read_for(depth, 0), read_for(height, 1), *line_shape
-            yield _Strip(shape, self._fills(range(first, first + shape[1]), window), results)
-
-    def _fills(self, wanted: range, window: Window) -> list[_Fill]:
-        def place_of(frame: int) -> tuple[int | None, int]:
-            """Its span, and what leads from its index in the strip to its index in the span."""
-            if (own := within(wanted[frame], self._shape[1], window.border)) is None:
-                return None, 0
-            span = next(place for place, (_, stop, _) in enumerate(self._spans) if own < stop)
-            return span, own - self._spans[span][0] - frame
-
-        fills = []
-        for (span, shift), run in itertools.groupby(range(len(wanted)), place_of):
-            first, *others = run
-            fills.append(
-                _Fill(slice(first, first + 1 + len(others)), span, window._replace(frame=first + shift))
-            )
-        return fills
+            yield _Strip(shape, fills_of(self._spans, range(first, first + shape[1]), window), results)
 
 
 def _evenly(count: int, most: int) -> list[slice]:
@@ -169,7 +140,8 @@ def _with_earlier_padding(x: Ref, geometry: Geometry) -> tuple[Ref, Geometry]:
     """Takes over padding that the block did by itself."""
     while x.node.kind == "padded" and x == x.node.whole:
         padding, border = x.node.detail
-        if any(map(sum, geometry.padding)) and not border == geometry.border == "zeros":
+        adds_up = border == geometry.border and border in ("zeros", "replicate")
+        if any(map(sum, geometry.padding)) and not adds_up:
             break
         pairs = zip(padding, geometry.padding, strict=True)
         both = tuple((theirs[0] + own[0], theirs[1] + own[1]) for theirs, own in pairs)

@@ -42,7 +42,9 @@ def are_frames(layout: Layout) -> bool:
 
 def explain(graph: Graph, name: str, node: Node, args: list[Any], kwargs: dict[str, Any]) -> None:
     """The tensors among the arguments are `Ref`s. Raises `TypeError` or `ValueError` if they mean nothing."""
-    if name in _MEANINGS and are_frames(node.layout) and node.dtype in FLOATS and node.kind == "other":
+    # No pass of ours writes a convolution's outputs, so there may be any number of them.
+    fits = name == CONVOLUTION or are_frames(node.layout)
+    if name in _MEANINGS and fits and node.dtype in FLOATS and node.kind == "other":
         _MEANINGS[name](graph, node, *args, **kwargs)
 
 

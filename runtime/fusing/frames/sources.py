@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor
 
 from ....quant.formula import FIRST, LEAVES, ONE, ROUNDINGS, Term, has_mean, size_of, terms_of, with_leaves
-from ....quant.frames import Frames
+from ....quant.frames import Frames, Window, within
 from ....quant.kernels.frames import runs_for_a_mean
 from ....quant.kernels.passes import MOST_NUMBERS
+from ....quant.ops import frames
 from ..graph import Ref
 from ..layouts import Layout, follow
 from ..lens import Lens, Span
@@ -71,6 +73,40 @@ def sources_of(
 
 def views_of(spans: list[Span[FrameSource]]) -> Iterator[View]:
     return (view for _, _, source in spans for view in source.views)
+
+
+class Fill(NamedTuple):
+    """Some of the frames of a result that has a border."""
+
+    frames: slice
+    #: Their source's place among the spans, or None for zeros.
+    span: int | None
+    window: Window
+
+
+def fills_of(spans: list[Span[FrameSource]], wanted: range, window: Window) -> list[Fill]:
+    """The frames that are wanted may reach past those of the spans."""
+
+    def place_of(frame: int) -> tuple[int | None, int]:
+        """Its span, and what leads from its index in the result to its index in the span."""
+        if (own := within(wanted[frame], spans[-1][1], window.border)) is None:
+            return None, 0
+        span = next(place for place, (_, stop, _) in enumerate(spans) if own < stop)
+        return span, own - spans[span][0] - frame
+
+    fills = []
+    for (span, shift), run in itertools.groupby(range(len(wanted)), place_of):
+        first, *others = run
+        fills.append(Fill(slice(first, first + 1 + len(others)), span, window._replace(frame=first + shift)))
+    return fills
+
+
+def fill(out: Tensor, fills: list[Fill], sources: list[Frames]) -> None:
+    for own, span, window in fills:
+        if span is None:
+            out[:, own].zero_()
+        else:
+            frames.write(sources[span], out[:, own], window)
 
 
 def _source_of(ref: Ref, lens: Lens, depth: int, with_means: bool) -> FrameSource:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ....quant.formula import has_mean
+from ....quant.frames import Window
 from ....quant.kernels import frames as kernels
 from ....quant.kernels.compiler import Source
 from ....quant.ops import frames
@@ -15,7 +16,7 @@ from ..layouts import Layout
 from ..lens import Lens, Span, Usage
 from ..operands import Run, View
 from .nodes import are_frames, framed
-from .sources import FrameSource, on_meta, sources_of, views_of
+from .sources import FrameSource, fill, fills_of, on_meta, sources_of, views_of
 
 
 @dataclass(eq=False)
@@ -68,6 +69,29 @@ class FramePass:
         out = self._out(run)
         for start, stop, source in self.spans:
             frames.write(source(run), out[:, start:stop])
+
+
+class Padding(FramePass):
+    """Where no convolution takes it over. Torch would turn the channels first for any border but zeros."""
+
+    @classmethod
+    def of(cls, node: Node, usage: Usage) -> Padding | None:
+        if node.strides[1] != 1 or node.shape[1] == 1:
+            return None
+        (x,) = node.operands
+        return cls(
+            node, sources_of(x.at(framed(x.layout)), Lens(usage, node.dtype, None)), framed(node.layout)
+        )
+
+    def reusable(self) -> list[View]:
+        return []
+
+    def run(self, run: Run) -> None:
+        padding, border = self.node.detail
+        frame, line, pixel = (-before for before, _ in ((0, 0), *padding)[-3:])
+        wanted, window = range(frame, frame + self.layout.shape[1]), Window(0, 0, line, pixel, border)
+        run.tensors[self.node] = run.frames(self.node)
+        fill(self._out(run), fills_of(self.spans, wanted, window), [source(run) for *_, source in self.spans])
 
 
 def _has_channels_last(layout: Layout) -> bool:
