@@ -34,6 +34,8 @@ class Context:
     on_refusal: Callable[[str], None] = lambda _: None
     #: Told of a plan's steps, and of what it is given, before they first run.
     on_plan: Callable[[Sequence[Any], Sequence[Any]], None] = lambda *_: None
+    #: Called before each convolution, since one plan may be a whole clip's. It may raise to end the plan.
+    on_convolution: Callable[[], None] = lambda: None
     #: What is allocated under this may outlive its block.
     lasting: Callable[[], AbstractContextManager[object]] = nullcontext
     #: Makes frames from their shape, strides and type, and the bytes that they should leave free on the card.

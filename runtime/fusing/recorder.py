@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...quant.collector import collector_paused
 from ...quant.errors import first_line
+from ...quant.kernels.errors import Unsupported
 from ..out_of_memory import is_out_of_memory
 from . import placeholder
 from .attention import Attend
@@ -62,7 +63,7 @@ def _is_float(tensor: object) -> bool:
 
 def _may_be_ours(error: Exception) -> bool:
     """If it is the block's own, it comes again without a recorder. One of a pack's classes is meant."""
-    return type(error) in _USUAL_ERRORS
+    return type(error) in _USUAL_ERRORS or isinstance(error, Unsupported)
 
 
 class Recorder(TorchFunctionMode):

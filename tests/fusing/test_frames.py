@@ -5,10 +5,12 @@ import torch
 
 from paged_quant import runtime
 from paged_quant.quant.kernels.card import AMPERE
+from paged_quant.quant.kernels.errors import BuildError
 from paged_quant.quant.ops import frames
 from paged_quant.runtime import spill
 from paged_quant.runtime.fusing.frames import convolution
 from paged_quant.runtime.fusing.frames.steps import Bias, FramePass, Padding, Statistics
+from paged_quant.runtime.fusing.recorder import Unrecordable
 from paged_quant.tests.fusing.frame_blocks import Carried, Clip, Mixture, Picture, Wide, noise
 from paged_quant.tests.fusing.support import error, recorder_for
 
@@ -78,6 +80,15 @@ def test_a_convolution_may_have_more_channels_than_a_pass(run):
     assert worst(results, run(Wide, torch.float64)[0]) < 1e-5
     outputs = [step.makes[0].shape[4] for step in recorder.steps if type(step) is convolution.Convolution]
     assert outputs == [8192, 16]
+
+
+def test_a_pass_that_cannot_be_compiled_leaves_the_block_to_run_unrecorded(run, monkeypatch):
+    def refuse(*_):
+        raise BuildError("frames.cu did not compile")
+
+    monkeypatch.setattr(frames, "write", refuse)
+    with pytest.raises(Unrecordable, match="did not compile"):
+        run(Picture, torch.float32)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -149,6 +149,15 @@ def test_a_decoder_is_one_fused_block_whose_passes_are_known_as_it_loads(lab, fa
     assert (report["names"], report["fused"]) == ("decoder", True)
 
 
+@pytest.mark.parametrize(("family", "by_parts"), [("wan21", False), ("flux", True)])
+def test_a_rehearsal_computes_nothing(lab, family, by_parts):
+    assert lab("work_of_a_rehearsal", family, by_parts) == []
+
+
+def test_an_interrupt_ends_a_plan_at_its_next_convolution(lab):
+    assert lab("convolutions_after_an_interrupt") == [0, True]
+
+
 @pytest.mark.parametrize("family", ["sdxl", "wan21", "ltx2"])
 def test_strips_leave_no_seams(lab, family):
     assert max(lab("strips_beside_stock", family)) < 2e-5

@@ -355,6 +355,35 @@ def rehearsed(family):
     return len(used), len(used - foreseen), vae.patcher.paged.block_report
 
 
+def work_of_a_rehearsal(family, by_parts):
+    """The products and norms that really ran. `by_parts` calls the decoder as CogVideoX's VAE does."""
+    vae = ours(write(family))
+    model = vae.first_stage_model
+    if by_parts:
+        model.__class__ = type("ByParts", (type(model),), {"decode": lambda own, z: own.decoder.forward(z)})
+    with torch.profiler.profile() as profile:
+        rehearse(vae, lambda *_: None)
+    assert not any(part._forward_pre_hooks for part in model.modules())
+    heavy = "mkldnn_convolution", "slow_conv", "attention_for_cpu", "native_group_norm"
+    return sorted({each.name for each in profile.events() if any(part in each.name for part in heavy)})
+
+
+def convolutions_after_an_interrupt():
+    vae, done, run = ours(write("ltx2")), [], convolution.Convolution.run
+    z = latent("ltx2")
+    before = vae.decode(z)
+
+    def interrupting(step, own):
+        run(step, own)
+        done.append(comfy.model_management.interrupt_current_processing())
+
+    interrupt = comfy.model_management.InterruptProcessingException
+    with mock.patch.object(convolution.Convolution, "run", interrupting), contextlib.suppress(interrupt):
+        vae.decode(z)
+    comfy.model_management.interrupt_current_processing(False)
+    return len(done) - 1, torch.equal(vae.decode(z), before)
+
+
 def strips_beside_stock(family):
     vae, theirs, z = pair(family)
     with mock.patch.object(convolution, "STRIP_BYTES", 100_000):

@@ -13,7 +13,7 @@ import functools
 import itertools
 import logging
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import comfy.model_management
@@ -32,12 +32,15 @@ from ....runtime.settings import settings
 from ....runtime.spill import Spill
 from ..attention import deferred
 from ..attention.override import HOOK, Override
+from ..step.repeats import foreign_code
 from .causes import describe_break
 from .finding import REPLACED, WHOLE, block_at, entries_of, is_convolutional, layers_in, with_usual_strides
 
 log = logging.getLogger("paged_quant")
 
 _WRAPPER = "paged_quant"
+# These kinds of patch are called inside a transformer's block.
+_INNER_PATCHES = "attn", "middle_patch"
 
 
 class Outcome(NamedTuple):
@@ -52,8 +55,14 @@ class RunAgain(Exception):
 
 
 class Fusion:
-    def __init__(self, blocks: Iterable[tuple[str, nn.Module]], paged: PagedModel) -> None:
-        self._paged, self._spill = paged, Spill(paged)
+    def __init__(
+        self, blocks: Iterable[tuple[str, nn.Module]], paged: PagedModel, may_spill: bool = False
+    ) -> None:
+        """With `may_spill`, large frames take pages' room as they come, or else wait in RAM.
+
+        That does not suit a model whose steps repeat: each would evict the pages that the next brings back.
+        """
+        self._paged, self._spill, self._may_spill = paged, Spill(paged), may_spill
         found = dict(blocks if settings().fuse else ())
         self._layers = {name: layers_in(block) for name, block in found.items()}
         self._convolutional = {name for name, block in found.items() if is_convolutional(block)}
@@ -86,12 +95,11 @@ class Fusion:
         if override is None and not attention.is_left_to_the_host:
             options = options | {HOOK: deferred.pass_on}
         server = override if isinstance(override, Override) else None
-        may_skip = any(options.get("patches_replace", {}).values())
 
         def wrapper(executor: Any, *args: Any, **kwargs: Any) -> Any:
             if executor.class_obj is not model:  # A patch has called another model with these options.
                 return executor(*args, **kwargs)
-            with self._recording(model.diffusion_model, server, attention.may_take_int8, may_skip):
+            with self._recording(model.diffusion_model, server, attention.may_take_int8, options):
                 return executor(*args, **kwargs)
 
         # The last wrapper is the innermost, so it finds the modules that a compile node has put in.
@@ -101,13 +109,13 @@ class Fusion:
 
     def recording(self, root: nn.Module) -> contextlib.AbstractContextManager[None]:
         """For one step of a model that has no options, whose attention is therefore the host's."""
-        return self._recording(root, None, False, False) if self._layers else contextlib.nullcontext()
+        return self._recording(root, None, False, {}) if self._layers else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _recording(
-        self, root: nn.Module, server: Override | None, in_int8: bool, may_skip: bool
+        self, root: nn.Module, server: Override | None, in_int8: bool, options: Mapping[str, Any]
     ) -> Iterator[None]:
-        """Inside a step of the model's pager. `may_skip` says that other nodes stand in for some blocks."""
+        """Inside a step of the model's pager."""
         if self._run != (run := get_executing_context()):
             self._run, self._unrecordable = run, {}
         obstacle, outcomes, blocks = _obstacle(self._paged), dict[str, Outcome](), dict[nn.Module, str]()
@@ -118,6 +126,8 @@ class Fusion:
                 blocks[block] = name
         if WHOLE in self._layers and WHOLE not in outcomes and outcomes:  # Its recording would take those in.
             outcomes[blocks.pop(root)] = next(iter(outcomes.values()))
+        if root in blocks and (reason := _foreign_code_between(blocks, root, options)):
+            outcomes[blocks.pop(root)] = Outcome(reason)
         recorders = self._recorders_for(in_int8)
         entries = [
             (block, entry)
@@ -138,7 +148,7 @@ class Fusion:
         finally:
             for block, entry in entries:
                 del vars(block)[entry]
-        if may_skip:
+        if any(options.get("patches_replace", {}).values()):  # Other nodes stand in for some blocks.
             outcomes = dict.fromkeys(self._layers, Outcome(REPLACED)) | outcomes
         # A block that a cache has skipped keeps what was last said of it.
         if self._outcomes != (outcomes := self._outcomes | outcomes):
@@ -152,7 +162,8 @@ class Fusion:
             expect_loop = weakref.WeakMethod(self._expect_loop)
             context = Context(paged.device, paged, lambda layers: expect_loop()(layers))  # type: ignore[misc]
             context.lasting = paged.surroundings.lasting_allocations
-            context.allocate = self._spill.empty
+            context.allocate = self._spill.empty if self._may_spill else None
+            context.on_convolution = comfy.model_management.throw_exception_if_processing_interrupted
             self._recorders = tuple(Recorder(copy.copy(context)) for _ in range(1 + (WHOLE in self._layers)))
         for recorder in self._recorders if describe(paged.device).is_cuda else ():
             recorder.context.on_plan = functools.partial(foresight.compile_ahead, paged.device, in_int8)
@@ -236,6 +247,20 @@ class Fusion:
 def _list_of(name: str) -> str:
     parent, _, own = name.rpartition(".")
     return parent if own.isdigit() else name
+
+
+def _foreign_code_between(
+    blocks: Iterable[nn.Module], root: nn.Module, options: Mapping[str, Any]
+) -> str | None:
+    """A UNet's recording would show it frames whose channels are last.
+
+    It could not `view` them, would draw other noise like them, and would count a second try as a step.
+    """
+    patches = [own for kind, own in options.get("patches", {}).items() if not kind.startswith(_INNER_PATCHES)]
+    patches += options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {}).values()
+    if any("comfy_extras" not in str(getattr(each, "__module__", "")) for own in patches for each in own):
+        return "another pack's code runs between its convolutions"
+    return foreign_code([root], {*blocks} - {root})
 
 
 def _obstacle(paged: PagedModel) -> str | None:

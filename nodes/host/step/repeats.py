@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
@@ -82,11 +82,11 @@ def _in_code(model: Any) -> str | None:
     return foreign_code([model.diffusion_model])
 
 
-def foreign_code(roots: Iterable[Any]) -> str | None:
+def foreign_code(roots: Iterable[Any], skipped: Container[Any] = ()) -> str | None:
     """What in these modules and their parts is another pack's, if anything."""
     modules, kinds = list(roots), set()
     for module in modules:
-        if module is None:
+        if module is None or module in skipped:
             continue
         kind: type = type(module)
         state, methods = module.__dict__, _methods(kind)
@@ -124,4 +124,5 @@ def _bases(kind: type) -> list[type]:
 @functools.cache
 def _methods(kind: type) -> frozenset[str]:
     attributes = (item for base in _bases(kind) for item in vars(base).items())
-    return frozenset(("forward", *(name for name, each in attributes if isinstance(each, FunctionType))))
+    own = (name for name, each in attributes if isinstance(each, FunctionType))
+    return frozenset(("forward", "_conv_forward", *own))

@@ -26,7 +26,7 @@ _LTX_CHUNK_BYTES = 64 << 20
 
 def wrap(model: Any) -> None:
     """`model` is the host's first stage model. Each of the host's tiles is a call of its own."""
-    fusion = Fusion(blocks_of_a_vae(model), model.paging.paged)
+    fusion = Fusion(blocks_of_a_vae(model), model.paging.paged, may_spill=True)
     tiles.wrap(model)
     for entry in VAE.entries:
         if hasattr(type(model), entry):

@@ -75,6 +75,7 @@ class Convolution:
             yield int8_kernels.convolve_source(node.dtype, node.shape[4])
 
     def run(self, run: Run) -> None:
+        run.context.on_convolution()
         (node,), layer = self.makes, run.given[self.layer.place]
         out = run.tensors[node] = run.frames(node)
         layer.with_weight(functools.partial(self._convolve, run, out, self._is_in_int8(layer)), node.dtype)
