@@ -75,6 +75,8 @@ class Recorder(TorchFunctionMode):
         self._served: Mapping[Any, Callable[..., Any]] = {}
         self._index = context.device.index if context.device.type == "cuda" else None
         self._obstacle: str | None = None
+        #: What work that ran early has raised.
+        self._failures: list[BaseException] = []
         #: Called with its cause whenever work has to run before the block's end.
         self.on_break: Callable[[object], None] = lambda _: None
         #: Whether anything of this call has run, which a second try would run again.
@@ -110,8 +112,7 @@ class Recorder(TorchFunctionMode):
         self._obstacle, self._has_routed = None, False
         try:
             try:
-                with self:
-                    result = function(*args, **kwargs)
+                result = self._noting(function, args, kwargs)
             except Exception as error:
                 # Another try must find nothing done, nor a layer checked by a plan of half a block.
                 if self._obstacle or is_out_of_memory(error) or _may_be_ours(error):
@@ -129,6 +130,16 @@ class Recorder(TorchFunctionMode):
         if self._obstacle:  # The block has caught the error, and gone on without the values.
             raise Unrecordable(self._obstacle)
         return result
+
+    def _noting(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            with self:
+                return function(*args, **kwargs)
+        finally:
+            # A block may take a lack of memory for its own operation's, and go on with tensors that are lost.
+            del self._failures[1:]
+            if self._failures:
+                raise self._failures.pop()
 
     @contextlib.contextmanager
     def step(self, served: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
@@ -203,7 +214,11 @@ class Recorder(TorchFunctionMode):
         with self._lock:
             if any(entry.works for entry in self._trace):
                 self.on_break(cause)
-            self._end()
+            try:
+                self._end()
+            except BaseException as error:
+                self._failures.append(error)
+                raise
 
     @contextlib.contextmanager
     def paused(self, cause: object) -> Iterator[None]:

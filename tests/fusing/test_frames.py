@@ -91,6 +91,23 @@ def test_a_pass_that_cannot_be_compiled_leaves_the_block_to_run_unrecorded(run, 
         run(Picture, torch.float32)
 
 
+def test_a_lack_of_memory_in_waiting_work_is_not_left_to_the_block_that_catches_it(run, monkeypatch):
+    class Careful(Picture):
+        def __call__(self, x):
+            x = self.first(x)
+            try:
+                return x.softmax(1)
+            except torch.cuda.OutOfMemoryError:
+                return x.softmax(1)
+
+    def lack(*_):
+        raise torch.cuda.OutOfMemoryError("out of memory")
+
+    monkeypatch.setattr(convolution.Convolution, "run", lack)
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        run(Careful, torch.float32)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("block", [Picture, Clip])
 def test_halves_err_about_as_much_as_unrecorded(run, monkeypatch, block, dtype):
