@@ -62,7 +62,8 @@ def test_a_step_that_is_repeated_after_running_out_of_memory_keeps_its_control(h
     """A UNet uses up the ControlNet's outputs as it goes, so the last block is the worst place to fail."""
     name, control = host.models.model("sd15_tiny"), host.models.model("controlnet_sd15_tiny")
     size = Sampling(steps=1)
-    expected, seen = steered(host, name, control, size), len(host.server.log())
+    # There is no such block. But any pack's patch leaves the UNet unrecorded, which changes the last bits.
+    expected, seen = steered(host, name, control, size, failing_block=9), len(host.server.log())
     assert_same_bits(steered(host, name, control, size, failing_block=3), expected)
     assert "repeats the step" in host.server.log()[seen:]
     stock = steered(host, name, control, size, paged=False)
