@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from ..aimdo import Tier
 from ..runtime import size_text
+from ..runtime.fusing.payoff import TOO_SMALL
 from ..runtime.limits import GIB
 
 # Below this share of a step, waiting for weights is not worth a user's attention.
@@ -131,7 +132,7 @@ def _causes(turn: Entry) -> Iterator[_Cause]:
         finding = f"{layers} in plain torch ({str(turn['fallback_reason']).rstrip('.')})"
         advice = _on_kernels(turn, "A fallback kernel limits", finding, "Run doctor to see what to install.")
         yield _Cause(computing * _COST_OF_FALLBACK * count / turn["layer_count"], advice)
-    if unfused := [group for group in turn["blocks"] if not group["fused"]]:
+    if unfused := [group for group in turn["blocks"] if not group["fused"] and group["reason"] != TOO_SMALL]:
         count, total = (sum(group["count"] for group in groups) for groups in (unfused, turn["blocks"]))
         reason = str(max(unfused, key=lambda group: group["count"])["reason"]).rstrip(".")
         finding = f"{count} of {total} {'is' if count == 1 else 'are'} not fused ({reason})"

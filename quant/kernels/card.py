@@ -23,6 +23,11 @@ class Card:
     def is_cuda(self) -> bool:
         return self.target > 0
 
+    @property
+    def is_for_data_centres(self) -> bool:
+        """Hopper and its successors, whose tensor cores have instructions that GeForce cards lack."""
+        return HOPPER <= self.generation < GEFORCE_BLACKWELL
+
 
 def describe(device: torch.device | str | int, capability: tuple[int, int] | None = None) -> Card:
     """`capability` makes the device compute as another card would."""

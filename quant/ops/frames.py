@@ -12,7 +12,7 @@ from .. import frames as twins
 from ..frames import CHUNK, Frames, Window
 from ..kernels import convolution as int8_kernels
 from ..kernels import frames as kernels
-from ..kernels.card import AMPERE, GEFORCE_BLACKWELL, HOPPER, describe
+from ..kernels.card import AMPERE, Card, describe
 
 #: From a contiguous input [items, frames, lines, pixels, channels] into a result whose frames are contiguous.
 Convolve = Callable[[Tensor, Tensor], None]
@@ -46,13 +46,13 @@ def takes_int8(
     """For a weight [outputs, channels, frames, lines, pixels]."""
     outputs, channels, depth, *taps = shape
     is_usual = taps == [3, 3] and depth <= int8_kernels.MOST_DEPTH and stride == (1, 1, 1)
-    has_kernel = device.type == "cpu" or (_gains(describe(device).generation) and dtype in _HALVES)
+    has_kernel = device.type == "cpu" or (_gains(describe(device)) and dtype in _HALVES)
     return is_usual and has_kernel and channels % CHUNK == 0 and min(outputs, channels) >= _FEWEST_FOR_INT8
 
 
-def _gains(generation: int) -> bool:
+def _gains(card: Card) -> bool:
     """On the data centres' cards, cuDNN has instructions for floats that are as quick as mma is in int8."""
-    return AMPERE <= generation < HOPPER or generation >= GEFORCE_BLACKWELL
+    return card.generation >= AMPERE and not card.is_for_data_centres
 
 
 def bind_int8(weight: Tensor) -> Convolve:

@@ -17,7 +17,7 @@ from paged_quant.tests.fusing.support import error, recorder_for
 
 @pytest.fixture(autouse=True)
 def int8_on_any_card(monkeypatch):
-    monkeypatch.setattr(frames, "_gains", lambda generation: generation >= AMPERE)
+    monkeypatch.setattr(frames, "_gains", lambda card: card.generation >= AMPERE)
 
 
 @pytest.fixture

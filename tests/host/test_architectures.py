@@ -4,6 +4,7 @@ import pytest
 import safetensors.torch
 
 from paged_quant.harness import Graph, Sampling, write_adapter
+from paged_quant.runtime.fusing.payoff import TOO_SMALL
 from paged_quant.tests.host.support import TEXT, assert_same_bits, decoded_fp8, error
 
 pytestmark = [pytest.mark.comfy, pytest.mark.usefixtures("emptied")]
@@ -39,13 +40,18 @@ def test_convolutions_are_paged(host):
     paged = [layer["name"] for layer in host.server.get(f"/paged_quant/layers/{entry['id']}")["layers"]]
     assert any(name.endswith("input_blocks.1.0.in_layers.2") for name in paged)
     assert entry["total_bytes"] > 0.95 * host.path(name).stat().st_size
-    assert entry["blocks"][0] == {
-        "names": "the UNet",
-        "count": 1,
-        "fused": True,
-        "reason": None,
-        "breaks": [],
-    }
+    whole = entry["blocks"][0]
+    assert (whole["names"], whole["breaks"]) == ("the UNet", [])
+    assert whole["reason"] == (TOO_SMALL if host.on_gpu else None)
+
+
+@pytest.mark.gpu
+def test_a_unet_that_is_large_enough_for_the_card_is_fused(host):
+    name, size = host.models.model("sd15_tiny"), Sampling(768, 768, steps=2, cfg=2.0, batch=16)
+    result = host.result(name, size=size)
+    assert all(group["fused"] for group in host.entry(name, result)["blocks"])
+    host.assert_matches(result.tensor, host.stock_latent(name, size=size))
+    assert_same_bits(host.latent(name, size=size, watermark=0), result.tensor)
 
 
 @pytest.mark.parametrize("format", ["fp8", "int8", "int8_convrot"])

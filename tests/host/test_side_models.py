@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from paged_quant.harness import SAMPLING, Graph, Sampling
+from paged_quant.harness import SAMPLING, Graph, PromptError, Sampling
 from paged_quant.harness.vaes import latent_shape
 from paged_quant.tests.host.support import PICTURE, assert_same_bits, error
 from paged_quant.tests.host.test_controlnet import steered
@@ -129,7 +129,11 @@ def test_a_controlnet_with_the_original_releases_names(host):
 def test_a_controlnet_that_lacks_a_layer_is_left_to_its_loader(host):
     layer = "double_blocks.0.txt_mlp.2."  # Its result goes unused.
     control = variant_of(host, "controlnet_tiny", lambda own: {k: own[k] for k in own if layer not in k})
-    with switched_on(host):
+    # Under the host's own pager, a layer that a file lacks has the wrong shape, and stock's loader fails.
+    outcome = (
+        pytest.raises(PromptError, match="shapes cannot be") if host.on_gpu else contextlib.nullcontext()
+    )
+    with switched_on(host), outcome:
         assert steered(host, host.models.model("flux_tiny"), control, PICTURE).isfinite().all()
     assert reasons(host) == [f"it lacks {layer}weight"]
 

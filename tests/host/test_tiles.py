@@ -50,10 +50,10 @@ def test_streaming_gives_the_same_bits_and_copies_each_weight_once_for_four_tile
 
 def test_a_clip_of_several_tiles_gives_stocks_frames(host):
     name, frames = tiny(host, "h3", "int8_convrot"), []
-    for paged in (False, True):
+    for paged in (True, False):
         graph = Graph()
         latent = graph.rerun(graph.random_latent(latent_shape("vae_h3", 480, 32, 39)))
         graph.record(graph.add("VAEDecode", samples=latent, vae=graph.vae(name, paged=paged)))
         frames.append(host.server.run(graph).tensor)
-    assert [group["fused"] for group in host.entry(name)["blocks"]] == [True]
+        assert not paged or [group["fused"] for group in host.entry(name)["blocks"]] == [True]
     assert frames[1].shape == (39, 32, 480, 3) and error(*frames) < 0.02

@@ -6,6 +6,7 @@ from paged_quant.harness import Graph
 from paged_quant.harness.vaes import latent_shape
 from paged_quant.tests.host.lab import started
 from paged_quant.tests.host.support import error
+from paged_quant.tests.host.test_blocks import probe
 
 pytestmark = pytest.mark.comfy
 
@@ -36,6 +37,17 @@ def round_trip(host, family, name, **loader):
     return host.server.run(graph).tensors
 
 
+def in_f32(host, family, name):
+    for kind in ("bf16", "fp16"):
+        probe(host, "ProbeSetResult", function=f"comfy.model_management:should_use_{kind}", result="false")
+    try:
+        host.server.free()
+        return round_trip(host, family, name, paged=False)
+    finally:
+        probe(host, "ProbeRestore")
+        host.server.free()
+
+
 @pytest.mark.parametrize(("family", "format"), [*((name, "bf16") for name in FRAMES), ("h3", "int8_convrot")])
 def test_decoding_and_encoding_give_stocks_result(host, family, format):
     name = tiny(host, family, format)
@@ -45,6 +57,10 @@ def test_decoding_and_encoding_give_stocks_result(host, family, format):
     assert entry["part"] == "VAE" and len(entry["steps"]) == 2
     assert ours[0].shape == (FRAMES[family], 64, 96, 3) and 0.05 < ours[0].std() < 0.45
     assert 0.1 < ours[1].std() < 10
+    if host.on_gpu and format == "bf16":  # In 16 bits, each is a few percent from the true result.
+        for value, theirs, right in zip(ours, stock, in_f32(host, family, name), strict=True):
+            assert error(value, right) < 1.25 * error(theirs, right)
+        return
     for value, reference in zip(ours, stock, strict=True):
         assert error(value, reference) < max(host.rounding, 0.02 if format != "bf16" else 0)
 

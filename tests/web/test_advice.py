@@ -1,6 +1,7 @@
 import pytest
 
 from paged_quant.nodes.advice import advise, advise_run
+from paged_quant.runtime.fusing.payoff import TOO_SMALL
 from paged_quant.tests.web.samples import BLOCKS, GIB, model, step
 
 FILL = step(index=0, seconds=4, stall=3.8, disk=8 * GIB)
@@ -70,6 +71,7 @@ def holder(setting, priority):
             "23 of 23 are not fused (another pack has changed it)",
         ),
         (model(steps=[HIDDEN], blocks=BLOCKS), "nothing", "Nothing"),
+        (model(steps=[HIDDEN], blocks=[{**UNFUSED[0], "reason": TOO_SMALL}]), "nothing", "Nothing"),
         (model(steps=[step(stall=0.022, ram=GIB)], blocks=UNFUSED), "kernel", "Unfused"),
     ],
 )

@@ -27,6 +27,7 @@ from ....quant.kernels.card import describe
 from ....runtime import PagedLayer, PagedModel
 from ....runtime.fusing import foresight
 from ....runtime.fusing.operands import Context
+from ....runtime.fusing.payoff import TOO_SMALL, is_too_small_for
 from ....runtime.fusing.recorder import Recorder, Unrecordable, thread
 from ....runtime.settings import settings
 from ....runtime.spill import Spill
@@ -99,7 +100,8 @@ class Fusion:
         def wrapper(executor: Any, *args: Any, **kwargs: Any) -> Any:
             if executor.class_obj is not model:  # A patch has called another model with these options.
                 return executor(*args, **kwargs)
-            with self._recording(model.diffusion_model, server, attention.may_take_int8, options):
+            root, latent = model.diffusion_model, args[0].shape
+            with self._recording(root, latent, server, attention.may_take_int8, options):
                 return executor(*args, **kwargs)
 
         # The last wrapper is the innermost, so it finds the modules that a compile node has put in.
@@ -109,16 +111,23 @@ class Fusion:
 
     def recording(self, root: nn.Module) -> contextlib.AbstractContextManager[None]:
         """For one step of a model that has no options, whose attention is therefore the host's."""
-        return self._recording(root, None, False, {}) if self._layers else contextlib.nullcontext()
+        return self._recording(root, (), None, False, {}) if self._layers else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _recording(
-        self, root: nn.Module, server: Override | None, in_int8: bool, options: Mapping[str, Any]
+        self,
+        root: nn.Module,
+        latent: Sequence[int],
+        server: Override | None,
+        in_int8: bool,
+        options: Mapping[str, Any],
     ) -> Iterator[None]:
         """Inside a step of the model's pager."""
         if self._run != (run := get_executing_context()):
             self._run, self._unrecordable = run, {}
         obstacle, outcomes, blocks = _obstacle(self._paged), dict[str, Outcome](), dict[nn.Module, str]()
+        if not obstacle and WHOLE in self._layers and is_too_small_for(describe(self._paged.device), latent):
+            obstacle = TOO_SMALL
         for name in self._layers:
             if isinstance(block := obstacle or block_at(root, name), str):
                 outcomes[name] = Outcome(block)

@@ -66,7 +66,9 @@ def _step(
     with contextlib.ExitStack() as stack:
         if _is_a_download(kwargs.get("output_buffer"), paged.device):  # LTX's and H3's fill it by chunks.
             kwargs["output_buffer"] = stack.enter_context(downloads.filling(kwargs["output_buffer"]))
-        return downloads.plainly(fusion.run_step(attempt, (entry, x.shape), VAE.estimate(model, entry, x)))
+        result = fusion.run_step(attempt, (entry, x.shape), VAE.estimate(model, entry, x))
+    paged.wait_for_timings()  # No step may follow for long, and the caller waits for the result anyway.
+    return downloads.plainly(result)
 
 
 def _is_a_download(buffer: Tensor | None, device: torch.device) -> bool:
