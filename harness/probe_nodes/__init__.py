@@ -21,6 +21,7 @@ from . import (  # noqa: F401  (they register their nodes)
     generation,
     narrow_models,
     narrow_vaes,
+    slices,
     small_writers,
 )
 from .probe import ANY, COUNT, NONCE, Probe

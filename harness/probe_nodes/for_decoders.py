@@ -7,8 +7,8 @@ import zlib
 from contextlib import nullcontext
 from typing import Any
 
+from .green_context import on_slice
 from .probe import ANY, COUNT, NONCE, Probe
-from .slices import on_slice
 from .usage import ActivationMeter, KernelTrace
 
 # A prime, so that the sample meets every line, pixel and colour.

@@ -12,8 +12,8 @@ import comfy.model_management
 import torch
 
 from .generation import _ORDINARY_TOKENS, _SAMPLING, fed_back
+from .green_context import slice_stream
 from .probe import ANY, COUNT, NONCE, Probe
-from .slices import _stream
 
 _seconds: defaultdict[str, float] = defaultdict(float)
 _SAMPLED_VALUES = 4096
@@ -41,7 +41,7 @@ class ProbeSmallCard(Probe):
         comfy.model_management.get_total_memory = total
         if multiprocessors and device.type == "cuda":
             torch.cuda.synchronize(device)
-            torch.cuda.set_stream(_stream(device.index, multiprocessors))
+            torch.cuda.set_stream(slice_stream(device.index, multiprocessors))
         return ()
 
 

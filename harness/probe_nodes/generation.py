@@ -14,8 +14,8 @@ import torch
 import nodes
 
 from .for_blocks import _resolve, _set_until_restored
+from .green_context import on_slice
 from .probe import COUNT, NONCE, Probe
-from .slices import on_slice
 from .usage import KernelTrace
 
 _PROMPT = "Describe a lighthouse on a cliff at dusk."

@@ -1,12 +1,10 @@
-"""Makes a big card compute like a small one: a slice of its multiprocessors, private to this process."""
+"""Has the pack plan for another card, and pin as another machine would."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,48 +14,6 @@ import torch
 import nodes
 
 from .probe import COUNT, NONCE, Probe
-
-
-@functools.cache
-def _stream(index: int, multiprocessors: int) -> torch.cuda.Stream:
-    """A stream of a green context. Both are kept for good, since torch frees a tensor on its own stream."""
-    from cuda.bindings import driver
-
-    def call(name: str, *arguments: Any) -> list[Any]:
-        status, *results = getattr(driver, name)(*arguments)
-        if int(status):
-            raise RuntimeError(f"Could not slice the card: {name} gave {status.name}.")
-        return results
-
-    (device,) = call("cuDeviceGet", index)
-    (whole,) = call("cuDeviceGetDevResource", device, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
-    (part,), _, _ = call("cuDevSmResourceSplitByCount", 1, whole, 0, multiprocessors)
-    if part.sm.smCount != multiprocessors:
-        raise RuntimeError(f"This card's slice has {part.sm.smCount} multiprocessors, not {multiprocessors}.")
-    (description,) = call("cuDevResourceGenerateDesc", [part], 1)
-    context_flags = int(driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM)
-    (context,) = call("cuGreenCtxCreate", description, device, context_flags)
-    (stream,) = call("cuGreenCtxStreamCreate", context, int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING), 0)
-    return torch.cuda.ExternalStream(int(stream), device=index)
-
-
-@contextmanager
-def on_slice(device: torch.device, multiprocessors: int) -> Iterator[None]:
-    """Work inside runs on that many multiprocessors. With 0, or on the CPU, nothing changes.
-
-    The loaders' copy streams stay outside the slice, and follow whichever stream is current.
-    """
-    if not multiprocessors or device.type != "cuda":
-        yield
-        return
-    stream = _stream(device.index, multiprocessors)
-    # Nothing else orders the slice's stream with the default one, which has the work before and after.
-    torch.cuda.synchronize(device)
-    try:
-        with torch.cuda.stream(stream):
-            yield
-    finally:
-        stream.synchronize()
 
 
 def pack_module(name: str) -> Any:

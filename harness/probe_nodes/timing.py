@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from comfy.k_diffusion.sampling import sample_euler
 
-from .slices import on_slice
+from .green_context import on_slice
 from .usage import ActivationMeter, KernelTrace
 
 

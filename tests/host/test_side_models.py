@@ -104,7 +104,9 @@ def test_a_controlnet(host, model, control, size):
     with switched_on(host):
         ours = steered(host, name, control, size, paged=False)
     if not host.on_gpu:  # A GPU's pages are too large for the miniature to be worth paging.
-        assert len(host.entry(control)["steps"]) == size.steps
+        entry = host.entry(control)
+        assert len(entry["steps"]) == size.steps
+        assert {group["fused"] for group in entry["blocks"]} == ({True} if model == "flux_tiny" else set())
     host.assert_matches(ours, stock, without=host.stock_latent(name, size=size))
 
 

@@ -55,6 +55,10 @@ def is_convolutional(module: nn.Module) -> bool:
     )
 
 
+def is_a_unet(model: nn.Module) -> bool:
+    return any(isinstance(part, nn.GroupNorm) for part in model.modules()) and is_convolutional(model)
+
+
 def blocks_of_a_vae(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """A convolutional half is one block, so that nothing but its plan holds its frames."""
     for name, half in model.named_children():
@@ -63,8 +67,7 @@ def blocks_of_a_vae(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def blocks_of_a_diffusion_model(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """A UNet is a block too, around those of its transformers."""
-    has_group_norms = any(isinstance(part, nn.GroupNorm) for part in model.modules())
-    yield from [(WHOLE, model)] if has_group_norms and is_convolutional(model) else ()
+    yield from [(WHOLE, model)] if is_a_unet(model) else ()
     yield from blocks_in(model)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -10,22 +11,31 @@ from torch import Tensor
 
 from ....runtime import PagedModel
 from ....runtime.modules import input_shape, wrap_method
+from ..blocks.finding import blocks_in, is_a_unet
+from ..blocks.fusion import Fusion
 from ..kinds import MODEL_PATCH
 from ..memory import adopt_entry
 from . import safe_point
 
 
 def wrap(model: Any) -> None:
+    # A copy of a UNet's half has layers too small to be worth recording.
+    fusion = Fusion(() if is_a_unet(model) else blocks_in(model), model.paging.paged)
     for entry in model.paging.kind.entries:
-        wrap_method(model, entry, _step)
+        wrap_method(model, entry, functools.partial(_step, fusion))
 
 
 @safe_point.working()
-def _step(model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _step(fusion: Fusion, model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     adopt_entry(model)
     x = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
     estimate = 0 if x is None else model.paging.kind.estimate(model, method.__name__, x)
-    return model.paging.paged.run(lambda: method(*args, **kwargs), input_shape(args, kwargs), estimate)
+
+    def attempt() -> Any:
+        with fusion.recording(model):
+            return method(*args, **kwargs)
+
+    return fusion.run_step(attempt, input_shape(args, kwargs), estimate)
 
 
 def patches_of(patcher: Any) -> list[Any]:
