@@ -16,11 +16,11 @@ CARDS = {
 @pytest.mark.parametrize(
     ("latent", "fused_on"),
     [
-        ((1, 4, 64, 64), ["CPU"]),
-        ((2, 4, 64, 64), ["CPU", "RTX 3060"]),
-        ((2, 4, 128, 128), ["CPU", "RTX 3060", "RTX 4090"]),
+        ((2, 4, 64, 64), ["CPU"]),
+        ((2, 4, 128, 128), ["CPU", "RTX 3060"]),
+        ((4, 4, 128, 128), ["CPU", "RTX 3060", "RTX 4090"]),
         ((8, 4, 128, 128), ["CPU", "RTX 3060", "RTX 4090", "RTX 5090"]),
-        ((28, 8, 72, 128), list(CARDS)),
+        ((50, 8, 72, 128), list(CARDS)),
     ],
 )
 def test_a_unet_is_fused_where_the_card_has_work_for_longer_than_the_recording_takes(latent, fused_on):
