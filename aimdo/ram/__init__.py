@@ -16,7 +16,7 @@ There is no order of locks to keep here: the RAM thread takes no mutex that a th
 hold. A worker that asks it is not kept waiting, and gets no answer.
 
 Pinned RAM that holds no weights is not its business: the slots of `reader.py` and `write_back.py`, a step's
-small inputs, and a program's own `HostBuffer`.
+small inputs, and a `HostBuffer`, such as those that hold a decoder's frames for the length of a step.
 """
 
 from ..backends.machine import container_ram, system_ram
