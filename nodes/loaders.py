@@ -317,8 +317,8 @@ class LoadQuantizedVAE(io.ComfyNode):
         matmul, kernels, _ = _option_inputs()
         matmul.tooltip = (
             "auto keeps a float file in floats, and takes this card's fastest matmul for a quantized one. "
-            "fast also takes float layers through int8, which costs some accuracy. exact decodes the weights "
-            "and rounds nothing else."
+            "fast also takes float layers and convolutions through int8, which costs some accuracy. exact "
+            "decodes the weights and rounds nothing else."
         )
         return io.Schema(
             node_id="LoadQuantizedVAE",

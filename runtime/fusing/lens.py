@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import torch
 
+from ...quant.formula import ROUNDINGS, Term, size_of, with_leaves
 from .graph import Graph, Node, Ref
 from .layouts import are_apart, box_of, cuts, follow, is_inside
 from .operations import FLOATS
@@ -18,6 +19,12 @@ Found = TypeVar("Found")
 Span = tuple[int, int, Found]
 # A residual waits for no more convolutions than this.
 _SHORT_WAIT = 3
+# With more, NVRTC would take long.
+_MOST_TERMS = 400
+
+
+class TooLarge(Exception):
+    """A formula is, for one kernel."""
 
 
 class Straddles(Exception):
@@ -131,6 +138,21 @@ class Lens:
             self.opened.add(ref.node)
             ref = inner
         return ref
+
+    def formula_of(
+        self, ref: Ref, is_addressable: Callable[[Ref], bool], term_of: Callable[[Ref], Term]
+    ) -> Term | None:
+        """For a formula's node, in the terms of its operands. None if a kernel could not address one."""
+        node, refs = ref.node, []
+        for operand in node.operands:
+            inner = follow(ref.layout, node.grid, operand.layout)
+            if inner is None or not is_addressable(operand.at(inner)):
+                return None
+            refs.append(operand.at(inner))
+        term = with_leaves(node.detail, "operand", [term_of(each) for each in refs])
+        if size_of(term) > _MOST_TERMS:
+            raise TooLarge
+        return (ROUNDINGS[node.dtype], term) if node.is_copy and self.rounds(node) else term
 
     def by_spans(self, ref: Ref, match: Callable[[Ref], Found]) -> list[Span[Found]]:
         """Cuts axis 1, the tokens, wherever a view straddles. Raises `Straddles` where that is no help."""

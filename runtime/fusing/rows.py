@@ -10,25 +10,21 @@ import functools
 import math
 from typing import NamedTuple
 
-from ...quant.formula import LEAVES, ROUNDINGS, Term, has_mean, size_of, terms_of, with_leaves
+from ...quant.formula import LEAVES, Term, has_mean, terms_of, with_leaves
 from ...quant.kernels.nest import RUN
 from ...quant.kernels.passes import MOST_COLUMNS, MOST_NUMBERS
 from .graph import Graph, Node, Ref
 from .layouts import Axis, Layout, columns_of, follow
-from .lens import Lens, Span, Straddles
+from .lens import Lens, Span, Straddles, TooLarge
 from .operands import Entries, EntryRun, Source, Table, View, is_aligned
 
-# Beyond these a thread would run out of registers, and NVRTC would take long.
-_MOST_OPERANDS, _MOST_TERMS = 8, 400
+# With more, a thread would run out of registers.
+_MOST_OPERANDS = 8
 # Operands of full size are all there at once, which a sum that grows term by term would avoid.
 _MOST_WHOLE = 4
 # How many operations deep a formula is followed: as far as any block goes, and less where that is too much.
 _DEPTHS = 24, 4, 1
 _CHEAP = frozenset(("add", "sub", "mul", "neg", *LEAVES))
-
-
-class _TooLarge(Exception):
-    pass
 
 
 class _Leaf(NamedTuple):
@@ -50,7 +46,7 @@ def source_of(ref: Ref, lens: Lens) -> Source | None:
     if columns % RUN or columns > MOST_COLUMNS:
         return None
     for depth in _DEPTHS:
-        with contextlib.suppress(_TooLarge):
+        with contextlib.suppress(TooLarge):
             source = lens.attempt(functools.partial(_with_lead, ref, lens, depth))
             if source and all(each.ref.node is not lens.root for each in source.views()):
                 return source
@@ -135,17 +131,7 @@ class _Terms:
             return "mean", self.of(x.at(inner.with_axis(2, x.layout.axes[-1])), depth)
         if node.kind != "formula" or (has_mean(node.detail) and not _has_its_rows(ref)):
             return None
-        refs = []
-        for operand in node.operands:
-            if (inner := follow(layout, node.grid, operand.layout)) is None or not _is_addressable(
-                operand.at(inner)
-            ):
-                return None
-            refs.append(operand.at(inner))
-        term = with_leaves(node.detail, "operand", [self.of(each, depth) for each in refs])
-        if size_of(term) > _MOST_TERMS:
-            raise _TooLarge
-        return (ROUNDINGS[node.dtype], term) if node.is_copy and self._lens.rounds(node) else term
+        return self._lens.formula_of(ref, _is_addressable, lambda each: self.of(each, depth))
 
     def _picked(self, ref: Ref) -> Term | None:
         (table, index), own = ref.node.operands, ref.node.layout

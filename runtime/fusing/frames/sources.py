@@ -11,24 +11,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ....quant.formula import FIRST, LEAVES, ONE, ROUNDINGS, Term, has_mean, size_of, terms_of, with_leaves
+from ....quant.formula import FIRST, LEAVES, ONE, Term, has_mean, terms_of, with_leaves
 from ....quant.frames import Frames, Window, within
 from ....quant.kernels.frames import runs_for_a_mean
 from ....quant.kernels.passes import MOST_NUMBERS
 from ....quant.ops import frames
 from ..graph import Ref
 from ..layouts import Layout, follow
-from ..lens import Lens, Span
+from ..lens import Lens, Span, TooLarge
 from ..operands import Run, View
 
-# Beyond these a thread would run out of registers, and NVRTC would take long.
-_MOST_OPERANDS, _MOST_TERMS = 7, 400
+# With more, a thread would run out of registers.
+_MOST_OPERANDS = 7
 # How many operations deep a formula is followed. At 0, it is the frames as they are stored.
 _DEPTHS = 24, 4, 1, 0
-
-
-class _TooLarge(Exception):
-    pass
 
 
 class FrameSource(NamedTuple):
@@ -64,7 +60,7 @@ def sources_of(
     for depth in _DEPTHS:
         match = functools.partial(_source_of, lens=lens, depth=depth, with_means=with_means)
         find = functools.partial(lens.by_spans, ref, match) if in_spans else None
-        with contextlib.suppress(_TooLarge):
+        with contextlib.suppress(TooLarge):
             spans = lens.attempt(find or (lambda match=match: [(0, ref.layout.shape[1], match(ref))]))  # type: ignore[misc]
             if all(view.ref.node is not lens.root for view in views_of(spans)):
                 return spans
@@ -113,7 +109,7 @@ def _source_of(ref: Ref, lens: Lens, depth: int, with_means: bool) -> FrameSourc
     terms = _Terms(lens, with_means and runs_for_a_mean(ref.layout.shape[4]) is not None)
     formula, numbers = _for_a_kernel(terms.of(ref, depth))
     if len(terms.leaves) > _MOST_OPERANDS or len(numbers) > MOST_NUMBERS:
-        raise _TooLarge
+        raise TooLarge
     views = tuple(View.of(each.at(_in_nine_axes(each.layout))) for each in terms.leaves)
     return FrameSource(formula, tuple(terms.leaves), views, tuple(numbers))
 
@@ -184,16 +180,9 @@ class _Terms:
             return None
         if is_everywhere and layout.overlaps_itself and not node.is_copy:
             return None
-        refs = []
-        for operand in node.operands:
-            inner = follow(layout, node.grid, operand.layout)
-            if inner is None or not _is_addressable(inner):
-                return None
-            refs.append(operand.at(inner))
-        term = with_leaves(node.detail, "operand", [self.of(each, depth) for each in refs])
-        if size_of(term) > _MOST_TERMS:
-            raise _TooLarge
-        return (ROUNDINGS[node.dtype], term) if node.is_copy and self._lens.rounds(node) else term
+        return self._lens.formula_of(
+            ref, lambda each: _is_addressable(each.layout), lambda each: self.of(each, depth)
+        )
 
     def _mean(self, ref: Ref, depth: int) -> Term | None:
         (node, layout), (x,) = ref, ref.node.operands
