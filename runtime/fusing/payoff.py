@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from ...quant.kernels.card import Card
 
 TOO_SMALL = "its steps are too small for fusing to pay on this card"
-# Of the latent, for each of a GeForce card's. With this many, stock's step of SDXL takes as long as our Python
-# does on the slowest processor that has been measured.
+# Of the latent, for each of a GeForce card's. With this many, stock's step of SDXL takes as long as our
+# Python does on the slowest processor that has been measured.
 _PIXELS_FOR_A_MULTIPROCESSOR = 512
 # A data centre card's multiprocessor multiplies about so many times as fast.
 _DATA_CENTRE_RATE = 4
