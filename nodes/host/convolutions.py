@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...runtime.fusing.frames.geometry import Geometry
+from ...runtime.fusing.frames.geometry import Geometry, padding_of
 
 _KNOWN_CODE = "torch.nn.modules.conv", "comfy.ops"
 
@@ -23,8 +23,7 @@ def geometry_of(module: Any, x: Tensor, autopad: Any = None, *others: Any, **nam
     if module.padding_mode == "zeros":
         padding = tuple((each, each) for each in module.padding)
     else:
-        amounts = module._reversed_padding_repeated_twice
-        padding = tuple(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
+        padding = padding_of(module._reversed_padding_repeated_twice)
     has_bias = module._parameters.get("bias") is not None
     return Geometry(
         outputs, channels, tuple(taps), tuple(module.stride), padding, module.padding_mode, has_bias

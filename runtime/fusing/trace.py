@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...quant.kernels.frames import MOST_CHANNELS
 from . import operations
-from .frames.geometry import Geometry
+from .frames import results as frames
 from .layouts import Layout, box_of, fills
 
 LINEAR, CONVOLUTION, ATTENTION = "paged linear", "paged convolution", "attention"
@@ -132,13 +131,13 @@ class Entry:
                 raise NotImplementedError
             return x.new_empty((*x.shape[:-1], rows))
         if self.name == CONVOLUTION:
-            return _convolved(*args[:2])
+            return frames.convolved(*args[:2])
         if self.name == "interpolate":
-            return _repeated(*args, **kwargs)
+            return frames.repeated(*args, **kwargs)
         if self.name == "group_norm":  # Torch's would undo the order that a convolution has given it.
-            return _normed_in_groups(*args, **kwargs)
+            return frames.normed_in_groups(*args, **kwargs)
         if self.name == "pad":
-            return _padded(args[0], self.function(*args, **kwargs))
+            return frames.padded(args[0], self.function(*args, **kwargs))
         if self.name == ATTENTION:
             q = args[0]
             return q.new_empty((*q.shape[:2], q.shape[2] * q.shape[3]))
@@ -164,7 +163,7 @@ class Entry:
             if key not in _forms:
                 if len(_forms) > _MOST_FORMS:
                     _forms.clear()
-                _forms[key] = _as_its_residual(self.name, self.function(*args, **kwargs), args)
+                _forms[key] = frames.as_its_residual(self.name, self.function(*args, **kwargs), args)
             return torch.empty_strided(
                 _forms[key].shape, _forms[key].stride(), dtype=_forms[key].dtype, device=_META
             )
@@ -214,53 +213,6 @@ def _form_of(argument: Any) -> Any:
     if type(argument) is Value:
         return argument.shape, argument.strides, argument.dtype
     return (argument.kind, argument.traits) if type(argument) is Given else argument
-
-
-def _as_its_residual(name: str, result: Tensor, args: list[Any]) -> Tensor:
-    """A sum keeps the channels last if either side has them so, where torch goes by the first."""
-    other = args[1] if name == "add" and len(args) > 1 and result.ndim in (4, 5) else None
-    if isinstance(other, Tensor) and other.shape == result.shape and other.stride(1) == 1 < other.stride(-1):
-        return _channels_last(result, result.shape[1], result.shape[2:])
-    return result
-
-
-def _channels_last(x: Tensor, channels: int, sizes: Sequence[int]) -> Tensor:
-    return x.new_empty((len(x), *sizes, channels)).movedim(-1, 1)
-
-
-def _convolved(x: Tensor, geometry: Geometry) -> Tensor:
-    if not geometry.suits(x.shape) or x.dtype not in operations.FLOATS or x.shape[1] > MOST_CHANNELS:
-        raise NotImplementedError
-    return _channels_last(x, geometry.outputs, geometry.sizes_for(x.shape[2:]))
-
-
-def _padded(x: Tensor, result: Tensor) -> Tensor:
-    is_last = x.ndim in (4, 5) and x.shape[1] > 1 and x.stride(1) == 1 < x.stride(-1)
-    return _channels_last(result, result.shape[1], result.shape[2:]) if is_last else result
-
-
-def _repeated(
-    x: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **others: Any
-) -> Tensor:
-    """`interpolate` by whole factors. With any other, the shape may depend on a float that is given."""
-    wanted, old = size or scale_factor, x.shape[2:]
-    wanted = wanted if isinstance(wanted, tuple | list) else [wanted] * len(old)
-    sizes = wanted if size else [each * factor for each, factor in zip(old, wanted, strict=True)]
-    is_whole = all(new >= each and new % each == 0 for new, each in zip(sizes, old, strict=True))
-    is_plain = not (size and scale_factor) and all(not each for each in others.values())
-    if not (is_whole and is_plain and mode in ("nearest", "nearest-exact") and x.ndim in (4, 5)):
-        raise NotImplementedError
-    sizes = list(map(int, sizes))
-    return _channels_last(x, x.shape[1], sizes) if x.stride(1) == 1 else x.new_empty((*x.shape[:2], *sizes))
-
-
-def _normed_in_groups(
-    x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: Any = None
-) -> Tensor:
-    fits = all(each is None or (each.shape, each.dtype) == (x.shape[1:2], x.dtype) for each in (weight, bias))
-    if not fits or x.shape[1] % groups or x[0].numel() <= groups or x.dtype not in operations.FLOATS:
-        raise NotImplementedError
-    return _channels_last(x, x.shape[1], x.shape[2:]) if x.stride(1) == 1 else x.new_empty(x.shape)
 
 
 _FALSE = Literal(bool, False)

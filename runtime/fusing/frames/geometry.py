@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
+def padding_of(amounts: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    """From torch's list, which begins with the last axis."""
+    return tuple(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
+
+
 class Geometry(NamedTuple):
-    """Each of the three has a number for each of the input's axes after its channels."""
+    """`taps`, `stride` and `padding` have an entry for each of the input's axes after its channels."""
 
     outputs: int
     channels: int

@@ -22,7 +22,7 @@ from ..graph import Call, Graph, Node, Ref, term_of
 from ..layouts import Layout
 from ..operations import FLOATS
 from ..trace import CONVOLUTION, Given
-from .geometry import Geometry
+from .geometry import Geometry, padding_of
 
 # Libraries are quickest with whole tiles of outputs, and each frame of the result then starts aligned.
 _OUTPUTS = 16
@@ -143,8 +143,8 @@ def _pad(_graph: Graph, node: Node, x: Ref, pad: Any, mode: str = "constant", va
     axes = len(node.shape) - 2
     amounts = [*pad, *[0] * (2 * axes - len(pad))]
     if len(amounts) == 2 * axes and min(amounts) >= 0 and not value:
-        padding = tuple(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
-        node.kind, node.operands, node.detail = "padded", [x], (padding, mode.replace("constant", "zeros"))
+        border = mode.replace("constant", "zeros")
+        node.kind, node.operands, node.detail = "padded", [x], (padding_of(amounts), border)
 
 
 _MEANINGS: dict[str, Callable[..., None]] = {

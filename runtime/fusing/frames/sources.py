@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ....quant.formula import FIRST, LEAVES, ONE, Term, has_mean, terms_of, with_leaves
+from ....quant.formula import LEAVES, ONE, Term, has_mean, terms_of, with_leaves
 from ....quant.frames import Frames, Window, within
 from ....quant.kernels.frames import runs_for_a_mean
 from ....quant.kernels.passes import MOST_NUMBERS
@@ -57,11 +57,14 @@ def sources_of(
     ref: Ref, lens: Lens, in_spans: bool = True, with_means: bool = True
 ) -> list[Span[FrameSource]]:
     """For runs of its frames that differ in their making. Empty if the lens's root stays closed."""
-    for depth in _DEPTHS:
+
+    def find(depth: int) -> list[Span[FrameSource]]:
         match = functools.partial(_source_of, lens=lens, depth=depth, with_means=with_means)
-        find = functools.partial(lens.by_spans, ref, match) if in_spans else None
+        return lens.by_spans(ref, match) if in_spans else [(0, ref.layout.shape[1], match(ref))]
+
+    for depth in _DEPTHS:
         with contextlib.suppress(TooLarge):
-            spans = lens.attempt(find or (lambda match=match: [(0, ref.layout.shape[1], match(ref))]))  # type: ignore[misc]
+            spans = lens.attempt(functools.partial(find, depth))
             if all(view.ref.node is not lens.root for view in views_of(spans)):
                 return spans
     return []
@@ -193,4 +196,4 @@ class _Terms:
         if inner.axes[4] != ((channels, 0),) or x.layout.shape[1] != channels:
             return None
         values = self.of(x.at(inner.with_axis(4, x.layout.axes[1])), depth)
-        return "mean", with_leaves(node.detail, "operand", {FIRST[1]: values})
+        return "mean", with_leaves(node.detail, "operand", [values])
