@@ -1,6 +1,7 @@
 """COMFYUI_ARGS adds to the server's command line, as in COMFYUI_ARGS="--front-end-root FOLDER"."""
 
 import importlib
+import itertools
 import os
 import shlex
 import shutil
@@ -9,7 +10,7 @@ from urllib.parse import urlparse
 
 import pytest
 
-from paged_quant.tests.web.driving import PANEL_TAB, set_setting
+from paged_quant.tests.web.driving import PANEL_TAB, close_toasts, set_setting
 
 # Without these Chromium calls home at every start.
 QUIET = [
@@ -124,6 +125,20 @@ def page(frontend):
     ours = [error for error in errors if any(mark in error for mark in ("/extensions/", "paged_quant"))]
     errors.clear()
     assert ours == []
+
+
+@pytest.fixture
+def panel(page, server):
+    """The open panel, which shows this test's server and not what the last test left on the screen."""
+    # A poll starts only when the one before it has been shown.
+    polls = itertools.count(1)
+    with page.expect_request(lambda request: "/paged_quant/stats" in request.url and next(polls) == 2):
+        page.click(PANEL_TAB)
+    panel = page.locator(".pq-panel")
+    yield panel
+    close_toasts(page)
+    if panel.count():
+        page.click(PANEL_TAB)
 
 
 @pytest.fixture(params=[False, True], ids=["canvas", "Nodes 2.0"])

@@ -67,7 +67,7 @@ def test_a_released_example_still_opens_as_the_prompt_that_it_was(page, path):
 
 
 def test_a_stock_blueprint_runs_on_the_pack_after_one_click_and_is_saved_unchanged(
-    page, server, comfy_path, small_files
+    page, panel, server, comfy_path, small_files
 ):
     blueprint = blueprints(comfy_path)["Text to Image (Z-Image-Turbo)"]
     load(page, blueprint, small_files | {1024: 32, 8: 1, "randomize": "fixed"})
@@ -78,8 +78,7 @@ def test_a_stock_blueprint_runs_on_the_pack_after_one_click_and_is_saved_unchang
         blueprint.connect(0, save, 0);
     }""")
     before, prompt = json.loads(page.evaluate(SAVED)), json.loads(page.evaluate(PROMPT))
-    page.click(PANEL_TAB)
-    page.get_by_role("button", name="Run my workflows on PagedQuant").click()
+    panel.get_by_role("button", name="Run my workflows on PagedQuant").click()
     page.wait_for_function("app.extensionManager.setting.get('PagedQuant.take_over')")
 
     server.post("/history", {"clear": True})
@@ -100,20 +99,17 @@ def test_a_stock_blueprint_runs_on_the_pack_after_one_click_and_is_saved_unchang
     set_setting(page, "PagedQuant.take_over", False)
     expect(page.locator(".pq-switch").get_by_role("switch")).not_to_be_checked()
     assert not server.get("/paged_quant/switch")["take_over"]
-    page.click(PANEL_TAB)
 
 
-def test_doctor_runs_from_the_panel_with_the_switchs_matmul_and_fits_it(page, server):
+def test_doctor_runs_from_the_panel_with_the_switchs_matmul_and_fits_it(panel, server):
     server.post("/paged_quant/switch", {"take_over": True, "matmul": "exact"})
-    page.click(PANEL_TAB)
-    doctor = page.locator(".pq-doctor")
+    doctor = panel.locator(".pq-doctor")
     doctor.get_by_role("button").click()
     report = doctor.locator(".pq-report")
     expect(report).to_contain_text("a trial page was mapped", timeout=300_000)
     expect(report).to_contain_text("Kernels, with matmul=exact")
     expect(doctor.locator("p").first).to_have_text("Not run: the kernels' times (there is no NVIDIA card).")
     assert report.evaluate("it => it.scrollWidth <= it.clientWidth")
-    page.click(PANEL_TAB)
 
 
 @pytest.mark.parametrize("name", ["Text to Image (Flux.1 Dev)", "Canny to Video (LTX 2.0)"])
@@ -189,7 +185,7 @@ def test_the_map_on_the_node_says_which_blocks_are_fused(page):
     expect(blocks).to_contain_text("single_blocks.3 (another pack has replaced or skipped it)")
 
 
-def test_the_panel_and_the_map_name_the_attention_that_the_loader_chose(page, server, small_files):
+def test_the_panel_and_the_map_name_the_attention_that_the_loader_chose(page, panel, small_files):
     load(page, ui_form("image"), small_files)
     page.evaluate(SET_WIDGETS, ["LoadQuantizedModel", {"attention": "int8"}])
     page.evaluate(SET_WIDGETS, ["LoadQuantizedCLIP", {"type": "stable_diffusion"}])
@@ -198,14 +194,12 @@ def test_the_panel_and_the_map_name_the_attention_that_the_loader_chose(page, se
     page.evaluate(
         "for (const type of ['SaveImage', 'VAEDecode']) app.graph.findNodesByType(type)[0].mode = 2"
     )
-    page.click(PANEL_TAB)
     run(page)
     for place in (".pq-compact", ".pq-model"):
         attention = page.locator(f"{place} .pq-attention", has_text="int8 in 6 layers")
         expect(attention).to_contain_text(
             "int8 twin: double_blocks.0-1, single_blocks.0-3 (error", timeout=120_000
         )
-    page.click(PANEL_TAB)
 
 
 def test_a_map_in_a_subgraph_survives_a_change_of_tab_and_its_tip_is_whole(
@@ -242,10 +236,8 @@ def test_a_map_in_a_subgraph_survives_a_change_of_tab_and_its_tip_is_whole(
     }""")
 
 
-def test_pages_fill_and_go_when_the_watermark_is_lowered(page, server, small_files):
+def test_pages_fill_and_go_when_the_watermark_is_lowered(page, panel, server, small_files):
     server.post("/history", {"clear": True})
-    page.click(PANEL_TAB)
-    panel = page.locator(".pq-panel")
     expect(panel.locator(".pq-empty")).to_be_visible()
 
     load(page, ui_form("image"), small_files)

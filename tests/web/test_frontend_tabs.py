@@ -4,15 +4,7 @@ import re
 
 import pytest
 
-from paged_quant.tests.web.driving import (
-    PANEL_TAB,
-    SET_WIDGETS,
-    add_alone,
-    close_toasts,
-    exported,
-    load,
-    run,
-)
+from paged_quant.tests.web.driving import SET_WIDGETS, add_alone, exported, load, run
 from paged_quant.tests.web.examples import api_form, blueprints, ui_form
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -20,14 +12,6 @@ expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = pytest.mark.comfy
 
 TAB_COUNT = "app.extensionManager.workflow.openWorkflows.length"
-
-
-@pytest.fixture
-def panel(page):
-    page.click(PANEL_TAB)
-    yield page.locator(".pq-panel")
-    close_toasts(page)
-    page.click(PANEL_TAB)
 
 
 def keep_tab(page, name):
