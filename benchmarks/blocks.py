@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import checkout  # noqa: F401
-import torch
+from suite.arguments import parse_run
 from suite.split import PARTS, split
 from suite.workloads import ADA, SLICE_MULTIPROCESSORS
 
@@ -121,12 +121,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=CASES, default=list(CASES), metavar="CASE", help=", ".join(CASES))
-    add("--tiny", action="store_true", help="one miniature, to try the benchmark itself; needs no GPU")
-    add("--out", type=Path, default=Path("build/blocks"), help="for results (default: %(default)s)")
-    add("--scratch", type=Path, help="for the generated models, about 30 GB")
-    args = parser.parse_args()
-    if not (args.tiny or torch.cuda.is_available()):
-        parser.error("found no CUDA device; add --tiny to try the benchmark on the CPU")
+    args = parse_run(parser, "blocks", "for the generated models, about 30 GB")
     cases = _TINY if args.tiny else {each: CASES[each] for each in args.only}
     args.out.mkdir(parents=True, exist_ok=True)
     with temporary_testbed(args.scratch) as testbed:

@@ -7,11 +7,11 @@ import json
 import sys
 import uuid
 from fnmatch import fnmatch
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import checkout  # noqa: F401
 import torch
+from suite.arguments import parse_run
 from suite.split import PARTS, split
 from suite.workloads import ADA, SLICE_MULTIPROCESSORS
 
@@ -160,11 +160,7 @@ def main() -> int:
     add = parser.add_argument
     add("--only", nargs="+", default=["*"], metavar="CASE", help="cases to measure; * matches anything")
     add("--trace", action="store_true", help="also sort our kernels' time, and keep them in results.json")
-    add("--tiny", action="store_true", help="one miniature, to try the benchmark itself; needs no GPU")
-    add("--out", type=Path, default=Path("build/decoders"), help="for results (default: %(default)s)")
-    args = parser.parse_args()
-    if not (args.tiny or torch.cuda.is_available()):
-        parser.error("found no CUDA device; add --tiny to try the benchmark on the CPU")
+    args = parse_run(parser, "decoders")
     cases = _TINY if args.tiny else SPEED | MEMORY
     cases = {key: case for key, case in cases.items() if any(fnmatch(key, each) for each in args.only)}
     args.out.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import checkout  # noqa: F401
-import torch
+from suite.arguments import parse_run
 from suite.cases import Model
 from suite.workloads import ADA, FULL, RECIPES, SLICE_MULTIPROCESSORS, TINY
 
@@ -76,13 +76,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--only", nargs="+", choices=TEXTS, default=["fp8", "z_image"], help="(default: %(default)s)")
     add("--whole", action="store_true", help="the whole card and its own kernels, not the slice and mma")
     add("--cores", type=int, help="keep the servers to this many cores, as on a smaller machine")
-    add("--tiny", action="store_true", help="miniature models, to try the benchmark itself; needs no GPU")
-    add("--out", type=Path, default=Path("build/first_prompt"), help="for results (default: %(default)s)")
-    add("--scratch", type=Path, help="for the generated models: 32 GB, and 13 GB more for krea2")
-    args = parser.parse_args()
-    if not (args.tiny or torch.cuda.is_available()):
-        parser.error("found no CUDA device; add --tiny to try the benchmark on the CPU")
-    return args
+    return parse_run(parser, "first_prompt", "for the generated models: 32 GB, and 13 GB more for krea2")
 
 
 def measure(server: Server, prompt: Prompt, cache: Path | None, args: argparse.Namespace) -> dict[str, Any]:

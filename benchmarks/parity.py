@@ -7,11 +7,11 @@ import json
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import checkout  # noqa: F401
 import torch
+from suite.arguments import parse_run
 from suite.workloads import ADA, SLICE_MULTIPROCESSORS
 
 from paged_quant.harness import SAMPLING, Graph, Sampling, Server, newest_entry
@@ -114,14 +114,7 @@ def table(title: str, found: dict[str, dict[str, Any]], reference: str) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--tiny", action="store_true", help="miniatures, to try the benchmark itself; needs no GPU")
-    add("--out", type=Path, default=Path("build/parity"), help="for results (default: %(default)s)")
-    add("--scratch", type=Path, help="for the generated models")
-    args = parser.parse_args()
-    if not (args.tiny or torch.cuda.is_available()):
-        parser.error("found no CUDA device; add --tiny to try the benchmark on the CPU")
+    args = parse_run(argparse.ArgumentParser(description=__doc__), "parity", "for the generated models")
     args.out.mkdir(parents=True, exist_ok=True)
     with temporary_testbed(args.scratch) as testbed:
         server = testbed.server("ours", pack=PACK)

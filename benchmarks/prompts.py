@@ -8,11 +8,11 @@ import os
 import sys
 import time
 import uuid
-from pathlib import Path
 from typing import Any
 
 import checkout  # noqa: F401
 import torch
+from suite.arguments import parse_run
 from suite.templates import TEMPLATES, Template, ZImage
 from suite.workloads import ADA, SLICE_MULTIPROCESSORS
 
@@ -44,13 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--steps", type=int, help="at most this many for each sampler, in the place of the template's")
     add("--slice", action="store_true", help="compute on the slice, and not on the whole card")
     add("--own-kernels", action="store_true", help="this card's own kernels, and not GeForce's mma")
-    add("--tiny", action="store_true", help="miniature models, to try the benchmark itself; needs no GPU")
-    add("--out", type=Path, default=Path("build/prompts"), help="for results (default: %(default)s)")
-    add("--scratch", type=Path, help="for one template's generated files at a time, at most 45 GB")
-    args = parser.parse_args()
-    if not (args.tiny or torch.cuda.is_available()):
-        parser.error("found no CUDA device; add --tiny to try the benchmark on the CPU")
-    return args
+    return parse_run(parser, "prompts", "for one template's generated files at a time, at most 45 GB")
 
 
 def measure(server: Server, template: Template, text: str) -> dict[str, Any]:

@@ -8,11 +8,11 @@ import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import checkout  # noqa: F401
 import torch
+from suite.arguments import parse_run
 from suite.workloads import SLICE_MULTIPROCESSORS
 
 from paged_quant.harness import Graph, PromptError, Server
@@ -105,12 +105,7 @@ def main() -> int:
     add("--tokens", type=int, default=128, help="(default: %(default)s)")
     add("--stock-tokens", type=int, default=128, help="0 leaves stock out (default: %(default)s)")
     add("--trace", action="store_true", help="also keep our kernels' times in results.json")
-    add("--tiny", action="store_true", help="one small model, to try the benchmark itself; needs no GPU")
-    add("--out", type=Path, default=Path("build/text"), help="for results (default: %(default)s)")
-    add("--scratch", type=Path, help="for the generated models, about 35 GB")
-    args = parser.parse_args()
-    if not (args.tiny or torch.cuda.is_available()):
-        parser.error("found no CUDA device; add --tiny to try the benchmark on the CPU")
+    args = parse_run(parser, "text", "for the generated models, about 35 GB")
     cases = (
         [Case("qwen3_06b", "bf16", "whole")]
         if args.tiny
