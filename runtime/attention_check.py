@@ -116,7 +116,7 @@ class ExactInPieces:
 
 def _exact_rows(operands: Operands, rows: Tensor) -> Tensor:
     """[rows, heads, head] of one item. Heads that share k and v go as more rows, so neither is copied."""
-    q, k, v, mask, scale = operands
+    q, k, v, mask, scale, _ = operands
     heads, shared = q.shape[2], k.shape[2]
 
     def folded(by_head: Tensor) -> Tensor:

@@ -3,10 +3,13 @@
 from ..fusion import Heads
 from .codes import Codes, Problem
 from .plan import Int8Attention, plan_attention, sampled_tokens
-from .request import AttentionPlan, AttentionRequest, CallForm, Operands
+from .request import AttentionPlan, AttentionRequest, CallForm, Operands, pairs_of_blocks
 from .routes import route_attention
+from .sparsity import BLOCK, TAU, Sparsity
 
 __all__ = [
+    "BLOCK",
+    "TAU",
     "AttentionPlan",
     "AttentionRequest",
     "CallForm",
@@ -15,6 +18,8 @@ __all__ = [
     "Int8Attention",
     "Operands",
     "Problem",
+    "Sparsity",
+    "pairs_of_blocks",
     "plan_attention",
     "route_attention",
     "sampled_tokens",

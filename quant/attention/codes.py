@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from ..fusion import Heads
+from .sparsity import Sparsity
 
 
 class Problem(NamedTuple):
@@ -19,6 +20,7 @@ class Problem(NamedTuple):
     to_logits: float
     #: Added to the logits of each key: f32 [items or 1, keys].
     bias: Tensor | None
+    sparsity: Sparsity | None = None
 
 
 class Codes(Protocol):

@@ -16,9 +16,11 @@ from ..kernels.card import Card, describe
 from ..kernels.errors import Unsupported
 from ..ops import passes
 from .codes import Codes, Problem
+from .sparsity import Sparsity
 from .twin import TwinCodes
 
 HEAD_SIZES = (64, 128)
+NOT_SPARSE = "sparse attention takes no mask, and as many keys as queries"
 _SAMPLED_TOKENS = 128
 
 #: A tensor [items, tokens, heads, head], or its tokens in consecutive runs.
@@ -38,14 +40,20 @@ class Int8Attention:
     _make_codes: Callable[[Problem], Codes]
 
     def __call__(
-        self, q: Parts, k: Parts, v: Tensor, scale: float | None = None, bias: Tensor | None = None
+        self,
+        q: Parts,
+        k: Parts,
+        v: Tensor,
+        scale: float | None = None,
+        bias: Tensor | None = None,
+        sparsity: Sparsity | None = None,
     ) -> Tensor:
         """[items, tokens, heads * head]. k and v may have fewer heads. `bias` is f32 [items or 1, keys]."""
         queries, keys = ([Heads(each)] if isinstance(each, Tensor) else each for each in (q, k))
         tokens = sum(map(_length, queries))
         if sum(map(_length, keys)) != v.shape[1]:
             raise Unsupported("k and v differ in length")
-        codes = self.start(_sample(queries), _sample(keys), tokens, v.shape[1], scale, bias)
+        codes = self.start(_sample(queries), _sample(keys), tokens, v.shape[1], scale, bias, sparsity)
         for add, parts in ((codes.add_queries, queries), (codes.add_keys, keys)):
             first = 0
             for part in filter(_length, parts):
@@ -62,6 +70,7 @@ class Int8Attention:
         keys: int,
         scale: float | None = None,
         bias: Tensor | None = None,
+        sparsity: Sparsity | None = None,
     ) -> Codes:
         """Empty codes, for a caller that makes q and k in pieces. It takes their `sampled_tokens` first."""
         q, k = some_queries.values, some_keys.values
@@ -73,9 +82,11 @@ class Int8Attention:
             bias.shape not in ((1, keys), (len(q), keys)) or bias.dtype != torch.float32
         ):
             raise Unsupported(f"a key mask is f32 [1 or {len(q)}, {keys}]")
+        if sparsity and (bias is not None or tokens != keys):
+            raise Unsupported(NOT_SPARSE)
         to_logits = (self.head**-0.5 if scale is None else scale) * math.log2(math.e)
         return self._make_codes(
-            Problem(_turned(some_queries), _turned(some_keys), tokens, keys, to_logits, bias)
+            Problem(_turned(some_queries), _turned(some_keys), tokens, keys, to_logits, bias, sparsity)
         )
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..kernels.card import Card
 from ..ops.plans import Plan
 from .plan import Int8Attention
+from .sparsity import Sparsity, blocks_of
 
 
 class CallForm(NamedTuple):
@@ -28,6 +29,11 @@ class CallForm(NamedTuple):
     low_precision: bool
 
 
+def pairs_of_blocks(form: CallForm) -> int:
+    """Of one item. A sparse call's density is its `kept` over this."""
+    return form.heads * blocks_of(form.queries) * blocks_of(form.keys)
+
+
 class Operands(NamedTuple):
     q: Tensor  # [items, queries, heads, head]
     k: Tensor  # [items, keys, kv heads, head]
@@ -35,17 +41,19 @@ class Operands(NamedTuple):
     #: As torch takes it: [items, heads, queries, keys], where any but the last may be 1.
     mask: Tensor | None = None
     scale: float | None = None
+    sparsity: Sparsity | None = None
 
     def of_items(self, items: slice) -> Operands:
         mask = self.mask if self.mask is None or len(self.mask) == 1 else self.mask[items]
-        return Operands(self.q[items], self.k[items], self.v[items], mask, self.scale)
+        sparsity = self.sparsity and self.sparsity.of_items(items)
+        return Operands(self.q[items], self.k[items], self.v[items], mask, self.scale, sparsity)
 
     def of_heads(self, start: int, stop: int) -> Operands:
         """By the heads of k and v."""
         group = self.q.shape[2] // self.k.shape[2]
         own, shared = slice(start * group, stop * group), slice(start, stop)
         mask = self.mask if self.mask is None or self.mask.shape[1] == 1 else self.mask[:, own]
-        return Operands(self.q[:, :, own], self.k[:, :, shared], self.v[:, :, shared], mask, self.scale)
+        return self._replace(q=self.q[:, :, own], k=self.k[:, :, shared], v=self.v[:, :, shared], mask=mask)
 
 
 class AttentionRequest(NamedTuple):

@@ -1,10 +1,11 @@
 """The kernels of attention, in the registry that matmuls use. A method takes the place of a format there.
 
-The methods are "int8" and "exact". Where none of the second accepts, the caller has torch's or the host's.
+The methods are "int8", "sparse" and "exact". Where none of the last accepts, the caller has the host's.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import sys
@@ -18,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..kernels.card import AMPERE, HOPPER, Card
 from ..kernels.errors import Unsupported
 from ..ops.registry import first_plan, register_layout_op
-from .plan import Int8Attention, plan_for_card
+from .plan import NOT_SPARSE, Int8Attention, plan_for_card
 from .request import AttentionPlan, AttentionRequest, CallForm, Operands
 
 #: A longer q or k goes a few heads at a time, so that a long clip's codes take little beside its floats.
@@ -59,6 +60,26 @@ def _twin(request: AttentionRequest) -> AttentionPlan | None:
     return _of_codes(request, "torch") if is_taken else None
 
 
+@register_layout_op("attention", "sparse", goes_first=lambda _: True)
+def _ours_sparse(request: AttentionRequest) -> AttentionPlan | None:
+    return _as_sparse(request.form, _ours(request))
+
+
+@register_layout_op("attention", "sparse", family="torch")
+def _twin_sparse(request: AttentionRequest) -> AttentionPlan | None:
+    return _as_sparse(request.form, _twin(request))
+
+
+def _as_sparse(form: CallForm, plan: AttentionPlan | None) -> AttentionPlan | None:
+    """The codes are the same. What makes a call sparse is the `sparsity` of its operands."""
+    if plan is None:
+        return None
+    if form.mask or form.queries != form.keys:
+        raise Unsupported(NOT_SPARSE)
+    name = plan.name.replace("int8", "sparse")
+    return dataclasses.replace(plan, kernel=name, name=name)
+
+
 def _of_codes(request: AttentionRequest, kernels: str) -> AttentionPlan:
     if request.form.mask == "dense":
         raise Unsupported("its mask differs between queries or heads")
@@ -68,7 +89,7 @@ def _of_codes(request: AttentionRequest, kernels: str) -> AttentionPlan:
 
 
 def _attend_in_codes(codes: Int8Attention, operands: Operands) -> Tensor:
-    return codes(*operands[:3], operands.scale, key_bias(operands.mask))
+    return codes(*operands[:3], operands.scale, key_bias(operands.mask), operands.sparsity)
 
 
 def key_bias(mask: Tensor | None) -> Tensor | None:

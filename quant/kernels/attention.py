@@ -122,7 +122,7 @@ class AttentionKernels:
 
 class KernelCodes:
     def __init__(self, kernels: AttentionKernels, problem: Problem) -> None:
-        q, k, self._tokens, self._keys, self._to_logits, self._bias = problem
+        q, k, self._tokens, self._keys, self._to_logits, self._bias, _ = problem
         (items, _, heads, head), key_heads = q.shape, k.shape[2]
         self._kernels, self._dtype, self._index = kernels, q.dtype, kernels.card.device.index
         self._items, self._heads, self._key_heads, self._head = items, heads, key_heads, head

@@ -94,7 +94,7 @@ class Call:
         named = self._named = dict(zip(_POSITIONS, args, strict=False), **keywords)
         if len(named) != len(args) + len(keywords) or not named.keys() >= set(_POSITIONS[:4]):
             raise Unsupported("the model calls it with other arguments")
-        q, k, v, mask, _ = operands = self.operands()
+        q, k, v, mask, *_ = operands = self.operands()
         # A placeholder holds no memory, and each of its views costs a call of the recorder.
         self.waiting = operands if type(q) is Placeholder else None
         if k.shape != v.shape or q.shape[2] != named["heads"]:
@@ -141,7 +141,7 @@ class Call:
 
     def items_on_host(self, items: slice) -> Tensor:
         """[items, queries, heads * head]"""
-        q, k, v, mask, _ = self.operands().of_items(items)
+        q, k, v, mask, *_ = self.operands().of_items(items)
         more = {name: value for name, value in self._named.items() if name in _PASSED_ON or name[0] == "_"}
         by_heads = (each.transpose(1, 2) for each in (q, k, v))
         return self.function(*by_heads, self.form.heads, mask=mask, skip_reshape=True, **more)
