@@ -67,7 +67,8 @@ def _attention_input() -> Any:
         optional=True,
         tooltip="auto takes int8 in long layers of a model whose matmuls run in 8 bits, if the layer passes "
         "a check against exact attention. exact takes the fastest exact kernel, int8 takes int8 whatever its "
-        "error, and host leaves the choice to ComfyUI.",
+        "error, and host leaves the choice to ComfyUI. sparse is as auto, with block-sparse attention in "
+        "layers of 12,288 tokens or more: it is faster for clips, and changes the picture.",
     )
 
 

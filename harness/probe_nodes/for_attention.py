@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterator
@@ -11,10 +13,12 @@ import comfy.ldm.modules.attention as host
 import torch
 from torch import Tensor
 
-from .for_blocks import TEXT
-from .probe import ANY, MODEL, NONCE, Probe
+from .for_blocks import TEXT, _resolve, _set_until_restored
+from .probe import ANY, COUNT, MODEL, NONCE, Probe
 
 _errors: dict[str, list[float]] = {}
+_sparsities: set[tuple[float, ...]] = set()
+_CHECKS = ".nodes.host.attention.checks:Checks"
 
 
 def _step(options: dict[str, Any]) -> int:
@@ -140,7 +144,15 @@ def _in_an_extension(q: Tensor, k: Tensor, v: Tensor, *args: Any, **keywords: An
     return 2 * result
 
 
+def attention_comfy_kitchen_sol(*args: Any, tau: Any = 1.0, sinks: Any = None, **keywords: Any) -> Any:
+    """Has the name of a newer host's sparse function, and gives the exact result."""
+    return host.attention_pytorch(*args, **keywords)
+
+
 def _function(name: str) -> Any:
+    """A JSON object gives the sparse function, with those settings bound."""
+    if name.startswith("{"):
+        return functools.partial(host.wrap_attn(attention_comfy_kitchen_sol), **json.loads(name))
     return _in_an_extension if name == "extension" else getattr(host, f"attention_{name}")
 
 
@@ -187,3 +199,50 @@ class ProbeFileChoice(Probe):
         choice.function = _function(function) if function else None
         model.get_model_object(f"diffusion_model.{path}").comfy_attention = choice
         return (model,)
+
+
+def _before_each_check(look: Callable[[Any, Tensor], None]) -> None:
+    """`look` gets the sparsity and the result of each sparse call that is not made in pieces."""
+    owner, name = _resolve(f"{_CHECKS}.judge")
+    judge = getattr(owner, name)
+
+    def looking(checks: Any, slots: Any, operands: Any, result: Tensor) -> Any:
+        if operands.sparsity:
+            look(operands.sparsity, result)
+        return judge(checks, slots, operands, result)
+
+    _set_until_restored(owner, name, looking)
+
+
+class ProbeSparsities(Probe):
+    """Gives the kinds of sparse call since it last ran: tau, the exact keys, and the dense queries' ends."""
+
+    INPUTS = {"nonce": NONCE}
+    OUTPUT_NODE = True
+
+    def run(self, nonce: str) -> dict[str, Any]:
+        def note(sparsity: Any, _result: Tensor) -> None:
+            tau, keys, queries, _ = sparsity
+            _sparsities.add((tau, keys, queries.start, queries.stop))
+
+        found = sorted(_sparsities)
+        _sparsities.clear()
+        _before_each_check(note)
+        return {"ui": {"sparsities": found}}
+
+
+class ProbeSpoilSparse(Probe):
+    """After so many sparse calls, each has a value that is no number."""
+
+    INPUTS = {"from_call": COUNT, "nonce": NONCE}
+    OUTPUT_NODE = True
+
+    def run(self, from_call: int, nonce: str) -> tuple[()]:
+        calls = itertools.count()
+
+        def spoil(_sparsity: Any, result: Tensor) -> None:
+            if next(calls) >= from_call:
+                result[0, result.shape[1] // 3, 5] = math.nan
+
+        _before_each_check(spoil)
+        return ()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 LIMITS = "paged_quant_limits"
 REPLAY = "paged_quant_replay"
 
-ATTENTION_MODES = ("auto", "exact", "int8", "host")
+ATTENTION_MODES = ("auto", "exact", "int8", "host", "sparse")
 
 
 @dataclass(frozen=True)

@@ -52,9 +52,9 @@ def rows(name, result):
 
 
 def reasons(name, result):
-    """By the layers' names; None for those in int8."""
+    """By the layers' names; None for those in int8, dense or sparse."""
     report = rows(name, result)
-    assert all(row["kernel"].startswith("int8") == (row["reason"] is None) for row in report)
+    assert all(row["kernel"].startswith(("int8", "sparse")) == (row["reason"] is None) for row in report)
     return {row["names"]: row["reason"] for row in report}
 
 

@@ -191,8 +191,8 @@ def test_the_files_choice_outranks_auto(host):
     name = host.save(host.tensors(host.flux_file()) | CHOICES)
     seen = len(host.server.log())
     found = reasons(name, host.result(name))
-    assert found.pop("single_blocks.1") is None
-    assert found.keys() == {"double_blocks.0-1", "single_blocks.0", "single_blocks.2-3"}
+    assert found.pop("single_blocks.1") is found.pop("single_blocks.2") is None
+    assert found.keys() == {"double_blocks.0-1", "single_blocks.0", "single_blocks.3"}
     assert all("asks for no int8 here" in reason for reason in found.values())
     assert "the comfy_attention.config of single_blocks.3 is not a JSON" in host.server.log()[seen:]
     assert "has no place for" not in host.server.log()[seen:]

@@ -21,6 +21,7 @@ export const OPTIONS = {
       exact: "never rounded, slower",
       int8: "int8, whatever its error",
       host: "ComfyUI's own choice",
+      sparse: "faster clips, changes the picture",
     },
     tooltip: "How attention is computed, in the diffusion models that the switch takes over.",
   },

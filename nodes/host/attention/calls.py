@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import comfy.ldm.modules.attention as host
@@ -18,7 +18,8 @@ _PASSED_ON = ("attn_precision", "scale", "enable_gqa", "low_precision_attention"
 # A layer's own preference is found by its name, since the host drops it before it calls an override.
 _KNOWN = frozenset((*_POSITIONS, *_PASSED_ON, "_inside_attn_wrapper", "preferred_attention"))
 _OF_TENSORS = frozenset(_POSITIONS) - {"attn_precision"}
-INT8 = "comfy_kitchen_int8"
+INT8, SOL = "comfy_kitchen_int8", "comfy_kitchen_sol"
+_HOSTS_TAU, _LARGEST_TAU = 1.0, 1e6
 _EXACT = ("pytorch", "flash", "xformers", "split", "sub_quad", "basic")
 
 
@@ -37,6 +38,21 @@ def is_the_hosts(function: Callable[..., Any]) -> bool:
 def is_int8(function: Callable[..., Any]) -> bool:
     """The host's way to ask for int8. Sage's is a kernel of its own, which may be the faster."""
     return is_the_hosts(function) and name_of(function) == INT8
+
+
+def tau_of(function: Callable[..., Any]) -> float | None:
+    """If it is the host's way to ask for sparse attention, which comes with its settings bound."""
+    plain = getattr(function, "func", function)
+    return (
+        tau_in(getattr(function, "keywords", {})) if is_the_hosts(plain) and name_of(plain) == SOL else None
+    )
+
+
+def tau_in(settings: Mapping[str, Any]) -> float | None:
+    """None for settings of the host's sparse kernel that ours would not honour."""
+    tau = settings.get("tau", _HOSTS_TAU)
+    is_usable = type(tau) in (int, float) and abs(tau) <= _LARGEST_TAU
+    return float(tau) if is_usable and settings.keys() <= {"attention", "tau"} else None
 
 
 def is_the_hosts_default(function: Callable[..., Any]) -> bool:

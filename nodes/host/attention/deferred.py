@@ -15,7 +15,7 @@ import comfy.ldm.modules.attention as host
 import torch
 from torch import Tensor
 
-from ....quant.attention import CallForm, Codes, Heads, Int8Attention, Operands, sampled_tokens
+from ....quant.attention import CallForm, Codes, Heads, Int8Attention, Operands, Sparsity, sampled_tokens
 from ....quant.ops import Unsupported, passes
 from ....runtime.attention_check import ExactInPieces
 from ....runtime.fusing import products
@@ -200,9 +200,9 @@ class _Pieces(NamedTuple):
 
     work: Work
 
-    def in_int8(self, plan: Int8Attention, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def in_int8(self, plan: Int8Attention, sparsity: Sparsity | None, rows: Tensor) -> tuple[Tensor, Tensor]:
         exact = self._begin_exact(rows)
-        return self._codes(plan, exact).attend(), exact.rows
+        return self._codes(plan, sparsity, exact).attend(), exact.rows
 
     def exact(self, rows: Tensor) -> Tensor:
         exact = self._begin_exact(rows)
@@ -215,9 +215,9 @@ class _Pieces(NamedTuple):
     def _begin_exact(self, rows: Tensor) -> ExactInPieces:
         return ExactInPieces(_turned(self.work.piece(rows.to(self.work.device))[0]))
 
-    def _codes(self, plan: Int8Attention, exact: ExactInPieces) -> Codes:
+    def _codes(self, plan: Int8Attention, sparsity: Sparsity | None, exact: ExactInPieces) -> Codes:
         work, tokens = self.work, self.work.q_shape[1]
-        codes = plan.start(*work.piece(sampled_tokens(tokens))[:2], tokens, tokens)
+        codes = plan.start(*work.piece(sampled_tokens(tokens))[:2], tokens, tokens, sparsity=sparsity)
         values = torch.empty(work.k_shape, dtype=work.dtype, device=work.device)
         for run in self._runs():
             q, k, values[:, run] = work.piece(run)

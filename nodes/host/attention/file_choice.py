@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .... import quant
-from .calls import INT8
+from .calls import INT8, SOL, tau_in
 
 log = logging.getLogger("paged_quant")
 
@@ -31,6 +31,7 @@ class FileChoice:
         #: By the model's keys, for saving.
         self.tensors: dict[str, Tensor] = {}
         self._int8: list[str] = []
+        self._taus: dict[str, float | None] = {}
         for file in files:
             for key, value in file.entries.items():
                 if not key.endswith(SUFFIX) or not isinstance(value, Tensor):
@@ -38,8 +39,16 @@ class FileChoice:
                 paths = (key.removesuffix(SUFFIX).removeprefix(prefix) for prefix in _PREFIXES)
                 if path := next((path for path in paths if path in modules), None):
                     self.tensors[path + SUFFIX] = value.clone()
-                    if INT8 in _methods(value, file.name, path):
-                        self._int8.append(path + ".")
+                    self._take(path + ".", _choices(value, file.name, path))
+
+    def _take(self, prefix: str, choices: list[tuple[Any, Any]]) -> None:
+        """Int8 after the sparse kernel serves the calls that it declines. Before it, it serves all."""
+        for method, settings in choices:
+            if method == INT8:
+                self._int8.append(prefix)
+                return
+            if method == SOL:
+                self._taus.setdefault(prefix, tau_in(settings))
 
     def functions(self) -> list[Callable[..., Tensor]]:
         """What a newer host has made of the choices. Asked at each step, since a LoRA can bring some."""
@@ -54,16 +63,20 @@ class FileChoice:
     def asks_for_int8(self, layer: str) -> bool:
         return (layer + ".").startswith(tuple(self._int8))
 
+    def tau_for(self, layer: str) -> float | None:
+        """If the file asks for sparse attention there."""
+        return next((tau for prefix, tau in self._taus.items() if (layer + ".").startswith(prefix)), None)
+
 
 def _function_in(parts: Mapping[str, Any]) -> Callable[..., Tensor] | None:
     return getattr(parts.get(CHOICE), "function", None)
 
 
-def _methods(config: Tensor, file: str, layer: str) -> list[Any]:
-    """In the file's order of preference."""
+def _choices(config: Tensor, file: str, layer: str) -> list[tuple[Any, Any]]:
+    """Each method and its settings, in the file's order of preference."""
     try:
         choices = json.loads(config.flatten().view(torch.uint8).numpy().tobytes())
-        return [choice.get("attention") for choice in (choices if isinstance(choices, list) else [choices])]
+        return [(own.get("attention"), own) for own in (choices if isinstance(choices, list) else [choices])]
     except (AttributeError, RecursionError, ValueError):
         log.warning(
             "PagedQuant: %s: the comfy_attention.config of %s is not a JSON object, so its attention stays "

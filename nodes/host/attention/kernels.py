@@ -21,14 +21,23 @@ _failures: set[Hashable] = set()
 
 def choose_int8(request: AttentionRequest, forced: bool) -> AttentionPlan:
     """Raises `Unsupported`."""
-    form = request.form
-    if not forced and cudnn_is_faster(form, request.card):
+    if not forced and cudnn_is_faster(request.form, request.card):
         raise Unsupported("cuDNN is faster at this size")
+    return _in_eight_bits("int8", request)
+
+
+def choose_sparse(request: AttentionRequest) -> AttentionPlan:
+    """Raises `Unsupported`."""
+    return _in_eight_bits("sparse", request)
+
+
+def _in_eight_bits(method: str, request: AttentionRequest) -> AttentionPlan:
+    form = request.form
     if not form.low_precision:
         raise Unsupported("the model asks for full precision there")
     if min(form.queries, form.keys) < FEWEST_TOKENS:
         raise Unsupported(f"it has fewer than {FEWEST_TOKENS} queries or keys")
-    return route_attention("int8", request)
+    return route_attention(method, request)
 
 
 def choose_exact(request: AttentionRequest) -> AttentionPlan | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -23,9 +24,10 @@ from ....runtime.out_of_memory import is_out_of_memory
 from . import deferred, in_graphs, kernels, report
 from .callers import latest
 from .calls import Call, is_the_hosts, name_of, out_of_containers
-from .checks import Checks, Pieces
+from .checks import Checks, Pieces, counting
 from .foreign import Foreign
 from .report import Note
+from .sparse import Chooser
 from .tokens import Kinds
 from .verdicts import Site, Slot, Verdict
 from .wishes import BY_A_NODE, Backend, Caller, Function, HandBack, Rules
@@ -40,6 +42,7 @@ class Override:
         self._chosen = node.function if isinstance(node, Backend) else None
         self._foreign = Foreign(node) if node and not self._chosen else None
         self._checks, self.attempt = checks, checks.attempt
+        self.sparse = Chooser(rules, kinds)
         #: A pack may keep the options, and call attention with them after the step.
         self.is_open = True
         self.notes: report.Notes = {}
@@ -95,6 +98,8 @@ class Override:
         if not self.is_open:
             return (chosen or usual)(*args, **keywords)
         caller, function, is_ours = self._rules.wish(name, usual, chosen)
+        if not is_ours and self._is_sparse(caller, function, args, keywords):
+            function, is_ours = host.attention_pytorch, True
         if not is_ours:
             report.add(self.notes, (name, caller.bar), Note(_title(function), caller.bar))
             if is_the_hosts(function):
@@ -113,6 +118,16 @@ class Override:
         with deferred.at_once(function):
             return function(*args, **keywords)
 
+    def _is_sparse(
+        self, caller: Caller, function: Function, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> bool:
+        """For a call that would be another kernel's if it were dense."""
+        if self._rules.is_sparse_step or caller.tau is not None:
+            with contextlib.suppress(Unsupported):
+                call = Call(function, args, keywords)
+                return self.sparse.choose(caller, call.form, call.options) is not None
+        return False
+
     def attend_directly(
         self, caller: Caller, form: CallForm, options: Mapping[str, Any], operands: Operands, parts: Projected
     ) -> Tensor | None:
@@ -121,16 +136,17 @@ class Override:
         The operands' q and k still need the norm and the rope of `parts`. None changes nothing.
         """
         try:
-            plan = self._int8(caller, form).codes
+            kernel, site = self._choose(caller, form, options)
         except Unsupported:
             return None
-        site, items = self._site(caller.name, form, options), len(operands.q)
+        plan, items = kernel.codes, len(operands.q)
         slots = self.attempt.slots(site, items)
         if plan is None or goes_by_heads(operands) or not self._checks.are_watched(slots):
             return None
-        result = plan(parts.queries, parts.keys, operands.v, operands.scale, key_bias(operands.mask))
+        sparsity, bias = counting(site, items, operands.q.device), key_bias(operands.mask)
+        result = plan(parts.queries, parts.keys, operands.v, operands.scale, bias, sparsity=sparsity)
         self.attempt.advance(site, items)
-        self._checks.judge(slots, operands, result)
+        self._checks.judge(slots, operands._replace(sparsity=sparsity), result)
         return result
 
     def attend_in_pieces(
@@ -138,17 +154,17 @@ class Override:
     ) -> Tensor | None:
         """The result of `pieces` in our int8, if it passes."""
         try:
-            kernel = self._int8(caller, form)
+            kernel, site = self._choose(caller, form, options)
         except Unsupported:
             return None
-        site = self._site(caller.name, form, options)
         (slot,) = self.attempt.slots(site, 1)
         if kernel.codes is None or _has_failed(self.attempt.verdict(slot)):
             return None
-        verdict, result = self._checks.judge_pieces(slot, kernel.codes, pieces)
+        sparsity = counting(site, 1, self._rules.card.device)
+        verdict, result = self._checks.judge_pieces(slot, kernel.codes, sparsity, pieces)
         if verdict.problem:
             return None
-        report.add(self.notes, (caller.name, form), Note(kernel.name, None, verdict.error))
+        report.add(self.notes, site.topic, Note(kernel.name, None, verdict.error, verdict.density))
         self.attempt.advance(site, 1)
         return result
 
@@ -157,43 +173,43 @@ class Override:
     ) -> Callable[[Call], Tensor] | None:
         """What serves one item's queries in any pieces, if its call is settled on an exact kernel."""
         try:
-            self._int8(caller, form)
+            _, site = self._choose(caller, form, options)
         except Unsupported as refusal:
-            return functools.partial(self._serve_exactly, caller.name, str(refusal), Verdict(str(refusal)))
-        site = self._site(caller.name, form, options)
+            return functools.partial(self._serve_exactly, (caller.name, str(refusal)), Verdict(str(refusal)))
         verdict = self.attempt.verdict(*self.attempt.slots(site, 1))
         if not verdict or not verdict.problem:
             return None
         self.attempt.advance(site, 1)
-        return functools.partial(self._serve_exactly, caller.name, form, verdict)
+        return functools.partial(self._serve_exactly, site.topic, verdict)
 
-    def _site(self, name: str, form: CallForm, options: Mapping[str, Any]) -> Site:
-        return Site(name, form, self._kinds.borders(form.queries, options))
-
-    def _int8(self, caller: Caller, form: CallForm) -> AttentionPlan:
+    def _choose(
+        self, caller: Caller, form: CallForm, options: Mapping[str, Any]
+    ) -> tuple[AttentionPlan, Site]:
+        """A kernel in int8, sparse or dense. Raises `Unsupported`."""
+        site = Site(caller.name, form, self._kinds.borders(form.queries, options))
+        if choice := self.sparse.choose(caller, form, options):
+            return choice.plan, site._replace(sparsity=choice.sparsity, is_scheduled=choice.is_scheduled)
         if caller.bar:
             raise Unsupported(caller.bar)
         rules = self._rules
-        return kernels.choose_int8(
-            AttentionRequest(form, rules.card, rules.kernels, caller.asks), rules.forced
-        )
+        request = AttentionRequest(form, rules.card, rules.kernels, caller.asks)
+        return kernels.choose_int8(request, rules.forced), site
 
     def serve(self, caller: Caller, call: Call) -> Tensor:
         try:
             if call.device != self._rules.card.device:
                 raise Unsupported("it runs on another device than the model")
-            kernel = self._int8(caller, call.form)
+            kernel, site = self._choose(caller, call.form, call.options)
         except Unsupported as refusal:
-            return self._serve_exactly(caller.name, str(refusal), Verdict(str(refusal)), call)
-        return self._by_verdicts(caller.name, call, kernel)
+            return self._serve_exactly((caller.name, str(refusal)), Verdict(str(refusal)), call)
+        return self._by_verdicts(site, call, kernel)
 
-    def _serve_exactly(self, name: str, kind: Hashable, verdict: Verdict, call: Call) -> Tensor:
+    def _serve_exactly(self, topic: tuple[str, Hashable], verdict: Verdict, call: Call) -> Tensor:
         result, used = _exact(call)
-        report.add(self.notes, (name, kind), Note(used, verdict.problem, verdict.error))
+        report.add(self.notes, topic, Note(used, verdict.problem, verdict.error))
         return result
 
-    def _by_verdicts(self, name: str, call: Call, kernel: AttentionPlan) -> Tensor:
-        site = self._site(name, call.form, call.options)
+    def _by_verdicts(self, site: Site, call: Call, kernel: AttentionPlan) -> Tensor:
         slots = self.attempt.slots(site, call.items)
         self.attempt.advance(site, call.items)
         known = [self.attempt.verdict(slot) for slot in slots]
@@ -209,8 +225,10 @@ class Override:
             result = call.shaped(
                 torch.cat([parts[start] for start in sorted(parts)]) if failing else parts[0]
             )
-        for problem, error, _ in verdicts:
-            report.add(self.notes, (name, call.form), Note(used if problem else kernel.name, problem, error))
+        for problem, error, _, density in verdicts:
+            report.add(
+                self.notes, site.topic, Note(used if problem else kernel.name, problem, error, density)
+            )
         return result
 
     def _in_int8(
@@ -232,6 +250,7 @@ class Override:
     def _judge(
         self, kernel: AttentionPlan, operands: Operands, slots: list[Slot], known: list[Verdict | None]
     ) -> tuple[list[Verdict], Tensor | None]:
+        operands = operands._replace(sparsity=counting(slots[0][1].site, len(slots), operands.q.device))
         try:
             result = kernel.attend(operands)
         except (Unsupported, RuntimeError, TypeError, ValueError) as error:

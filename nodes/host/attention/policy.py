@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -19,18 +20,19 @@ from .... import quant
 from ....quant.attention.routes import has_cudnn
 from ....quant.kernels.card import describe
 from ....runtime import PagedModel
-from . import callers, deferred, in_graphs, report, verdicts
+from . import callers, deferred, in_graphs, report, sparse, verdicts
 from .calls import is_int8, is_the_hosts_default
 from .checks import Checks, problem_with
 from .file_choice import FileChoice
 from .override import HOOK, Override
-from .tokens import Kinds
+from .tokens import Kinds, place_of_text
 from .watch import Watch
-from .wishes import Backend, Function, Rules
+from .wishes import BY_A_NODE, Backend, Function, Rules
 
 log = logging.getLogger("paged_quant")
 
 _INT8_FLAG = "use_ck_attention"
+_TRAINING = "the model is being trained"
 _HABIT = "ComfyUI was started with --use-pytorch-cross-attention"
 # The figures are those of FlashAttention 2 and our mma kernel, for heads of 128, in docs/attention.md.
 _COST_OF_HABIT = (
@@ -48,6 +50,7 @@ class Attention:
         modules = dict(model.named_modules())
         callers.name_parts(modules)
         self.file_choice = FileChoice(modules, files)
+        self.text_place = place_of_text(modules)
         self._node: Any = None
         #: As of the latest step.
         self.may_take_int8 = False
@@ -72,25 +75,36 @@ class Attention:
     def _forget_run(self) -> None:
         self._run, self._notes = verdicts.Run(), report.Notes()
         self._quantizes = _quantizes_inputs(self._paged)
+        self._why_dense = sparse.TOO_EARLY
 
     def step(
-        self, shape: Sequence[int], options: dict[str, Any], kinds: Kinds, obstacle: Callable[[], str | None]
+        self,
+        shape: Sequence[int],
+        options: dict[str, Any],
+        kinds: Kinds,
+        obstacle: Callable[[], str | None],
+        is_late: Callable[[], bool],
     ) -> Step:
         """Once for each call of the model, however often it has to be tried.
 
-        `obstacle` says why the step could not be done again. It must then wait in each layer.
+        `obstacle` says why the step could not be done again. It must then wait in each layer. `is_late` says
+        whether the steps that always stay dense are over.
         """
         # A pack may call the model without a sampler, which would have begun a run.
         if self._node != (node := get_executing_context()):
             self._node = node
             self.begin_run()
         self.may_take_int8 = False
-        rules = self._rules(_nodes_override(options))
+        override = _nodes_override(options)
+        rules = self._rules(override)
+        if self._mode == "sparse":
+            rules = self._with_sparse(rules, override, is_late)
         if isinstance(rules, str):
-            self._publish(report.whole_model(rules, self._advice(rules)))
+            if not self._notes:  # A sampler may go back to a dense step after sparse ones.
+                self._publish(report.whole_model(rules, self._advice(rules)))
             return Step(self, None, kinds, [], 0, None)
         batch = self._run.batch(shape, options)
-        watch = Watch(batch)
+        watch = Watch(batch, rules.is_sparse_step)
         if watch.floats and (reason := obstacle()):
             if reason != self._logged_obstacle:
                 self._logged_obstacle = reason
@@ -102,9 +116,9 @@ class Attention:
         return Step(self, rules, kinds, batch, shape[0], watch)
 
     def _rules(self, node: Function | None) -> Rules | str:
-        """Or why attention is left to the host."""
+        """For dense calls, or why they are left to the host."""
         mode, file, kernels, card = (
-            self._mode,
+            "auto" if self._mode == "sparse" else self._mode,
             self.file_choice,
             self._paged.kernels,
             describe(self._paged.device),
@@ -112,7 +126,7 @@ class Attention:
         if mode == "host":
             return "attention is host"
         if torch.is_grad_enabled() or getattr(comfy.model_management, "in_training", False):
-            return "the model is being trained"
+            return _TRAINING
         if mode == "auto" and self._paged.matmul == "exact":
             return "matmul is exact"
         node_asks = isinstance(node, Backend) and is_int8(node.function)
@@ -134,6 +148,20 @@ class Attention:
         self.may_take_int8 = not bar or node_asks or flag_asks or file_chooses
         return Rules(card, kernels, mode, file, bar, flag_asks, bool(node))
 
+    def _with_sparse(
+        self, dense: Rules | str, node: Function | None, is_late: Callable[[], bool]
+    ) -> Rules | str:
+        """A node that only names a function chooses for the dense calls, as under ComfyUI's sparse node."""
+        if dense == _TRAINING or (node and not isinstance(node, Backend)):
+            self._why_dense = _TRAINING if dense == _TRAINING else BY_A_NODE
+            return dense
+        if not is_late():
+            return dense
+        if isinstance(dense, str):
+            card, kernels = describe(self._paged.device), self._paged.kernels
+            dense = Rules(card, kernels, "auto", self.file_choice, dense, leaves_dense_calls=True)
+        return dataclasses.replace(dense, is_sparse_step=True)
+
     def _advice(self, reason: str) -> str | None:
         """Many launchers have that flag from the days when it was faster."""
         return _COST_OF_HABIT if reason == _HABIT and self._quantizes else None
@@ -145,15 +173,20 @@ class Attention:
         self._memory = memory if self._paged.replays else None
         return memory
 
-    def _note(self, notes: Iterable[tuple[tuple[str, Hashable], report.Note]]) -> None:
-        if sum(report.add(self._notes, key, note) for key, note in notes):
+    def _note(self, notes: Iterable[tuple[tuple[str, Hashable], report.Note]], why_dense: str) -> None:
+        is_news = why_dense not in ("", self._why_dense)
+        self._why_dense = why_dense or self._why_dense
+        if sum(report.add(self._notes, key, note) for key, note in notes) or is_news:
             self._publish(report.rows(self._notes))
 
     def _publish(self, rows: list[dict[str, Any]]) -> None:
+        if self._mode == "sparse" and rows and all(row["density"] is None for row in rows):
+            rows[0]["why_dense"] = self._why_dense
         self._paged.attention_report = rows
-        if (sentence := report.sentence(rows)) != self._logged:
-            self._logged = sentence
-            log.info("PagedQuant: the attention of %s is %s.", self._paged.name, sentence)
+        # Without the figures, which differ in every step.
+        if (gist := report.sentence(rows, with_figures=False)) != self._logged:
+            self._logged = gist
+            log.info("PagedQuant: the attention of %s is %s.", self._paged.name, report.sentence(rows))
 
 
 class Step:
@@ -187,7 +220,7 @@ class Step:
             address = memory.data_ptr()
         if self._rules is None or not attention._paged.replays:
             return ""
-        text, settled = verdicts.summary(self._batch)
+        text, settled = verdicts.summary(self._batch, self._rules.is_sparse_step)
         return f"{text} {address} {'' if settled and self._watch else attention._unrepeatable_steps}"
 
     @contextlib.contextmanager
@@ -222,20 +255,21 @@ class Step:
         """Whether the result stands. If not, nothing of this try counts, and the next waits in each layer."""
         attention, finished, self._finished = self._attention, self._finished, None
         notes = []
-        for site, error in self._watch.read() if self._watch else ():
-            assert self._rules is not None
-            if problem := problem_with(error, self._rules.forced, has_passed=True):
+        if self._rules is None:
+            return True
+        for site, error, density in self._watch.read() if self._watch else ():
+            if problem := problem_with(site, error, self._rules.forced, has_passed=True):
                 log.info(
                     "PagedQuant: %s does a step again, for the attention of %s: %s.",
                     *(attention._paged.name, site.layer or "the model", problem),
                 )
                 self._watch = None
                 return False
-            key = site.layer, site.form
-            notes.append((key, report.Note(attention._notes[key].kernel, None, error)))
+            notes.append((site.topic, report.Note(attention._notes[site.topic].kernel, None, error, density)))
         if finished:  # a replayed step has run no Python
-            finished.attempt.commit()
-        attention._note([*notes, *(finished.notes.items() if finished else ())])
+            finished.attempt.commit(self._rules.is_sparse_step)
+            notes += finished.notes.items()
+        attention._note(notes, finished.sparse.why_dense if finished else "")
         return True
 
 

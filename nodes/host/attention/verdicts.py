@@ -11,7 +11,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ....quant.attention import CallForm
+from ....quant.attention import CallForm, Sparsity, pairs_of_blocks
 from ....runtime.attention_check import Error
 from ....runtime.attention_sample import Density, edges_of
 
@@ -23,6 +23,18 @@ class Site(NamedTuple):
     form: CallForm
     #: The queries at which the kind of token changes.
     borders: tuple[int, ...]
+    #: A layer's sparse call is another site than its dense one, and so has verdicts of its own.
+    sparsity: Sparsity | None = None
+    #: It is made in sparse steps alone, in place of another.
+    is_scheduled: bool = False
+
+    @property
+    def topic(self) -> tuple[str, Hashable]:
+        """What its notes in the report go under."""
+        return self.layer, (self.form, self.sparsity)
+
+    def density(self, kept: float) -> float | None:
+        return kept / pairs_of_blocks(self.form) if self.sparsity else None
 
     def edges(self, density: Density) -> tuple[int, ...]:
         return edges_of(self.form.queries, self.borders, density)
@@ -41,11 +53,24 @@ class Verdict(NamedTuple):
     error: Error | None = None
     #: For a call that is made in pieces, the sample of its next step.
     next_rows: tuple[int, ...] = ()
+    #: For a sparse call, the share of the pairs of blocks that it computed.
+    density: float | None = None
 
 
 @dataclass
 class Conditioning:
     verdicts: dict[Key, Verdict] = field(default_factory=dict)
+    #: The kinds of step that it has finished: True for sparse.
+    stepped: set[bool] = field(default_factory=set)
+
+    def expected(self, is_sparse_step: bool) -> dict[Key, Verdict]:
+        """Those of the calls that a step of this kind has made."""
+        twofold = {(site.layer, site.form) for site, _, _ in self.verdicts if site.is_scheduled}
+        return {
+            key: verdict
+            for key, verdict in self.verdicts.items()
+            if key.site.is_scheduled == is_sparse_step or (key.site.layer, key.site.form) not in twofold
+        }
 
 
 class Run:
@@ -64,13 +89,14 @@ class Run:
         return [self._conditionings.setdefault(key, Conditioning()) for key in keys]
 
 
-def summary(batch: Sequence[Conditioning]) -> tuple[str, bool]:
-    """All the verdicts as text, and whether a step that calls the same layers again can be watched."""
-    settled = all(
-        each.verdicts and not any(v.next_rows and not v.problem for v in each.verdicts.values())
-        for each in batch
+def summary(batch: Sequence[Conditioning], is_sparse_step: bool) -> tuple[str, bool]:
+    """The step's verdicts as text, and whether a step that calls the same layers again can be watched."""
+    expected = [each.expected(is_sparse_step) for each in batch]
+    settled = all(is_sparse_step in each.stepped for each in batch) and all(
+        own and not any(v.next_rows and not v.problem for v in own.values()) for own in expected
     )
-    return repr([[(key, not v.problem) for key, v in each.verdicts.items()] for each in batch]), settled
+    outcomes = [[(key, not v.problem) for key, v in own.items()] for own in expected]
+    return f"{is_sparse_step} {outcomes}", settled
 
 
 #: A conditioning's place in the batch, and the key of a verdict in it.
@@ -107,6 +133,8 @@ class Attempt:
     def has_waited(self) -> bool:
         return bool(self._found)
 
-    def commit(self) -> None:
+    def commit(self, is_sparse_step: bool) -> None:
+        for conditioning in self._batch:
+            conditioning.stepped.add(is_sparse_step)
         for (place, key), verdict in self._found.items():
             self._batch[place].verdicts[key] = verdict

@@ -1,6 +1,7 @@
 """Whose choice of attention counts for a call, and what it comes to.
 
-A node's outranks the loader's input, that the file's or a LoRA's, and those ComfyUI's flags.
+A node's outranks the loader's input, that the file's or a LoRA's, and those ComfyUI's flags. A wish says
+what runs if the call is dense. Whether it is sparse instead depends on its form, and sparse.py decides that.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import comfy.ldm.modules.attention as host
 from torch import Tensor
 
 from ....quant.kernels.card import Card
-from .calls import is_exact, is_int8, is_the_hosts, is_the_hosts_default
+from .calls import is_exact, is_int8, is_the_hosts, is_the_hosts_default, tau_of
 from .file_choice import FileChoice
 
 Function = Callable[..., Tensor]
@@ -28,6 +29,8 @@ class Caller(NamedTuple):
     bar: str | None = None
     #: Somebody has asked for int8.
     asks: bool = False
+    #: Somebody has asked for the host's sparse kernel, with this threshold.
+    tau: float | None = None
 
 
 class Wish(NamedTuple):
@@ -92,14 +95,25 @@ class Rules:
     flag_asks: bool = False
     #: Another node has an override. A call that it hands back is dense in stock, whatever the file prefers.
     has_node: bool = False
+    #: The loader's input is sparse, and the dense steps are over.
+    is_sparse_step: bool = False
+    #: Dense calls run as in stock, for the reason in `bar`.
+    leaves_dense_calls: bool = False
 
     @property
     def forced(self) -> bool:
         """The error of int8 is still measured, but only a result that is not finite fails."""
         return self.mode == "int8"
 
+    @property
+    def has_only_the_twin(self) -> bool:
+        """On a GPU that is slower than exact attention, so only the loader's input can ask for it."""
+        return self.kernels == "torch" and self.card.is_cuda
+
     def wish(self, name: str, usual: Function, chosen: Function | None) -> Wish:
         """`usual` is what the model has called, and `chosen` what a node has put in its place."""
+        if self.leaves_dense_calls:
+            return Wish(Caller(name, self.bar), chosen or self.file.function_for(name) or usual, False)
         if chosen:
             return self._granted(name, usual, chosen, "another node")
         if self.mode != "auto":
@@ -108,6 +122,10 @@ class Rules:
         preferred = self.file.function_for(name)
         if preferred and (is_int8(preferred) or not self.has_node):
             return self._granted(name, usual, preferred, "the file or a LoRA")
+        wish, tau = self._unchosen(name, usual), None if self.has_node else self.file.tau_for(name)
+        return wish if tau is None else wish._replace(caller=wish.caller._replace(tau=tau))
+
+    def _unchosen(self, name: str, usual: Function) -> Wish:
         if self.flag_asks or is_int8(usual) or self.file.asks_for_int8(name):
             return self._in_int8(name, usual)
         if not is_the_hosts_default(usual):
@@ -120,9 +138,9 @@ class Rules:
             return self._in_int8(name, usual)
         if is_the_hosts_default(function):
             return Wish(Caller(name, f"{asker} asks for exact attention"), function)
-        return Wish(Caller(name, f"{asker} has chosen the attention"), function, False)
+        return Wish(Caller(name, f"{asker} has chosen the attention", tau=tau_of(function)), function, False)
 
     def _in_int8(self, name: str, usual: Function) -> Wish:
-        is_slow = self.kernels == "torch" and self.card.is_cuda and not self.forced
+        is_slow = self.has_only_the_twin and not self.forced
         caller = Caller(name, "kernels is torch" if is_slow else None, True)
         return Wish(caller, usual if is_the_hosts_default(usual) else host.attention_pytorch)

@@ -20,6 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ....runtime import PagedModel
 from ....runtime.modules import input_shape, wrap_method
+from ..attention import sparse
 from ..attention.tokens import kinds_of
 from ..blocks.finding import blocks_of_a_diffusion_model
 from ..blocks.fusion import Fusion
@@ -139,7 +140,11 @@ def _diffusion_step(
     # A prompt's identifiers are new every time, and a replayed step runs no code that could read them.
     stable = {key: value for key, value in options.items() if key != "uuids"}
     attention = model.paged_attention.step(
-        x.shape, options, kinds_of(c_crossattn, conditioning), lambda: repeats.obstacle(model, options)
+        x.shape,
+        options,
+        kinds_of(c_crossattn, conditioning, model.paged_attention.text_place),
+        lambda: repeats.obstacle(model, options),
+        lambda: sparse.is_due(model.model_sampling, options.get("sigmas", t)),
     )
 
     def forward(
