@@ -19,6 +19,7 @@ from . import (  # noqa: F401  (they register their nodes)
     for_prompts,
     for_tests,
     generation,
+    kitchen_sparse,
     narrow_models,
     narrow_vaes,
     slices,
