@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="VALUE",
-        help="also run with a value of matmul or attention, such as fast or exact; may be repeated",
+        help="also run with a value of matmul or attention, such as fast, sparse or exact; may be repeated",
     )
     parser.add_argument("--allow-paid", action="store_true", help="run even if nodes may cost money")
     parser.add_argument("--output", type=Path, metavar="FOLDER", help="a new folder for each side's results")

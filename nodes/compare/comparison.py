@@ -183,6 +183,8 @@ class Comparison:
         }
         if stock is None:
             return shown
+        if side.why_dense:
+            shown["warnings"].append(f"{side.label} made no layer sparse: {side.why_dense}.")
         if side.first and not results:
             shown["warnings"].append(
                 "Only the times are compared, since nothing that this workflow makes can be."

@@ -42,6 +42,8 @@ class Side:
         self.error: Json | None = None
         self.left_to_stock: list[dict[str, str]] = []
         self.was_disturbed = False
+        #: Why `attention=sparse` made no layer sparse, if it made none.
+        self.why_dense: str | None = None
         #: Of the first run, and of the one after it.
         self.results: dict[End, list[Result]] = {}
         self.repeated: dict[End, list[Result]] = {}
@@ -96,6 +98,7 @@ class Side:
                 done.append(run)
                 entries = declined.entries() if self.settings else []
                 self.left_to_stock = [entry for entry in entries if entry["loader"] != declined.HOST]
+                self.why_dense = _why_dense() if self.settings else None
             if is_last:
                 break
         self._note(done)
@@ -133,6 +136,12 @@ class Side:
                 while read < room and (count := file.readinto(buffer)):
                     read += count
                     report(read)
+
+
+def _why_dense() -> str | None:
+    rows = [row for model in runtime.live_models() for row in model.attention_report]
+    reasons = (row["why_dense"] for row in rows if "why_dense" in row)
+    return None if any(row["density"] for row in rows) else next(reasons, None)
 
 
 async def _abandon(prompt_ids: list[str]) -> None:

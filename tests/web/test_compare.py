@@ -131,6 +131,11 @@ def test_both_sides_run_past_the_cache_and_show_what_a_run_would_save(server, mo
     layers = server.get(f"/paged_quant/layers/{server.stats()['models'][-1]['id']}")["layers"]
     assert any("matmul is exact" in layer["reason"] for layer in layers)
 
+    server.post(f"{ROUTE}/{state['id']}/try", {"settings": offers["sparse attention"]})
+    sparse = finished(server)["sides"][3]
+    assert sparse["settings"] == {"matmul": "auto", "attention": "sparse"}
+    assert any("made no layer sparse: the longest has fewer" in warning for warning in sparse["warnings"])
+
     assert server.post(f"{ROUTE}/{state['id']}/discard", {}) is None
     assert not list((server.base / "temp").rglob("*.npy"))
 

@@ -314,6 +314,45 @@ def test_attention_names_each_kernel_its_error_and_why_a_layer_is_exact(bench):
     expect(page.get_by_text("b.0-1.self", exact=True)).to_have_attribute("title", "first: 1.2%\nsecond: 1.6%")
 
 
+def test_the_advice_on_attention_has_a_button_where_the_switch_loaded_the_model(bench):
+    whole = [attention_row("all layers", None, "ComfyUI's choice", "a flag") | {"advice": "Drop the flag."}]
+    bench.switch |= {"take_over": True, "loaders": [], "has_own_loaders": True}
+    page = bench.open(model(attention=whole))
+    button = page.get_by_role("button", name="Set attention to int8")
+    expect(page.get_by_text("Drop the flag.")).to_be_visible()
+    expect(button).to_have_count(0)
+    bench.switch |= {
+        "loaders": [{"node": "1", "loader": "UNETLoader", "reason": None}],
+        "has_own_loaders": False,
+    }
+    button.click()
+    expect(page.get_by_role("combobox", name="attention")).to_have_value("int8")
+    expect(button).to_have_count(0)
+    assert bench.switch["attention"] == "int8"
+
+
+def test_sparse_layers_show_their_density_or_why_there_are_none(bench):
+    dense = attention_row("b.0-1", 2, "int8 mma", first=0.012, second=0.016)
+    sparse = attention_row("b.0-1", 2, "sparse mma", first=0.11, second=0.27)
+    sparse |= {"density": 0.14, "layer_densities": {"first": 0.12, "second": 0.14}}
+    page = bench.open(
+        model(attention=[dense, sparse]), model(id=2, attention=[dense | {"why_dense": "short"}])
+    )
+    in_int8 = "int8 mma: b.0-1 (error up to 1.6%, worst head 3.2%, worst row 4.8%)"
+    expect(page.locator(".pq-attention:visible :is(p, li)")).to_have_text(
+        [
+            "Attention: sparse in 2 layers, int8 in 2 layers",
+            "sparse mma: b.0-1 (density up to 14.0%, error up to 27.0%, worst head 54.0%, worst row 81.0%)",
+            in_int8,
+            "Attention: int8 in 2 layers",
+            in_int8,
+            "No layer is sparse: short.",
+        ]
+    )
+    figures = "first: density 12.0%, error 11.0%\nsecond: density 14.0%, error 27.0%"
+    expect(page.get_by_text("b.0-1", exact=True).first).to_have_attribute("title", figures)
+
+
 def test_layers_that_erred_too_much_in_int8_are_named(bench):
     failed = [{"name": name, "kernel": "native decode", "ratio": 3.456} for name in ("b.0.up", "b.1.up")]
     reports = {"kept": 38, "ratio": 1.123, "failed": failed}, {"kept": 1, "ratio": 1.0, "failed": []}, None

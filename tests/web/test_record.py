@@ -75,10 +75,11 @@ def saved(server, graph, picture, texts=None, **settings):
     ).info
 
 
-def test_a_picture_names_the_settings_beside_its_stock_workflow(server, models):
+@pytest.mark.parametrize("attention", ["host", "sparse"])
+def test_a_picture_names_the_settings_beside_its_stock_workflow(server, models, attention):
     graph, picture = painting(models)
-    texts = saved(server, graph, picture, {"workflow": {"nodes": []}}, matmul="exact", attention="host")
-    assert json.loads(texts["paged_quant"]) == RECORD | {"matmul": "exact", "attention": "host"}
+    texts = saved(server, graph, picture, {"workflow": {"nodes": []}}, matmul="exact", attention=attention)
+    assert json.loads(texts["paged_quant"]) == RECORD | {"matmul": "exact", "attention": attention}
     assert json.loads(texts["workflow"]) == {"nodes": []}
     assert json.loads(texts["prompt"])["1"] == graph.nodes["1"]
 

@@ -44,13 +44,15 @@ export class ModelView {
   #fillMarks = filler(this.#marks, (marks) => marks.map(markEntry));
   #blocks = new Blocks();
   #rewrites = new Rewrites();
-  #attention = new Attention();
+  #attention;
   #remark = h("p", { class: "pq-muted" });
   #history = new History();
   #notice = h("span", { class: "pq-notice pq-muted", role: "status" });
 
-  constructor(client) {
+  /** `setSwitch` takes changes to the switch's settings. */
+  constructor(client, setSwitch) {
     this.#client = client;
+    this.#attention = new Attention(() => setSwitch({ attention: "int8" }));
     this.#grid = new PageGrid(client, GRID_AREA);
     const buttons = Object.entries(ACTIONS).map(([action, { label, title }]) => {
       const button = h("button", { type: "button", title }, label);
@@ -81,7 +83,7 @@ export class ModelView {
     this.#fillMarks(marks(model));
     this.#blocks.update(model);
     this.#rewrites.update(model);
-    this.#attention.update(model);
+    this.#attention.update(model, snapshot.switch);
     setText(this.#remark, remark(model, snapshot));
     this.#history.update(model, snapshot.time);
     this.#follow(model.command);

@@ -24,7 +24,7 @@ export class Panel {
     () => "ram",
     () => new RamBar(),
   );
-  #models = new ViewList(modelKey, () => new ModelView(this.#client));
+  #models = new ViewList(modelKey, () => new ModelView(this.#client, (to) => this.#switch.send(to)));
   #switch;
   #empty = new EmptyState(() => this.#switch.send({ take_over: true }));
   #unpaged = h("section", { class: "pq-unpaged" });
