@@ -134,7 +134,7 @@ def test_both_sides_run_past_the_cache_and_show_what_a_run_would_save(server, mo
     server.post(f"{ROUTE}/{state['id']}/try", {"settings": offers["sparse attention"]})
     sparse = finished(server)["sides"][3]
     assert sparse["settings"] == {"matmul": "auto", "attention": "sparse"}
-    assert any("made no layer sparse: the longest has fewer" in warning for warning in sparse["warnings"])
+    assert any("made no layer sparse: the first fifth" in warning for warning in sparse["warnings"])
 
     assert server.post(f"{ROUTE}/{state['id']}/discard", {}) is None
     assert not list((server.base / "temp").rglob("*.npy"))
