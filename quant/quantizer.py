@@ -40,8 +40,10 @@ def requantize(like: PackedWeight, tensor: Tensor, seed: int | None = None) -> P
         for suffix in ("input_scale", "pre_quant_scale")
         if suffix in like.tensors
     }
-    if "pre_quant_scale" in inputs:
-        tensor = tensor.float() / inputs["pre_quant_scale"]  # `dequantize` had folded it in.
+    if (factors := inputs.get("pre_quant_scale")) is not None:
+        # `dequantize` had folded them in. Dividing by a zero would put NaN in a scale that many values share.
+        factors = inputs["pre_quant_scale"] = factors.where(factors != 0, 1)
+        tensor = tensor.float() / factors
     packed = _pack(tensor, like.layout, like.options, "recalculate", seed)
     return replace(packed, tensors={**packed.tensors, **inputs}, options={**like.options, **packed.options})
 

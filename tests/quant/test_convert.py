@@ -66,6 +66,12 @@ def test_the_file_holds_the_quantized_blocks_and_all_else_unchanged(model, write
             assert found.dtype == exact.dtype and torch.equal(found, exact)
 
 
+def test_fp8_without_scales_counts_as_quantized_already(model, write, target):
+    key = f"{QUANTIZED[0]}.weight"
+    report = quant.convert_file(write(model | {key: model[key].to(torch.float8_e4m3fn)}), target, "nvfp4")
+    assert "1 were quantized already, and that error comes on top." in report.summary()
+
+
 def test_the_safetensors_package_reads_it_and_every_tensor_is_aligned(model, target):
     quant.save_quantized(model, target, "nvfp4")
     loaded = pytest.importorskip("safetensors.torch").load_file(target)

@@ -151,6 +151,17 @@ def test_requantize_keeps_the_format_the_options_and_the_smoothing(trained, pack
     assert quant.requantize(packed("gguf_q4_0", (32, 256)), exact).is_plain
 
 
+@pytest.mark.parametrize(("format", "most_error"), [("nvfp4", 0.12), ("int8_convrot", 0.01)])
+def test_requantize_serves_an_input_that_was_smoothed_to_zero(trained, format, most_error):
+    exact, smoothing = trained(32, 256), torch.ones(256)
+    smoothing[:2] = 0
+    like = quant.quantize(exact, format)
+    like = like.with_tensors({**like.tensors, "pre_quant_scale": smoothing})
+    patched = like.dequantize(F32)
+    patched[:, 0] = exact[:, 0]
+    assert error(quant.requantize(like, patched), patched) < most_error
+
+
 def test_a_new_format_is_one_class_and_one_registration(write, marker):
     class Offset(quant.Layout):
         name = "uint8_offset"

@@ -195,8 +195,7 @@ def save_quantized(
         value.nbytes if isinstance(value, PackedWeight) else math.prod(value.shape) * value.dtype.itemsize
         for value in entries.values()
     )
-    packed = (key for key, value in entries.items() if isinstance(value, PackedWeight) and not value.is_float)
-    again = sum(key.removesuffix(".weight") in errors for key in packed)
+    again = sum(_is_quantized(entries[f"{layer}.weight"]) for layer in errors)
     return ConversionReport(path, format, source_bytes, path.stat().st_size, errors, tuple(decoded), again)
 
 
@@ -244,6 +243,11 @@ def _choose(entries: Entries, path: Path, format: str, skip_layers: str) -> set[
             else "Only linear layers of 64 x 64 or more in numbered blocks are, and none of CLIP.",
         )
     return chosen - skipped
+
+
+def _is_quantized(value: Tensor | PackedWeight) -> bool:
+    """A file's fp8 without scales is a bare tensor."""
+    return not value.is_float if isinstance(value, PackedWeight) else value.dtype.itemsize == 1
 
 
 def _stock_reads(key: str, weight: PackedWeight) -> bool:
