@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -33,19 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     target = args.target or args.source.parent / f"{model_stem(args.source)}-{args.format}.safetensors"
-    # By default SIGTERM ends Python without unwinding, which would leave the partial file.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        report = convert_file(
-            args.source,
-            target,
-            args.format,
-            skip_layers=",".join(args.skip_layers),
-            device=args.device,
-            progress=_counter,
-        )
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    skipped = ",".join(args.skip_layers)
+    report = convert_file(
+        args.source, target, args.format, skip_layers=skipped, device=args.device, progress=_counter
+    )
     print(report.text())
     return 0
 

@@ -86,6 +86,8 @@ def read_workflow(path: Path) -> Any:
         raise WorkflowError(f"it cannot be read ({error.strerror}). Check its path.") from error
     except UnicodeDecodeError as error:
         raise WorkflowError(f"it is not Unicode text (byte {error.start}). Save it as UTF-8.") from error
+    except RecursionError as error:
+        raise WorkflowError("its JSON is nested too deeply. Export the workflow again.") from error
     except json.JSONDecodeError as error:
         line = error.doc.split("\n")[error.lineno - 1][max(0, error.colno - 20) : error.colno + 20].strip()
         place = f"at line {error.lineno}, {line!a}" if error.doc[error.pos :].strip() else "but the file ends"

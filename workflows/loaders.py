@@ -15,6 +15,7 @@ _ENCODERS = ("clip_name", "clip_name2", "clip_name3", "clip_name4")
 _STOCK_ENCODERS = ("clip_name1", *_ENCODERS[1:])
 FILE_INPUTS = ("unet_name", "text_encoder", "ckpt_name", "vae_name", *_ENCODERS)
 _SHARD = re.compile(r"\d{4}-of-\d{4}|\.index.*\.json$", re.IGNORECASE)
+_TOWER = re.compile(r"mmproj[^/\\]*\.gguf$", re.IGNORECASE)
 
 #: Our loaders' widgets, in the order in which a saved workflow lists their values.
 PAGED_LOADERS = {
@@ -181,7 +182,7 @@ def _to_stock(
         if name not in linked and _SHARD.search(str(values[name])):
             raise Stays(f"no stock loader reads a model in shards, such as {values[name]}")
     # ComfyUI-GGUF finds a vision tower's file by itself.
-    files = [name for name in files if not (is_gguf(values.get(name)) and "mmproj" in values[name].lower())]
+    files = [name for name in files if not _TOWER.search(str(values.get(name)))]
     loader = _stock_form(paged, [values.get(name) for name in files], origin.get("type"))
     widgets = STOCK_LOADERS[loader].widgets
     names = dict(zip(files, _file_widgets(loader), strict=True))

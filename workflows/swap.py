@@ -48,8 +48,8 @@ def swap_loaders(
     """
     if to not in DIRECTIONS:
         raise WorkflowError(f"the direction is {to!r}. Choose one of: {', '.join(DIRECTIONS)}.")
-    result, planner = Swapped(copy.deepcopy(workflow)), Planner(to, options or {}, obstacle)
     try:
+        result, planner = Swapped(copy.deepcopy(workflow)), Planner(to, options or {}, obstacle)
         if isinstance(workflow, dict) and isinstance(workflow.get("nodes"), list):
             for place, outcome in ui_form.swap_nodes(result.workflow, planner):
                 result.record(place, outcome)
@@ -57,7 +57,7 @@ def swap_loaders(
             nodes = _api_nodes(result.workflow)
             for node_id, node in nodes.items():
                 result.record(f"Node {node_id} ({node['class_type']})", _swap_api_node(node, nodes, planner))
-    except (AttributeError, IndexError, KeyError, TypeError) as error:
+    except (AttributeError, LookupError, RecursionError, TypeError) as error:
         detail = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise WorkflowError(
             f"this workflow is not as ComfyUI writes them ({detail}). Open it in ComfyUI and save it again."

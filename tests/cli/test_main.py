@@ -100,7 +100,7 @@ def test_the_folder_runs_as_the_command_and_a_chinese_name_survives_a_pipe(tmp_p
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGHUP")
 @pytest.mark.parametrize(
     ("name", "ignored", "status", "files"),
-    [("SIGTERM", False, 130, 1), ("SIGHUP", False, 130, 1), ("SIGHUP", True, 0, 2)],
+    [("SIGTERM", False, 130, 1), ("SIGTERM", True, 0, 2), ("SIGHUP", False, 130, 1), ("SIGHUP", True, 0, 2)],
 )
 def test_a_signal_leaves_no_partial_file(name, ignored, status, files, tmp_path, monkeypatch):
     def hang_up(done):

@@ -60,6 +60,8 @@ def test_a_folder_becomes_a_new_folder_and_one_bad_file_stops_no_other(tmp_path,
         ("a.json", TEXT[:-3].encode(), "the file ends"),
         ("a.json", b"<!DOCTYPE html>", "at line 1, '<!DOCTYPE html>'"),
         ("a.json", b'{"theme": "dark"}', "holds no workflow"),
+        pytest.param("a.json", b"[" * 100_000, "nested too deeply", id="too deep to parse"),
+        pytest.param("a.json", b'{"nodes":[' * 300 + b"]}" * 300, "not as ComfyUI", id="too deep to copy"),
         ("a.PNG", b"\x89PNG\r\n", "Open it in ComfyUI"),
     ],
 )

@@ -85,6 +85,11 @@ def test_a_gguf_loader_comes_back_as_it_was(prompt):
             "(q-mmproj.gguf) has no stock form",
         ),
         (
+            api("LoadQuantizedCLIP", clip_name="with mmproj\\q.gguf", type="krea2"),
+            api("CLIPLoaderGGUF", clip_name="with mmproj\\q.gguf", type="krea2"),
+            "needs ComfyUI-GGUF",
+        ),
+        (
             api(
                 "LoadQuantizedCLIP", clip_name="a", clip_name2="none", clip_name4="b", type="stable_diffusion"
             ),
