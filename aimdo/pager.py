@@ -7,11 +7,12 @@ import functools
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from .backends import DeviceLike, get_backend
+from .course import Course
 from .errors import AimdoError, CorruptPage, OutOfDeviceMemory
+from .graphs import Graphs
 from .meter import Meter
 from .policy import placement
 from .policy.loops import Loop
@@ -29,13 +30,6 @@ from .workers import run_off_workers
 log = logging.getLogger("paged_quant")
 
 _HALF_EDITED = object()
-
-
-class _Detour(NamedTuple):
-    blocks: Sequence[int]
-    goes_round: bool
-    #: The length of the step's trace when it began.
-    start: int
 
 
 def _give_back(prefetcher: Prefetcher, meter: Meter, ram: RamClient, swaps: Swaps) -> None:
@@ -58,8 +52,9 @@ class Pager:
     The kept pages are pinned from `begin` to `end`. In between steps, other VBARs may take them. A few
     blocks that a step goes through again and again are a loop, and stay in the ring until it moves on.
 
-    The pager decides where blocks lie. Its `Schedule` learns the route of a step, its `Prefetcher` copies
-    along that route or a `detour`, its `swaps` exchange blocks, and `ram` speaks to the owner of RAM.
+    The pager decides where blocks lie. Its `Schedule` learns the route of a step, its `course` steers the
+    `Prefetcher` along that route or a detour, its `swaps` exchange blocks, `graphs` lends the ring to CUDA
+    graphs, and `ram` speaks to the owner of RAM.
     """
 
     def __init__(
@@ -96,16 +91,14 @@ class Pager:
         #: The pages of the latest step, which the next will probably have too.
         self._kept_bytes = self.page_bytes
 
-        self._trace: list[int] = []
-        #: What the step had used when its first part became a graph. What follows would mislead.
-        self._lesson: list[int] | None = None
-        self._detour: _Detour | None = None
-        self._in_prelude = self._taken = False
+        self.course = Course(self._schedule, self._prefetcher)
+        self._taken = False
         self._last_stream: int | None = None
 
         #: What `_needs` was when RAM was last planned for a step, and the pages that were unfilled when told.
         self._planned_for, self._unfilled = self._needs(), len(self.blocks)
         self.ram = RamClient(self.backend, lock_budget, self._uses(), self.vbar.loaded_size_gauge())
+        self.graphs = Graphs(self.blocks, self._schedule, self.course, self._prefetcher, self.meter, self.ram)
         # RAM that stayed locked after its owner went would give stale bytes to whatever lay there next.
         self._give_back = functools.partial(_give_back, self._prefetcher, self.meter, self.ram, self.swaps)
         self._cleanup = weakref.finalize(self, run_off_workers, self._give_back)
@@ -159,7 +152,8 @@ class Pager:
         self, resident_bytes: int, cause: str = "watermark", prefetch: bool = True, timed: bool = True
     ) -> None:
         """Starts a step with at most `resident_bytes` in pages. `end` follows even if this raises."""
-        self._trace, self._lesson, self._taken = [], None, False
+        self._taken = False
+        self.course.begin_step()
         self.ram.begin_step()
         self._follow_last_step()
         if timed:
@@ -167,31 +161,6 @@ class Pager:
         self.resize(resident_bytes, cause)
         if prefetch:
             self._prefetcher.start_step()
-
-    def detour(self, blocks: Iterable[int], goes_round: bool = False, prefetch: bool = True) -> None:
-        """In a step: copies these blocks ahead, in this order, and not those of a usual step.
-
-        It lasts until the next detour or the step's end. If the pages change, it goes on from where it is.
-        """
-        self._detour = _Detour(list(blocks), goes_round, len(self._trace))
-        self._steer()
-        if prefetch:
-            self._prefetcher.start_step()
-
-    def end_detour(self) -> None:
-        """The step goes on along the usual route."""
-        if self._detour:
-            self._detour = None
-            self._steer()
-
-    def expect_prelude(self) -> None:
-        """After `begin`: the step is a prelude, which runs a few blocks once ahead of the usual steps.
-
-        Preludes have an order of their own, which is all that `end` then learns.
-        """
-        self._in_prelude, prelude = True, self._schedule.prelude
-        # Before the first, it is not known where among the declared blocks one begins, or jumps back to.
-        self.detour(prelude.blocks, goes_round=not prelude.learned, prefetch=prelude.learned)
 
     def resize(self, resident_bytes: int, cause: str) -> None:
         """Changes the kept pages in mid-step, while no block is acquired."""
@@ -211,7 +180,7 @@ class Pager:
 
     def acquire(self, block: int) -> int:
         """The block's address, for work on the current stream. 0 if it is absent and not streamable."""
-        self._trace.append(block)
+        self.course.trace.append(block)
         if address := self._prefetcher.reach(block):
             return address
         if not self._prefetcher.homes[block] and block not in self._schedule.called:
@@ -228,14 +197,9 @@ class Pager:
             self._prefetcher.advance()
 
     def end(self, learn: bool = True) -> None:
-        was_prelude, self._in_prelude, is_rerouted = self._in_prelude, False, False
+        is_rerouted = False
         try:
-            self.end_detour()
-            self._prefetcher.end_step()
-            if learn and was_prelude:
-                self._schedule.learn_prelude(self._trace)
-            elif learn and self._schedule.learn(self._trace if self._lesson is None else self._lesson):
-                is_rerouted = True
+            if is_rerouted := self.course.end_step(learn):
                 self._restart()
             self.meter.end_step()
         finally:
@@ -274,9 +238,9 @@ class Pager:
 
     def adopt(self, index: int, block: Block, addresses: Sequence[int], owner: object) -> None:
         """On a detour: pages a block that fits, and whose parts the current stream has just made."""
-        self._trace.append(index)
+        self.course.trace.append(index)
         if is_queued := self._prefetcher.is_queued(index):
-            self._steer()  # Nothing that was copied ahead for this place may be used.
+            self.course.steer()  # Nothing that was copied ahead for this place may be used.
         self.swaps.adopt(index, block, addresses, owner, self.vbar)
         if is_queued:
             self._prefetcher.start_step()
@@ -295,65 +259,11 @@ class Pager:
 
     def repeat_step(self) -> None:
         """The step starts over, after an attempt that failed midway."""
-        self._trace, self._lesson, self._taken = [], None, False
-        self._detour = self._detour if self._in_prelude else None
-        self._steer()
-
-    @property
-    def trace(self) -> Sequence[int]:
-        """The blocks that this step has acquired, since its start or the last `replay_part`."""
-        return self._trace
+        self._taken = False
+        self.course.repeat_step()
 
     def is_resident(self, block: int) -> bool:
         return bool(self._prefetcher.ready[block])
-
-    def can_capture(self, part: Sequence[int] | None = None) -> bool:
-        """Whether a step, or this part of one, would queue only copies from locked RAM into the ring."""
-        prefetcher, order = self._prefetcher, self._schedule.order
-        return (part is not None or order.learned) and all(
-            prefetcher.ready[block]
-            or (not prefetcher.homes[block] and self.is_called(block) and prefetcher.is_locked(block))
-            for block in (order.blocks if part is None else part)
-        )
-
-    @contextlib.contextmanager
-    def captured_part(
-        self, part: Sequence[int], capture: contextlib.AbstractContextManager[None]
-    ) -> Iterator[None]:
-        """Enters the `capture` of a part of a step, which uses these blocks, and adds their copies to it."""
-        if self._lesson is None:
-            self._lesson = list(self._trace)
-        if all(map(self.is_resident, part)):
-            with capture:
-                yield
-            return
-        self.detour(part, prefetch=False)
-        with capture, self.captured():
-            yield
-
-    def replay_part(self, part: Sequence[int], replay: Callable[[], None], following: Sequence[int]) -> None:
-        """Lends the ring to the graph of a part that streams. Then copies ahead for those `following`."""
-        self._trace = []
-        self.detour(following, prefetch=False)
-        replay()
-        self._count_streamed(part)
-        self._prefetcher.start_step()
-
-    @contextlib.contextmanager
-    def replayed(self) -> Iterator[None]:
-        """Lends the ring to a captured graph, which queues its own copies."""
-        self._prefetcher.drain()
-        try:
-            yield
-        finally:
-            self._trace = []  # a graph teaches nothing about the order
-        self._count_streamed(self._schedule.order.blocks)
-
-    @contextlib.contextmanager
-    def captured(self) -> Iterator[None]:
-        """Inside a CUDA graph capture, itself inside `replayed`: makes the copies part of the graph."""
-        with self.ram.recording(), self.meter.paused(), self._prefetcher.captured():
-            yield
 
     def verify(self) -> None:
         """In a step: checks each resident block against its source. Bad ones are refilled when next used."""
@@ -392,11 +302,6 @@ class Pager:
             self._give_back()
             self.vbar.close()
             self._cleanup.detach()
-
-    def _count_streamed(self, blocks: Iterable[int]) -> None:
-        streamed = (self.blocks[block] for block in blocks if not self._prefetcher.homes[block])
-        size = sum(extent.size for block in streamed for _, extent in block.parts)
-        self.meter.count(size, into_page=False, locked=True)
 
     def _follow_last_step(self) -> None:
         """Copies are ordered against the current stream alone, so a step on a new one waits for the old."""
@@ -461,17 +366,7 @@ class Pager:
 
     def _restart(self) -> None:
         self._address_changes += 1
-        self._steer()
-
-    def _steer(self) -> None:
-        """Has the prefetcher start over: on the usual route, or on what is left of the detour."""
-        route = self._schedule.route
-        if detour := self._detour:
-            passed = () if detour.goes_round else set(self._trace[detour.start :])
-            route = self._schedule.detour(
-                (each for each in detour.blocks if each not in passed), detour.goes_round
-            )
-        self._prefetcher.restart(route)
+        self.course.steer()
 
     def _set_ring(self, resident_bytes: int) -> None:
         size = self.full_ring_bytes if self.needs_ring(resident_bytes) else 0

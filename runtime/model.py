@@ -408,7 +408,7 @@ class PagedModel(Reports):
         try:
             pager.begin(resident, cause, prefetch=whole and not self.replayer.graphs, timed=whole)
             if prelude:
-                pager.expect_prelude()
+                pager.course.expect_prelude()
             self.retrying(self.stage, lambda: None)
             account.activations.start()
             yield

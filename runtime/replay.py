@@ -129,11 +129,11 @@ class Replayer:
         key = (str(structure), verdicts, *map(_fingerprint, leaves))
         if key in self.graphs:
             self._replays, self._idle_captures = self._replays + 1, 0
-            with pager.replayed():
+            with pager.graphs.replayed():
                 output = self.graphs[key].replay(leaves)
             self._keep_pace()
             return output
-        if key not in self._seen or not pager.can_capture():
+        if key not in self._seen or not pager.graphs.can_capture():
             if len(self._seen) > 16 * _MOST_GRAPHS:
                 self._seen.clear()
             output = function(*args, **kwargs)
@@ -173,7 +173,7 @@ class Replayer:
                 expected = call(static)
                 self._captures, self._idle_captures = self._captures + 1, self._idle_captures + 1
                 captured = _Graph(torch.cuda.CUDAGraph(), static, torch.empty_like(expected))
-                with pager.replayed(), collector_paused():
+                with pager.graphs.replayed(), collector_paused():
                     problem = self._record(captured, call)
                     if not problem and not torch.equal(captured.replay(leaves), expected):
                         problem = "a replayed step differed from the eager one"
@@ -190,7 +190,7 @@ class Replayer:
         pool = next((other.graph.pool() for other in self.graphs.values()), None)
         self.capturing = True
         try:
-            with capture(captured.graph, pool), self._model.pager.captured():
+            with capture(captured.graph, pool), self._model.pager.graphs.captured():
                 captured.output.copy_(call(captured.leaves))
         except RuntimeError as error:
             self._model.surroundings.before_retry()

@@ -29,7 +29,7 @@ def sweep(
     waiting = sorted(layers, key=lambda layer: layer.index)
 
     def go_on() -> None:
-        model.pager.detour(layer.index for layer in waiting)
+        model.pager.course.detour(layer.index for layer in waiting)
         while waiting:
             visit(waiting[0])
             del waiting[0]

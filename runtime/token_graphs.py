@@ -71,7 +71,7 @@ class TokenGraphs:
         for part in self._parts:
             part.forget()
         self.last_streamed = None
-        self.model.pager.end_detour()
+        self.model.pager.course.end_detour()
 
     def end_text(self) -> None:
         """No part is used again."""
@@ -115,7 +115,7 @@ class TokenPart:
             graphs.forget()
         if not self._recording and not graphs.obstacle:
             graphs.wanted_to_capture = True
-            if self._model.pager.can_capture(self._blocks):
+            if self._model.pager.graphs.can_capture(self._blocks):
                 with collector_paused():
                     self._record(inputs, self._like_outputs)
                     if self._recording:
@@ -137,10 +137,10 @@ class TokenPart:
     def _observe(self, inputs: Tensors) -> Tensors:
         pager, few_rows = self._model.pager, self._model.few_rows
         assert few_rows is not None
-        start = len(pager.trace)
+        start = len(pager.course.trace)
         with few_rows.observing(self._siblings):
             self._like_outputs = self._function(*inputs)
-        self._blocks = list(pager.trace[start:])
+        self._blocks = list(pager.course.trace[start:])
         return self._like_outputs
 
     def _replay(self, recording: _Recording, inputs: Tensors) -> Tensors:
@@ -149,8 +149,8 @@ class TokenPart:
             static.copy_(given)
         if recording.streams:
             if graphs.last_streamed:
-                graphs.last_streamed._following = list(pager.trace)
-            pager.replay_part(self._blocks, recording.graph.replay, self._following)
+                graphs.last_streamed._following = list(pager.course.trace)
+            pager.graphs.replay_part(self._blocks, recording.graph.replay, self._following)
             graphs.last_streamed = self
         else:
             recording.graph.replay()
@@ -170,7 +170,10 @@ class TokenPart:
         graphs.captures, graphs.last_streamed = graphs.captures + 1, None
         recording = self._capture(self._recording.graph)
         try:
-            with model.pager.captured_part(self._blocks, recording), model.few_rows.sharing(self._siblings):
+            with (
+                model.pager.graphs.captured_part(self._blocks, recording),
+                model.few_rows.sharing(self._siblings),
+            ):
                 for output, result in zip(outputs, self._function(*static), strict=True):
                     output.copy_(result)
                 del result

@@ -32,7 +32,7 @@ def prelude(model, resident_bytes, order=PRELUDE, slow=None, resize_at=None):
     pager = model.pager
     try:
         pager.begin(resident_bytes, prefetch=False, timed=False)
-        pager.expect_prelude()
+        pager.course.expect_prelude()
         for index in order:
             if index == resize_at:
                 pager.resize(0, "out of memory")
@@ -73,11 +73,11 @@ def test_a_prelude_moves_nothing_that_a_graph_reads(model, page):
 
     def state():
         ring = pager._prefetcher.ring, list(pager._prefetcher._ring_offsets)
-        return pager.address_version, pager.layout_version, pager.can_capture(), ring
+        return pager.address_version, pager.layout_version, pager.graphs.can_capture(), ring
 
     before = state()
     prelude(model, 20 * page)
-    assert state() == before and pager.can_capture()
+    assert state() == before and pager.graphs.can_capture()
 
 
 def test_the_steps_come_first_for_ram(model):
@@ -98,7 +98,7 @@ def test_a_prelude_that_loses_its_pages_goes_on_copying_ahead(model, page, unfor
 def test_a_detour_goes_on_from_where_it_was_when_the_pages_change(model, page):
     pager = model.pager
     pager.begin(35 * page, prefetch=False)
-    pager.detour(PRELUDE)
+    pager.course.detour(PRELUDE)
     for index in PRELUDE[:5]:
         model.use(index)
     pager.resize(0, "out of memory")

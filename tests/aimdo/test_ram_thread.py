@@ -74,7 +74,7 @@ def test_nobody_waits_for_a_stream_while_a_graph_is_recorded(build, ledger, page
         ask = {"an unloading": idle.pager.ram.unlock, "another device's step": lambda: elsewhere.share([])}
         recorded.pager.begin(0, prefetch=False)
         monkeypatch.setattr(budget, "pins", lambda: BLOCKS * page)
-        with recorded.pager.captured():
+        with recorded.pager.graphs.captured():
             ledger.before, held = calls.append, idle.pager.ram.locked_bytes
             ask[asker]()
             assert "fence" not in calls and idle.pager.ram.locked_bytes == held

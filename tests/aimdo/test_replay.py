@@ -17,7 +17,7 @@ pytestmark = pytest.mark.parametrize("backend", ["queued"], indirect=True)
 
 def model_with_a_known_order(backend, folder, resident_bytes, **options):
     model = Model(backend, folder, [[small_page(backend) * (1 + index % 3)] for index in ORDER], **options)
-    assert not model.pager.can_capture()
+    assert not model.pager.graphs.can_capture()
     for _ in range(3):
         model.step(resident_bytes, ORDER)
         model.pager.ram.wait()
@@ -27,9 +27,9 @@ def model_with_a_known_order(backend, folder, resident_bytes, **options):
 def capture(model, resident_bytes, monkeypatch):
     pager = model.pager
     pager.begin(resident_bytes)
-    assert pager.can_capture()
-    with pager.replayed():
-        calls = record(model, ORDER, pager.captured(), monkeypatch)
+    assert pager.graphs.can_capture()
+    with pager.graphs.replayed():
+        calls = record(model, ORDER, pager.graphs.captured(), monkeypatch)
     pager.end()
     return calls, pager.address_version
 
@@ -58,7 +58,7 @@ def replay_if_valid(model, resident_bytes, calls, version):
     model.pager.begin(resident_bytes, prefetch=False)
     is_valid = model.pager.address_version == version
     if is_valid:
-        with model.pager.replayed():
+        with model.pager.graphs.replayed():
             for call in calls:
                 call()
     model.pager.end()
@@ -90,14 +90,14 @@ def test_a_replayed_part_shares_the_ring_with_the_blocks_that_follow_it(
         pager.begin(resident_bytes)
         for index in ORDER:
             model.use(index)
-        assert pager.can_capture(part)
-        calls = record(model, part, pager.captured_part(part, contextlib.nullcontext()), monkeypatch)
+        assert pager.graphs.can_capture(part)
+        calls = record(model, part, pager.graphs.captured_part(part, contextlib.nullcontext()), monkeypatch)
         before, version = pager.meter.bytes_streamed, pager.address_version
         for _ in range(3):
-            pager.replay_part(part, lambda: [call() for call in calls], following)
+            pager.graphs.replay_part(part, lambda: [call() for call in calls], following)
             for index in following:
                 model.use(index)
-            assert pager.trace == following
+            assert pager.course.trace == following
         streamed = sum(pager.blocks[index].size for index in ORDER if not pager.is_resident(index))
         assert pager.meter.bytes_streamed - before == 3 * streamed > 0
         pager.end()
@@ -124,4 +124,4 @@ def test_whatever_moves_an_address_ends_the_replay(backend, tmp_path, monkeypatc
 
 def test_a_step_that_reads_from_the_disk_cannot_be_captured(backend, tmp_path):
     with model_with_a_known_order(backend, tmp_path, 0, lock_limit=0, in_files=True) as model:
-        assert not model.pager.can_capture()
+        assert not model.pager.graphs.can_capture()

@@ -30,7 +30,7 @@ def invert(model, resident_pages, between=lambda index: None, count=BLOCKS):
     inverse, ram = ~model.expected, np.zeros(len(model.data), np.uint8)
     try:
         pager.begin(resident_pages * model.page, prefetch=False)
-        pager.detour(range(count))
+        pager.course.detour(range(count))
         for index in range(count):
             model.use(index)
             between(index)

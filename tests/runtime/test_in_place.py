@@ -144,7 +144,7 @@ def test_a_capture_may_not_edit_a_page(stack, device):
     own.patch(0.7)
     clean, pager = own.step(), own.model.pager
     refused = pytest.raises(RuntimeError, match="layer3 is used in two forms")
-    with own.model.step(), pager.replayed(), pager.captured(), refused:
+    with own.model.step(), pager.graphs.replayed(), pager.graphs.captured(), refused:
         own.layers[3].decoded(device, torch.float32)
     assert torch.equal(own.step(), clean)
 

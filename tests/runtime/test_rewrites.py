@@ -187,7 +187,7 @@ def test_the_same_bits_at_every_watermark_and_no_layer_is_streamed_twice_for_its
         model.begin_run()
         for _ in range(2):
             results.append(model.run(lambda: torch.cat(products(layers, x))))
-            assert model.pager._trace == list(range(len(layers)))
+            assert model.pager.course.trace == list(range(len(layers)))
     for result in results[1:]:
         assert_same_bits(result, results[0])
 
