@@ -16,7 +16,7 @@ from .host.step import safe_point
 
 def _release(model: runtime.PagedModel) -> None:
     model.release("released on request")
-    model.unlock_ram()
+    model.pager.ram.unlock()
 
 
 # What each does to one of our models, and to one in the host's pager.
@@ -57,7 +57,7 @@ def unlock_all_ram() -> None:
 
     def run() -> None:
         for model in filter(None, map(our_model, ids)):
-            model.unlock_ram()
+            model.pager.ram.unlock()
 
     if ids:
         safe_point.submit(run)

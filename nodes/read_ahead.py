@@ -52,7 +52,7 @@ def _stop() -> None:
 
 def _next_files() -> list[Path]:
     """Those of the first loader to come that has not loaded them already."""
-    loaded = {path for model in runtime.live_models() for path in model.paths}
+    loaded = {file.path for model in runtime.live_models() for file in model.files}
     for node in runs.nodes_to_come():
         if node["class_type"] in _LOADERS:
             paths = [

@@ -60,7 +60,7 @@ def _our_entry(model: runtime.PagedModel) -> dict[str, Any]:
     # A cap is rounded down to whole pages and a floor up, and the cap wins.
     if entry["cap_pages"] is not None:
         entry["floor_pages"] = min(entry["floor_pages"], entry["cap_pages"])
-    place = 1 + sum(other.rank > model.rank for other in model.arbiter.lowest_first())
+    place = 1 + sum(other.pager.vbar.rank > model.pager.vbar.rank for other in model.arbiter.lowest_first())
     return {**entry, "part": noted_part(model), "place": place, "matmul": model.matmul}
 
 
@@ -86,7 +86,7 @@ def _device_entry(name: str, models: list[runtime.PagedModel], census: stock_pag
     if device.type == "cuda":
         # Our reading sees other programs on Windows too; torch's also answers for cards that we cannot page.
         free, total = aimdo.device_memory(device) if ours else torch.cuda.mem_get_info(device)
-        working = torch_memory(device)[1] - sum(model.adapter_bytes + model.constant_bytes for model in ours)
+        working = torch_memory(device)[1] - sum(model.staging.nbytes for model in ours)
     else:
         free, total = aimdo.device_memory(device)
         process = psutil.Process().memory_info()

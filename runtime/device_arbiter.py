@@ -15,6 +15,7 @@ from .budget import MIB, Activations, Surroundings, empty_cache, torch_memory
 from .limits import Limits
 from .out_of_memory import explain
 from .replay import Replayer
+from .staging import Staging
 
 _FIRST_RELIEF = 256 * MIB
 
@@ -61,8 +62,7 @@ class ModelOnDevice(Protocol):
     surroundings: Surroundings
     replayer: Replayer
     account: Account
-    adapter_bytes: int
-    constant_bytes: int
+    staging: Staging
 
     @property
     def stepping(self) -> bool: ...
@@ -175,7 +175,7 @@ class DeviceArbiter(Generic[Model]):
         """The error for a lack of memory that nothing could cure."""
         models = self.lowest_first()
         weights = sum(each.held_bytes for each in models)
-        in_torch = sum(each.adapter_bytes + each.constant_bytes for each in models)
+        in_torch = sum(each.staging.nbytes for each in models)
         floors = sum(map(_floor, self._others(model)))
         return explain(
             model.name, self.device, weights, floors, max(0, torch_memory(self.device)[1] - in_torch)

@@ -7,14 +7,12 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from .. import aimdo, quant
 from .budget import Surroundings, empty_cache
-from .constants import Constants
 from .device_arbiter import Account, DeviceArbiter, cap_of
 from .few_rows import FewRows
 from .layer import PagedLayer, merging
@@ -24,8 +22,8 @@ from .preludes import Preludes, StepSize
 from .replay import Replayer
 from .rewrites import Rewrites
 from .settings import settings
+from .staging import Staging
 from .stats import Reports
-from .sweep import sweep
 
 log = logging.getLogger("paged_quant")
 Result = TypeVar("Result")
@@ -88,14 +86,11 @@ class PagedModel(Reports):
         self.loaded = False
         #: Whether a patch has changed since the first step of this turn, as those of hooks do all the time.
         self.patches_vary = False
-        self.adapter_bytes = 0
-        self.constant_bytes = 0
         #: The layers of each part, such as a feed-forward, that a block or another pack may run in pieces.
         self.likely_loops: list[frozenset[int]] = []
         self._page_size = page_size or settings().page_size
         self._verify = settings().verify if verify is None else verify
-        self._files = {layer.weight.source for layer in layers if layer.weight.source is not None}
-        self._patches_staged = True
+        self.files = {layer.weight.source for layer in layers if layer.weight.source is not None}
         self._can_repeat = False
         self._preludes = Preludes()
         self._sources_are_current = True
@@ -104,7 +99,7 @@ class PagedModel(Reports):
             layer.model, layer.index = self, index
         self.plans = Plans(self.paged_layers, dtype, lambda: self.arbiter.clear_a_little(self))
         self._open(aimdo.resolve_device(device))
-        self._constants = Constants(layers)
+        self.staging = Staging(self.paged_layers)
         self.arbiter.admit(self)
 
     def _open(self, device: torch.device) -> None:
@@ -146,10 +141,6 @@ class PagedModel(Reports):
         self.follow_sources()
         self.pager.ram.retire()  # a new pager would count as a model that was just loaded to be used
 
-    def sweep(self, layers: Sequence[PagedLayer], visit: Callable[[PagedLayer], None], estimate: int) -> None:
-        """Between steps: visits each layer as its weight arrives, and leaves `estimate` bytes for that."""
-        sweep(self, layers, visit, estimate)
-
     def _reopen(self, device: torch.device) -> None:
         """If it fails, the layers are read from their sources, and the next step tries again."""
         old, former = self.pager, self.arbiter
@@ -173,21 +164,6 @@ class PagedModel(Reports):
             self.pager.succeed(old)
         self.set_limits(self.limits)
 
-    def with_room(self, work: Callable[[], Result]) -> Result:
-        """For work on the device that is no step. If memory runs out, this model's goes first."""
-        while True:
-            try:
-                return work()
-            except RuntimeError as error:
-                if not self.surroundings.is_shortage(error, self.device):
-                    raise
-            empty_cache(self.device)
-            free = aimdo.device_memory(self.device)[0]
-            self.release("room to merge a patch")
-            self.arbiter.clear_a_little(self)
-            if aimdo.device_memory(self.device)[0] <= free:
-                return work()
-
     @property
     def arbiter(self) -> DeviceArbiter[PagedModel]:
         return arbiter_of(self.device)
@@ -202,25 +178,9 @@ class PagedModel(Reports):
         return self.account.has_foreign_activations
 
     @property
-    def rank(self) -> tuple[int, int]:
-        return self.pager.vbar.rank
-
-    @property
-    def staging_bytes(self) -> int:
-        return self.pager.ring_bytes + self.constant_bytes
-
-    @property
     def held_bytes(self) -> int:
         """All that the model has on the device."""
-        return self.pager.vbar.loaded_size() + self.staging_bytes + self.adapter_bytes
-
-    @property
-    def page_and_ring_bytes(self) -> int:
-        return self.pager.vbar.loaded_size() + self.pager.ring_bytes
-
-    @property
-    def paths(self) -> set[Path]:
-        return {file.path for file in self._files}
+        return self.pager.vbar.loaded_size() + self.pager.ring_bytes + self.staging.nbytes
 
     @property
     def replays(self) -> bool:
@@ -231,9 +191,6 @@ class PagedModel(Reports):
         """Whether the step is being recorded as a CUDA graph."""
         return self.replayer.capturing
 
-    def set_replay(self, enabled: bool) -> None:
-        self.replayer.enable(enabled)
-
     def call_or_replay(self, function: Callable[..., torch.Tensor], *args: Any) -> torch.Tensor:
         """In a step: calls `function`, or replays the graph that an earlier call like this one left."""
         return self.replayer.call(function, *args)
@@ -241,10 +198,6 @@ class PagedModel(Reports):
     def forget_graphs(self) -> None:
         """For when something that a recorded step reads is about to move or change."""
         self.replayer.reset()
-
-    def unlock_ram(self) -> None:
-        """Between steps: gives the locked RAM back, until the next step."""
-        self.pager.ram.unlock()
 
     def wait_for_timings(self) -> None:
         """Waits for the last step to end on the device, so that the statistics include it."""
@@ -280,23 +233,22 @@ class PagedModel(Reports):
         self.pager.expect_loops(self.likely_loops)
 
     def note_patch_change(self) -> None:
-        self._patches_staged = self._sources_are_current = False
+        self._sources_are_current = False
+        self.staging.note_patch_change()
         self.patches_vary |= not self.account.fresh
         self.replayer.reset()
 
     def check_files(self) -> None:
-        for file in self._files:
+        for file in self.files:
             file.check_unchanged()
 
     def unstage(self) -> int:
         """Between steps: frees everything on the device but the pages, and returns how much that was."""
-        freed = self.staging_bytes + self.adapter_bytes
+        freed = self.pager.ring_bytes + self.staging.nbytes
         if self.loaded:
             self.replayer.reset()
             self.pager.drop_staging()
-            for layer in self.paged_layers:
-                layer.unstage()
-            self.constant_bytes = self.adapter_bytes = 0
+            self.staging.unstage()
             self.loaded = False
             empty_cache(self.device)
         return freed
@@ -315,9 +267,9 @@ class PagedModel(Reports):
         self.unstage()
         self.pager.close()
         # The file should close with the last layer that is still in use, not at the next collection.
-        for references in (self.pager.blocks, self.paged_layers, self.plans, self._files):
+        for references in (self.pager.blocks, self.paged_layers, self.plans, self.files):
             references.clear()
-        self._constants = Constants([])
+        self.staging = Staging([])
 
     def run(self, function: Callable[[], Result], shape: Hashable = None, estimate: int = 0) -> Result:
         """Calls `function` as one step, and again with fewer pages if it runs out of memory."""
@@ -401,7 +353,7 @@ class PagedModel(Reports):
             self._preludes.note_step(StepSize(shape, estimate))
         if whole or (account.fresh and not is_planned):
             resident = self.arbiter.plan(
-                self, shape, estimate + self.plans.scratch_bytes, self._unstaged_bytes()
+                self, shape, estimate + self.plans.scratch_bytes, self.staging.lacking_bytes()
             )
             account.fresh = prelude  # the first whole step is still the first of its turn
         cause = "watermark" if resident == cap_of(self) else "activations or another program"
@@ -443,26 +395,10 @@ class PagedModel(Reports):
         log.warning("PagedQuant: %s ran out of memory; it frees pages and repeats the step.", self.name)
         self.pager.repeat_step()
 
-    def _unstaged_bytes(self) -> int:
-        if self.constant_bytes and self._patches_staged:
-            return 0
-        adapters = sum(layer.unstaged_bytes() for layer in self.paged_layers)
-        return max(self._all_constant_bytes() - self.constant_bytes, 0) + adapters
-
-    def _all_constant_bytes(self) -> int:
-        return self._constants.nbytes + sum(layer.guard.nbytes for layer in self.paged_layers if layer.guard)
-
     def stage(self) -> None:
         """In a step: puts the biases, small scales and adapters on the device, where they are not yet."""
         with self.surroundings.lasting_allocations():
-            if not self.constant_bytes:
-                self._constants.stage(self.device)
-                self.constant_bytes, self._patches_staged = self._all_constant_bytes(), False
-            if not self._patches_staged:
-                for layer in self.paged_layers:
-                    layer.stage_patch()
-                self.adapter_bytes = sum(layer.staged.nbytes for layer in self.paged_layers if layer.staged)
-                self._patches_staged = True
+            self.staging.stage(self.device)
 
     def _verify_pages(self) -> None:
         try:

@@ -31,9 +31,6 @@ class Plans:
     def __iter__(self) -> Iterator[Any]:
         return iter(self._plans)
 
-    def __getitem__(self, index: int) -> Any:
-        return self._plans[index]
-
     def make(self) -> None:
         """Waits for no compiler."""
         with promising() as promises:

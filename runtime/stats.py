@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 import bisect
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from .. import aimdo
-from .device_arbiter import ModelOnDevice
 from .layer import PagedLayer
+from .limits import Limits
 from .plans import Plans
+from .replay import Replayer
 from .rewrites import Rewrites
+from .staging import Staging
 
 
 class Reports:
     """The part of `PagedModel` that says what it does. Any thread may read it."""
 
+    id: int
+    name: str
+    device: torch.device
+    loaded: bool
+    limits: Limits
     pager: aimdo.Pager
+    paged_layers: list[PagedLayer]
+    plans: Plans
+    replayer: Replayer
+    rewrites: Rewrites
+    staging: Staging
 
     def __init__(self) -> None:
         #: How the latest text was generated.
@@ -36,70 +48,68 @@ class Reports:
         """The part of the locked RAM that is the files' own cached pages."""
         return self.pager.ram.locked_in_files
 
-    def stats(self: _Described) -> dict[str, Any]:
-        return _describe(self)
+    def stats(self) -> dict[str, Any]:
+        pager, limits = self.pager, self.limits
+        vbar, meter = pager.vbar, pager.meter
+        page, pages = vbar.page_size, vbar.get_residency()
+        fallbacks = [plan for plan in self.plans if plan.fallback]
+        return {
+            "id": self.id,
+            "name": self.name,
+            "owner": "paged_quant",
+            "device": str(self.device),
+            "page_bytes": page,
+            "pages": pages,
+            "watermark_pages": vbar.get_watermark(),
+            "total_bytes": pager.total_bytes,
+            "resident_bytes": (len(pages) - pages.count(0)) * page,
+            "staging_bytes": pager.ring_bytes + self.staging.constant_bytes,
+            "bytes_loaded": meter.bytes_loaded,
+            "bytes_streamed": meter.bytes_streamed,
+            "evictions": vbar.evicted_pages,
+            "stall_seconds": meter.stall_seconds,
+            "floor_pages": min(-(-limits.floor_bytes // page), len(pages)),
+            "cap_pages": None if limits.cap_bytes is None else limits.cap_bytes // page,
+            "priority": limits.priority,
+            "loaded": self.loaded,
+            "adapter_bytes": self.staging.adapter_bytes,
+            "merged_bytes": sum(layer.merged_bytes for layer in list(self.paged_layers)),
+            "locked_bytes": pager.ram.locked_bytes,
+            "page_tiers": _page_tiers(pager),
+            "disk_bytes_per_second": meter.disk.bytes_per_second,
+            "layout": pager.layout_version,
+            "fallback_layers": len(fallbacks),
+            "fallback_reason": fallbacks[0].reason if fallbacks else None,
+            "steps": [dict(vars(step)) for step in list(meter.history)],
+            "recent_evictions": [
+                {"time": eviction.time, "bytes": eviction.size, "cause": eviction.cause}
+                for eviction in vbar.recent_evictions()
+            ],
+            "blocks": self.block_report,
+            "attention": self.attention_report,
+            "rewrites": self.rewrites.report,
+            "replay": self.replayer.describe() or self.token_report,
+        }
 
-    def layers(self: _Described) -> list[dict[str, Any]]:
-        return _describe_layers(self)
-
-
-class _Described(ModelOnDevice, Protocol):
-    id: int
-    device: torch.device
-    loaded: bool
-    paged_layers: list[PagedLayer]
-    plans: Plans
-    rewrites: Rewrites
-    token_report: dict[str, Any] | None
-    block_report: list[dict[str, Any]]
-    attention_report: list[dict[str, Any]]
-
-    @property
-    def staging_bytes(self) -> int: ...
-
-
-def _describe(model: _Described) -> dict[str, Any]:
-    pager, limits = model.pager, model.limits
-    vbar, meter = pager.vbar, pager.meter
-    page, pages = vbar.page_size, vbar.get_residency()
-    fallbacks = [plan for plan in model.plans if plan.fallback]
-    return {
-        "id": model.id,
-        "name": model.name,
-        "owner": "paged_quant",
-        "device": str(model.device),
-        "page_bytes": page,
-        "pages": pages,
-        "watermark_pages": vbar.get_watermark(),
-        "total_bytes": pager.total_bytes,
-        "resident_bytes": (len(pages) - pages.count(0)) * page,
-        "staging_bytes": model.staging_bytes,
-        "bytes_loaded": meter.bytes_loaded,
-        "bytes_streamed": meter.bytes_streamed,
-        "evictions": vbar.evicted_pages,
-        "stall_seconds": meter.stall_seconds,
-        "floor_pages": min(-(-limits.floor_bytes // page), len(pages)),
-        "cap_pages": None if limits.cap_bytes is None else limits.cap_bytes // page,
-        "priority": limits.priority,
-        "loaded": model.loaded,
-        "adapter_bytes": model.adapter_bytes,
-        "merged_bytes": sum(layer.merged_bytes for layer in list(model.paged_layers)),
-        "locked_bytes": pager.ram.locked_bytes,
-        "page_tiers": _page_tiers(pager),
-        "disk_bytes_per_second": meter.disk.bytes_per_second,
-        "layout": pager.layout_version,
-        "fallback_layers": len(fallbacks),
-        "fallback_reason": fallbacks[0].reason if fallbacks else None,
-        "steps": [dict(vars(step)) for step in list(meter.history)],
-        "recent_evictions": [
-            {"time": eviction.time, "bytes": eviction.size, "cause": eviction.cause}
-            for eviction in vbar.recent_evictions()
-        ],
-        "blocks": model.block_report,
-        "attention": model.attention_report,
-        "rewrites": model.rewrites.report,
-        "replay": model.replayer.describe() or model.token_report,
-    }
+    def layers(self) -> list[dict[str, Any]]:
+        report = self.rewrites.report
+        failed = {
+            row["name"]: {"kernel": row["kernel"], "reason": "it erred too much in int8"}
+            for row in (report["failed"] if report else ())
+        }
+        rows = zip(self.paged_layers, self.plans, self.pager.offsets, self.pager.blocks, strict=False)
+        return [
+            {
+                "name": layer.name,
+                "format": layer.weight_in_use.label,
+                "kernel": plan.kernel,
+                "reason": plan.reason,
+                "offset": offset,
+                "bytes": block.size,
+                **failed.get(layer.name, {}),
+            }
+            for layer, plan, offset, block in rows
+        ]
 
 
 def _page_tiers(pager: aimdo.Pager) -> list[int]:
@@ -107,24 +117,3 @@ def _page_tiers(pager: aimdo.Pager) -> list[int]:
     starts = sorted(zip(pager.offsets, pager.block_tiers(), strict=False))
     places = range(0, pager.page_bytes if starts else 0, pager.vbar.page_size)
     return [int(starts[bisect.bisect(starts, (place + 1,)) - 1][1]) for place in places]
-
-
-def _describe_layers(model: _Described) -> list[dict[str, Any]]:
-    report = model.rewrites.report
-    failed = {
-        row["name"]: {"kernel": row["kernel"], "reason": "it erred too much in int8"}
-        for row in (report["failed"] if report else ())
-    }
-    rows = zip(model.paged_layers, model.plans, model.pager.offsets, model.pager.blocks, strict=False)
-    return [
-        {
-            "name": layer.name,
-            "format": layer.weight_in_use.label,
-            "kernel": plan.kernel,
-            "reason": plan.reason,
-            "offset": offset,
-            "bytes": block.size,
-            **failed.get(layer.name, {}),
-        }
-        for layer, plan, offset, block in rows
-    ]

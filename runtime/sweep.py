@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, cast
+from typing import TypeVar, cast
 
-from .. import quant
+from .. import aimdo, quant
+from .budget import empty_cache
 from .layer import PagedLayer, merging
 from .layer_state import paged_tensors
-from .owner import Owner
-from .plans import Plans
+from .model import PagedModel
 
-
-class _Swept(Owner, Protocol):
-    plans: Plans
-
-    def follow_sources(self) -> None: ...
-
-    def prioritize(self) -> None: ...
-
-    def retrying(self, attempt: Callable[[], None], before_retry: Callable[[], None]) -> None: ...
+Result = TypeVar("Result")
 
 
 def sweep(
-    model: _Swept, layers: Sequence[PagedLayer], visit: Callable[[PagedLayer], None], estimate: int
+    model: PagedModel, layers: Sequence[PagedLayer], visit: Callable[[PagedLayer], None], estimate: int
 ) -> None:
-    """The pages are filled on the way, as by a first step. A visit that runs out of memory is repeated."""
+    """Between steps: visits each layer as its weight arrives, and leaves `estimate` bytes for that.
+
+    The pages are filled on the way, as by a first step. A visit that runs out of memory is repeated.
+    """
     waiting = sorted(layers, key=lambda layer: layer.index)
 
     def go_on() -> None:
@@ -46,12 +41,28 @@ def sweep(
         swaps.finish_write_back()
 
 
+def with_room(model: PagedModel, work: Callable[[], Result]) -> Result:
+    """For work on the device that is no step. If memory runs out, this model's goes first."""
+    while True:
+        try:
+            return work()
+        except RuntimeError as error:
+            if not model.surroundings.is_shortage(error, model.device):
+                raise
+        empty_cache(model.device)
+        free = aimdo.device_memory(model.device)[0]
+        model.release("room to merge a patch")
+        model.arbiter.clear_a_little(model)
+        if aimdo.device_memory(model.device)[0] <= free:
+            return work()
+
+
 def take_in(layer: PagedLayer, placed: quant.PackedWeight, kept: quant.PackedWeight) -> None:
     """For a weight that was made on the device, and that a patch is about to put in the layer's place.
 
     `kept` is where it is to wait. Those of its paged tensors that lie in no file are filled from here.
     """
-    model = cast(_Swept, layer.model)
+    model = cast(PagedModel, layer.model)
     pager, block, parts = model.pager, layer.block_of(kept), list(paged_tensors(placed).values())
     addresses, is_swept = [part.data_ptr() for part in parts], merging.get() is model
     if is_swept and layer.is_own_weight_paged and pager.swaps.fits(layer.index, block):

@@ -125,7 +125,7 @@ class Side:
         self.activity = "Reading the files"
         merged_store.drop_all()
         for model in runtime.live_models():
-            model.unlock_ram()
+            model.pager.ram.unlock()
         paths = sorted(
             prompt_files.models_named_in(self.prompt), key=lambda path: (path.stat().st_size, path)
         )

@@ -143,7 +143,7 @@ def paged_layer():
 
 def result_of(layer, model):
     try:
-        return layer.linear(normal(64, 256).to(GPU)), model.plans[0].kernel
+        return layer.linear(normal(64, 256).to(GPU)), model.layers()[0]["kernel"]
     finally:
         model.close()
 

@@ -10,6 +10,7 @@ import torch
 from paged_quant import aimdo, quant
 from paged_quant.aimdo import write_back
 from paged_quant.runtime import LayerPatch, Limits, Surroundings, merged, merged_store
+from paged_quant.runtime import sweep as runtime_sweep
 from paged_quant.tests.aimdo.turns import until
 from paged_quant.tests.faults.rig import Interrupt
 from paged_quant.tests.runtime.test_merged import FORMATS, Adding, merge_once, noise
@@ -42,7 +43,7 @@ def sweep(model, merge_for=change, done=None):
         def visit(layer):
             done[layer] = merged.merge_once(layer, merge_for(layer), store)
 
-        model.sweep(layers, visit, 0)
+        runtime_sweep.sweep(model, layers, visit, 0)
     for layer, weight in done.items():
         layer.set_patch(LayerPatch(weight=weight))
 

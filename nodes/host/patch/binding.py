@@ -11,6 +11,7 @@ from enum import Enum, auto
 import comfy.model_management
 
 from ....runtime import LayerPatch, PagedLayer, PagedModel, merged, merged_store, size_text
+from ....runtime.sweep import sweep, with_room
 from ..layers import Paged
 from . import dora
 from .patches import HostMerge, branch_of, lora_of
@@ -188,9 +189,9 @@ class Binding:
         ]
         with merged_store.Store(budget, size) as store:
             if to_read and not paged.stepping:
-                paged.sweep(to_read, visit, max([self.spared_bytes, *map(merged.working_bytes, to_merge)]))
+                sweep(paged, to_read, visit, max([self.spared_bytes, *map(merged.working_bytes, to_merge)]))
             for layer in [layer for layer, name in names.items() if name not in self._computed]:
-                paged.with_room(functools.partial(visit, layer))
+                with_room(paged, functools.partial(visit, layer))
 
     def _weight(self, name: str) -> dora.Unpatched:
         layer = self._layer(name)
