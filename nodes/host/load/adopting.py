@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
 from ....runtime import LazyWeight
-from ..layers import Paged, PagedOperations
+from ..layers import Paged
+from ..operations import PagedOperations
 from . import copies
 from .witness import unwatched
 

@@ -217,7 +217,7 @@ def _can_page(name: str, device: torch.device, options: LoadOptions) -> bool:
 def _arguments(paging: bool, *names: str, encoder: str | None = None) -> dict[str, Any]:
     if not paging:
         return {}
-    from ..layers import PagedOperations  # subclasses what the probe has only now vouched for
+    from ..operations import PagedOperations  # subclasses what the probe has only now vouched for
 
     arguments: dict[str, Any] = {name: {"custom_operations": PagedOperations} for name in names}
     if encoder:
