@@ -182,7 +182,7 @@ def _ram() -> Rows:
 
 def _kernels(device: torch.device, matmul: str) -> Rows:
     """Formats that share a kernel and a reason share a line."""
-    dtype = _compute_dtype(device)
+    dtype = describe(device).usual_dtype
     formats: dict[tuple[str, str], list[str]] = {}
     for weight in _sample_weights(dtype):
         plan = quant.plan_linear(weight, dtype, device, matmul, round_floats=True)
@@ -191,11 +191,6 @@ def _kernels(device: torch.device, matmul: str) -> Rows:
         yield "formats", ", ".join(labels)
         yield "  kernel", kernel
         yield "  because", reason or "it is the first choice"
-
-
-def _compute_dtype(device: torch.device) -> torch.dtype:
-    old_card = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
-    return torch.float16 if old_card else torch.bfloat16
 
 
 def _speed(device: torch.device, quick: bool) -> Rows:
@@ -209,7 +204,7 @@ def _speed(device: torch.device, quick: bool) -> Rows:
         )
     else:
         with torch.cuda.device(device):
-            yield from timings.report(_compute_dtype(device), card)
+            yield from timings.report(card.usual_dtype, card)
 
 
 def _sample_weights(dtype: torch.dtype) -> Iterator[quant.PackedWeight]:

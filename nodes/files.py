@@ -12,10 +12,10 @@ from comfy_api.latest import io, ui
 from .. import quant
 from . import switch
 from .host.load import checking
+from .host.load.devices import name_for_commands
 from .host.patch import export
 from .host.server import folders
 from .host.server.progress import progress
-from .host.stock_pager import main_device
 
 logger = logging.getLogger(__name__)
 
@@ -127,7 +127,9 @@ class InspectCheckpoint(io.ComfyNode):
         folder, name = file.split("/", 1)
         path = folders.model_path(folder, name)
         try:
-            contents = quant.report_text(quant.inspect_checkpoint(path, main_device(), _matmul_for(folder)))
+            contents = quant.report_text(
+                quant.inspect_checkpoint(path, name_for_commands(), _matmul_for(folder))
+            )
             text = f"{checking.verdict(folder, path)}\n\n{contents}"
         except quant.CheckpointError as error:
             text = f"{error}\n\nPagedQuant's loaders refuse this file."

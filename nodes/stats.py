@@ -19,6 +19,7 @@ from . import commands, switch, take_over
 from .advice import advise, advise_run
 from .host import stock_pager
 from .host.load import declined
+from .host.load.devices import name_for_commands
 from .host.server import latest_prompt
 from .host.step import turns
 from .page_image import draw_pages
@@ -36,7 +37,7 @@ def snapshot() -> dict[str, Any]:
     models = [
         {**entry, "advice": advise(entry, notes), "command": commands.last(entry["id"])} for entry in entries
     ]
-    devices = {stock_pager.main_device(), *(model["device"] for model in models)}
+    devices = {name_for_commands(), *(model["device"] for model in models)}
     return {
         "schema": SCHEMA,
         "time": time.time(),

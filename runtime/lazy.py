@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..quant import PackedWeight
+from ..quant.files.mapped import in_ram
 from . import lending
 from .writes import Guarded, Loader, Origin, Window, guarded_targets
 
@@ -146,7 +147,7 @@ def moved_to(packed: PackedWeight, device: torch.device, copy: bool = False) -> 
     """What lies in a file is read, since touching the mapping of a shortened file would end the process."""
     moved = {}
     for name, tensor in packed.tensors.items():
-        values = tensor if packed.source is None else packed.source.read(tensor)
+        values = in_ram(tensor)
         moved[name] = values.to(device, copy=copy and values is tensor)
     return packed.with_tensors(moved)
 

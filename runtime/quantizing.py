@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .. import quant
+from ..quant.files.mapped import in_ram
 from .layer import PagedLayer
 
 QUANTIZE_CHOICES = ("none", *quant.WRITABLE_FORMATS)
@@ -26,14 +27,10 @@ def quantize_layers(
         return
     convert = quant.plan_quantize(format, device, kernels)
     for done, layer in enumerate(layers, 1):
-        weight, tensor = layer.weight, layer.weight.tensors["weight"]
-        is_float = weight.is_float and len(weight.tensors) == 1
-        if (
-            layer.role == "linear"
-            and is_float
-            and quant.should_quantize(f"{layer.name}.weight", weight.shape, format)
-        ):
-            packed = convert((weight.source.read(tensor) if weight.source else tensor).to(device))
+        weight = layer.weight
+        is_float = layer.role == "linear" and weight.is_float and len(weight.tensors) == 1
+        if is_float and quant.should_quantize(f"{layer.name}.weight", weight.shape, format):
+            packed = convert(in_ram(weight.tensors["weight"]).to(device))
             layer.weight = packed.with_tensors({name: part.cpu() for name, part in packed.tensors.items()})
         if progress is not None:
             progress(done)

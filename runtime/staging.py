@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from .. import aimdo
-from ..quant.files.mapped import FileView
+from ..quant.files.mapped import in_ram
 from .layer import PagedLayer
 
 
@@ -27,8 +27,10 @@ class Staging:
         joined = bytearray()
         for layer in layers:
             for name, tensor in layer.small_tensors().items():
-                values = tensor.read() if isinstance(tensor, FileView) else tensor
-                place, dense = slice(len(joined), len(joined) + tensor.nbytes), values.cpu().contiguous()
+                place, dense = (
+                    slice(len(joined), len(joined) + tensor.nbytes),
+                    in_ram(tensor).cpu().contiguous(),
+                )
                 self._places.append((layer, name, place, tensor.dtype, tensor.shape))
                 joined += ctypes.string_at(dense.data_ptr(), dense.nbytes)
                 joined += bytes(-len(joined) % aimdo.ALIGNMENT)

@@ -71,12 +71,6 @@ def with_limits(patcher: Any, limits: Limits) -> Any:
     return clone
 
 
-def main_device() -> str:
-    """The card on which the host runs models, or "cpu" where that is no CUDA device."""
-    device = comfy.model_management.get_torch_device()
-    return str(device) if device.type == "cuda" else "cpu"
-
-
 def census() -> Census:
     """The latest census. Any thread."""
     return _census

@@ -130,12 +130,6 @@ class MappedFile:
         offset = tensor.data_ptr() - self.address
         return offset if 0 <= offset <= self.size - tensor.nbytes else None
 
-    def read(self, tensor: Tensor) -> Tensor:
-        """A view's values, in RAM. Any other tensor comes back as it is, and so does a view on Windows."""
-        if not isinstance(tensor, FileView) or tensor.file is not self:
-            return tensor
-        return tensor.read()
-
     def read_bytes(self, start: int, stop: int) -> bytes:
         """As in a slice, those past the end are left out."""
         return self._array(start, max(0, min(stop, self.size) - start)).tobytes()
@@ -277,6 +271,11 @@ class FileView(Tensor):
             if isinstance(result, Tensor):
                 return FileView(result, self.file)
             return [FileView(part, self.file) for part in result]
+
+
+def in_ram(tensor: Tensor) -> Tensor:
+    """A `FileView`'s values. Any other tensor comes back as it is, and so does a file's on Windows."""
+    return tensor.read() if isinstance(tensor, FileView) else tensor
 
 
 def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

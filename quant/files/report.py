@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from ..errors import excerpt
+from ..kernels.card import describe
 from ..ops import plan_decode, plan_linear
+from ..ops.plans import Plan
 from ..packed import PackedWeight, dtype_label
 from ..selection import roundable_floats
 from .encoders import open_encoders
@@ -35,7 +37,7 @@ def inspect_checkpoint(
     Only ComfyUI knows whether the tensors make a whole model. `suspect_tensors` lists signs that they do not.
     """
     (checkpoint,) = open_encoders([path])
-    device = torch.device(device)
+    device, dtype = torch.device(device), describe(device).usual_dtype
     formats: dict[str, dict[str, Any]] = {}
     suspects = []
     kind, weights = guess_kind(checkpoint.entries), dict(_weights(checkpoint.entries))
@@ -51,13 +53,14 @@ def inspect_checkpoint(
         row = formats.setdefault(label, {"format": label, "tensors": 0, "bytes": 0, "kernels": []})
         row["tensors"] += 1
         row["bytes"] += entry.nbytes
-        if key in weights:
-            round_floats = key.removesuffix(".weight") in rounded
-            _tally(row["kernels"], _kernel(weights[key], device, mode, kernels, round_floats))
+        layer = key.removesuffix(".weight")
+        if key in weights and len(entry.shape) == 2:
+            plan = plan_linear(weights[key], dtype, device, mode, kernels, round_floats=layer in rounded)
+            _tally(row["kernels"], plan)
+        elif key in weights:
+            _tally(row["kernels"], plan_decode(weights[key], dtype, device, kernels))
         if isinstance(entry, PackedWeight):
-            suspects += [
-                {"layer": key.removesuffix(".weight"), "problem": text} for text in _suspicions(entry)
-            ]
+            suspects += [{"layer": layer, "problem": text} for text in _suspicions(entry)]
     return {
         "file": checkpoint.name,
         "files": [file.path.name for file in checkpoint.files],
@@ -75,7 +78,7 @@ def inspect_checkpoint(
 
 def report_text(report: dict[str, Any]) -> str:
     kind = f", {report['kind']}" if report["kind"] else ""
-    parts = f" in {len(report['files'])} files" if len(report.get("files", ())) > 1 else ""
+    parts = f" in {len(report['files'])} files" if len(report["files"]) > 1 else ""
     lines = [
         f"{excerpt(report['file'], 400)}: {format_bytes(report['bytes'])}{parts}{kind}",
         f"Dialect: {report['dialect']}",
@@ -89,7 +92,7 @@ def report_text(report: dict[str, Any]) -> str:
     lines += [f"  {excerpt(item['layer'], 200)}: {item['problem']}" for item in suspects[:_LISTED_SUSPECTS]]
     if len(suspects) > _LISTED_SUSPECTS:
         lines.append(f"  and {len(suspects) - _LISTED_SUSPECTS} more")
-    if tensors := report.get("suspect_tensors"):
+    if tensors := report["suspect_tensors"]:
         lines += ["Suspect tensors, which some good files have too:", *(f"  {text}" for text in tensors)]
     return "\n".join(lines + [f"Note: {note}" for note in report["notes"]])
 
@@ -103,27 +106,12 @@ def _weights(entries: Mapping[str, Tensor | PackedWeight]) -> Iterator[tuple[str
             yield key, PackedWeight.plain(entry)
 
 
-def _kernel(
-    entry: PackedWeight, device: torch.device, matmul: str, kernels: str, round_floats: bool
-) -> dict[str, str]:
-    # ComfyUI computes in fp16 on cards older than Ampere, which have no bf16.
-    old_card = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
-    dtype = torch.float16 if old_card else torch.bfloat16
-    linear = len(entry.shape) == 2
-    plan = (
-        plan_linear(entry, dtype, device, matmul, kernels, round_floats=round_floats)
-        if linear
-        else plan_decode(entry, dtype, device, kernels)
-    )
-    return {"kernel": plan.kernel, "reason": plan.reason}
-
-
-def _tally(uses: list[dict[str, Any]], choice: dict[str, str]) -> None:
+def _tally(uses: list[dict[str, Any]], plan: Plan) -> None:
     for use in uses:
-        if choice.items() <= use.items():
+        if (use["kernel"], use["reason"]) == (plan.kernel, plan.reason):
             use["layers"] += 1
             return
-    uses.append({**choice, "layers": 1})
+    uses.append({"kernel": plan.kernel, "reason": plan.reason, "layers": 1})
 
 
 def _suspicions(weight: PackedWeight) -> Iterator[str]:

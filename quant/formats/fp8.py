@@ -7,8 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..kernels.nest import Reader
-from ..packed import Layout, Options, PackedWeight, Shape, Tensors
+from ..packed import Layout, Options, PackedWeight, Tensors
 from ..rounding import Scale, cast_to_fp8, choose_scale
 from .checks import FP8_DTYPES, as_bytes, broadcast_scale
 from .elementwise import elementwise_reader, reshape_elementwise
@@ -22,6 +21,8 @@ class Fp8Layout(Layout):
     granule = 1
     operands = "fp8"
     stock_looks_up = True
+    reader = staticmethod(elementwise_reader)
+    reshape = staticmethod(reshape_elementwise)
 
     @classmethod
     def read(cls, tensors: Tensors, options: Options) -> PackedWeight:
@@ -36,14 +37,6 @@ class Fp8Layout(Layout):
     @classmethod
     def decode(cls, weight: PackedWeight) -> Tensor:
         return weight.tensors["weight"].float().mul_(weight.tensors["weight_scale"])
-
-    @classmethod
-    def reader(cls, weight: PackedWeight) -> Reader:
-        return elementwise_reader(weight)
-
-    @classmethod
-    def reshape(cls, weight: PackedWeight, shape: Shape) -> PackedWeight:
-        return reshape_elementwise(weight, shape)
 
     @classmethod
     def quantize(cls, matrix: Tensor, options: Options, scale: Scale, seed: int | None) -> PackedWeight:

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from ..errors import LayoutError
-from ..kernels.nest import Reader
-from ..packed import Layout, Options, PackedWeight, Shape, Tensors
+from ..packed import Layout, Options, PackedWeight, Tensors
 from ..rotation import rotate, rotation_group
 from ..rounding import Scale, choose_scale, round_to_integer
 from .checks import as_bytes, broadcast_scale, flag, rotation_option
@@ -42,6 +41,8 @@ class Int8Layout(IntegerLayout):
     name = "int8_tensorwise"
     code_dtype = torch.int8
     stock_looks_up = True
+    reader = staticmethod(elementwise_reader)
+    reshape = staticmethod(reshape_elementwise)
     aliases = {
         **{alias: {} for alias in ("int8", "int8_rowwise", "int8_per_row", "int8_per_channel", "int8_sq")},
         **{alias: {"convrot": True} for alias in ("int8_convrot", "convrot_int8")},
@@ -61,14 +62,6 @@ class Int8Layout(IntegerLayout):
     @classmethod
     def integers(cls, weight: PackedWeight) -> tuple[Tensor, Tensor]:
         return weight.tensors["weight"], weight.tensors["weight_scale"]
-
-    @classmethod
-    def reader(cls, weight: PackedWeight) -> Reader:
-        return elementwise_reader(weight)
-
-    @classmethod
-    def reshape(cls, weight: PackedWeight, shape: Shape) -> PackedWeight:
-        return reshape_elementwise(weight, shape)
 
     @classmethod
     def quantize(cls, matrix: Tensor, options: Options, scale: Scale, seed: int | None) -> PackedWeight:

@@ -24,6 +24,11 @@ class Card:
         return self.target > 0
 
     @property
+    def usual_dtype(self) -> torch.dtype:
+        """ComfyUI computes in fp16 on cards older than Ampere, which have no bf16."""
+        return torch.float16 if 0 < self.target < AMPERE else torch.bfloat16
+
+    @property
     def is_for_data_centres(self) -> bool:
         """Hopper and its successors, whose tensor cores have instructions that GeForce cards lack."""
         return HOPPER <= self.generation < GEFORCE_BLACKWELL

@@ -88,9 +88,8 @@ def load_clip(paths: Sequence[Path], clip_type: str, options: LoadOptions) -> An
             ),
         )
         encoders.check_type(clip, files, clip_type)
-        finish(
-            clip.patcher, TEXT_ENCODER, files, options, paging, (_reload_clip, (paths, clip_type, options))
-        )
+        reload = _reloading(load_clip, paths, clip_type, options)
+        finish(clip.patcher, TEXT_ENCODER, files, options, paging, reload)
     return make_savable(clip)
 
 
@@ -119,13 +118,12 @@ def load_checkpoint(path: Path, options: LoadOptions, **_: Any) -> tuple[Any, An
     model, clip, *_ = built([file], "all-in-one checkpoint", build)
     finish(model, DIFFUSION_MODEL, [file], options, paging, (load_checkpoint, (path, options), 0))
     if clip is not None:
-        finish(
-            clip.patcher, TEXT_ENCODER, [file], options, paging, (_reload_checkpoint_clip, (path, options))
-        )
+        reload = _reloading(load_checkpoint, path, options, part=1)
+        finish(clip.patcher, TEXT_ENCODER, [file], options, paging, reload)
         make_savable(clip)
     vae = _checkpoints_vae(file, model.model.model_config, options)
     if vae.first_stage_model is not None:
-        vae.patcher.cached_patcher_init = _reload_checkpoint_vae, (path, options)
+        vae.patcher.cached_patcher_init = _reloading(load_checkpoint, path, options, part=2)
     return model, clip, vae
 
 
@@ -140,7 +138,7 @@ def load_vae(path: Path, options: LoadOptions) -> Any:
             state = comfy.utils.load_torch_file(str(path))  # Its own pager then reads from the file.
         vae = built([file], "VAE", lambda: vaes.build(_for_stock(state), file.metadata, paging=False))
         _decline(vae, file.name, reason)
-    vae.patcher.cached_patcher_init = _reload_vae, (path, options)
+    vae.patcher.cached_patcher_init = _reloading(load_vae, path, options)
     return vae
 
 
@@ -188,20 +186,13 @@ def _decline(vae: Any, name: str, reason: str) -> None:
     declined.note(vae, name, declined.HOST, reason)
 
 
-def _reload_vae(path: Path, options: LoadOptions, **_: Any) -> Any:
-    return load_vae(path, options).patcher
+def _reloading(load: Callable[..., Any], *arguments: Any, part: int | None = None) -> tuple[Any, ...]:
+    """How the host is to get a new patcher for a CLIP or a VAE, which may be a `part` of a checkpoint."""
 
+    def reload(*given: Any, **_: Any) -> Any:
+        return (load(*given) if part is None else load(*given)[part]).patcher
 
-def _reload_checkpoint_vae(path: Path, options: LoadOptions, **_: Any) -> Any:
-    return load_checkpoint(path, options)[2].patcher
-
-
-def _reload_clip(paths: Sequence[Path], clip_type: str, options: LoadOptions, **_: Any) -> Any:
-    return load_clip(paths, clip_type, options).patcher
-
-
-def _reload_checkpoint_clip(path: Path, options: LoadOptions, **_: Any) -> Any:
-    return load_checkpoint(path, options)[1].patcher
+    return reload, arguments
 
 
 def _can_page(name: str, device: torch.device, options: LoadOptions) -> bool:

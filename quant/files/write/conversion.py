@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fnmatch
-import functools
 import logging
 import math
 import os
@@ -25,6 +24,7 @@ from ...selection import is_lookup_table, should_quantize
 from ..checkpoint import DECLARATION_KEYS
 from ..encoders import open_encoders
 from ..kinds import guess_kind, has_diffusers_names
+from ..mapped import in_ram
 from .writer import write_safetensors
 
 logger = logging.getLogger(__name__)
@@ -107,9 +107,6 @@ def convert_file(
         )
     report_progress = progress(len(entries)) if progress else None
 
-    def read(tensor: Tensor) -> Tensor:
-        return functools.reduce(lambda value, file: file.read(value), checkpoint.files, tensor)
-
     def after_entry(done: int) -> None:
         for file in checkpoint.files:
             file.check_unchanged()
@@ -124,7 +121,6 @@ def convert_file(
         skip_layers=skip_layers,
         device=device,
         progress=after_entry,
-        read=read,
     )
     return replace(report, source_bytes=sum(file.size for file in checkpoint.files))
 
@@ -146,7 +142,7 @@ def save_quantized(
     `progress` gets the number of entries done. Whatever it raises stops the work and removes the file.
     `read` gives the values of each of the entries' tensors when its turn comes.
     """
-    path, device = Path(path), torch.device(device)
+    path, device, read = Path(path), torch.device(device), read or in_ram
     if format not in WRITABLE_FORMATS:
         raise CheckpointError(
             path, f"{format} cannot be written", f"Choose one of: {', '.join(WRITABLE_FORMATS)}."
@@ -158,12 +154,10 @@ def save_quantized(
 
     def convert(key: str, value: Tensor | PackedWeight) -> Tensor | PackedWeight:
         layer = key.removesuffix(".weight")
-        if isinstance(value, PackedWeight):
-            fetch = read or (value.source.read if value.source else Tensor.detach)
-            value = value.with_tensors({suffix: fetch(part) for suffix, part in value.tensors.items()})
-        elif read and isinstance(value, Tensor):
+        if isinstance(value, Tensor):
             value = read(value)
-        if isinstance(value, PackedWeight):
+        elif isinstance(value, PackedWeight):
+            value = value.with_tensors({suffix: read(part) for suffix, part in value.tensors.items()})
             if _stock_reads(key, value) and (key not in chosen or value.label == format):
                 return value
             value = value.with_tensors({suffix: part.to(device) for suffix, part in value.tensors.items()})
