@@ -140,11 +140,9 @@ def _link(device: torch.device) -> Rows:
 
 
 def _time_copy(backend: aimdo.Backend, target: int, source: int) -> float:
-    start, end, stream = (
-        backend.create_event(timed=True),
-        backend.create_event(timed=True),
-        backend.copy_stream,
-    )
+    start = backend.create_event(timed=True)
+    end = backend.create_event(timed=True)
+    stream = backend.copy_stream
     try:
         backend.record(start, stream)
         backend.copy_to_device(target, source, _LINK_BYTES, stream)

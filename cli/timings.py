@@ -49,10 +49,8 @@ class Entrant(NamedTuple):
 
 def matmul_entrants(format: str, dtype: torch.dtype, card: Card) -> list[Entrant]:
     """The first is what `auto` takes."""
-    weight, x = (
-        _random_weight(format, dtype, card.device),
-        torch.randn(ROWS, SIDE, device=card.device).to(dtype),
-    )
+    weight = _random_weight(format, dtype, card.device)
+    x = torch.randn(ROWS, SIDE, device=card.device).to(dtype)
     chosen = partial(
         quant.plan_linear,
         weight,

@@ -151,10 +151,8 @@ class Replayer:
 
     def _keep_pace(self) -> None:
         """Stays at most one step ahead of the GPU, or progress would lie and an interrupt would wait."""
-        previous, self._launched = (
-            self._launched,
-            torch.cuda.current_stream(self._model.device).record_event(),
-        )
+        previous = self._launched
+        self._launched = torch.cuda.current_stream(self._model.device).record_event()
         if previous is not None:
             previous.synchronize()
 

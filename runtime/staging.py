@@ -27,10 +27,8 @@ class Staging:
         joined = bytearray()
         for layer in layers:
             for name, tensor in layer.small_tensors().items():
-                place, dense = (
-                    slice(len(joined), len(joined) + tensor.nbytes),
-                    in_ram(tensor).cpu().contiguous(),
-                )
+                place = slice(len(joined), len(joined) + tensor.nbytes)
+                dense = in_ram(tensor).cpu().contiguous()
                 self._places.append((layer, name, place, tensor.dtype, tensor.shape))
                 joined += ctypes.string_at(dense.data_ptr(), dense.nbytes)
                 joined += bytes(-len(joined) % aimdo.ALIGNMENT)

@@ -91,9 +91,7 @@ def convolve_codes(x: Codes, weight: Int8Weight, out: Tensor, card: Card) -> Non
     plane, line = lines * pixels * CHUNK, pixels * CHUNK
     steps = plane, line - (chunks - 1) * plane, plane - 2 * line
     params = _CONVOLVE.pack(*addresses, out.stride(0), *steps, frames, depth, lines, pixels, chunks, outputs)
-    source, blocks = (
-        convolve_source(out.dtype, outputs),
-        across * frames * -(-(lines - 2) * pixels // _THREADS),
-    )
+    source = convolve_source(out.dtype, outputs)
+    blocks = across * frames * -(-(lines - 2) * pixels // _THREADS)
     stream = current_stream(card.device.index)
     load(source, card).launch(blocks, _THREADS, source.number("SHARED_BYTES"), stream, params)

@@ -59,11 +59,9 @@ class ScaleFinder:
         return Source.of("find_scale", cls._PARAMS, READER=reader.type, **_PATCH_MACROS)
 
     def __init__(self, reader: Reader, limit: float, card: Card) -> None:
-        self._launch, self._columns, self._limit = (
-            load(self.source(reader), card).launch,
-            reader.columns,
-            limit,
-        )
+        self._launch = load(self.source(reader), card).launch
+        self._columns = reader.columns
+        self._limit = limit
 
     def __call__(self, matrix: bytes, rows: int, scale: int, stream: int) -> None:
         params = self._PARAMS.pack(matrix, scale, self._limit)

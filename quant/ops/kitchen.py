@@ -83,10 +83,8 @@ def fp8_linear(request: Request) -> LinearPlan | None:
         or weight.tensors["weight"].dtype != cublas.INPUT_CODES
     ):
         return None
-    quantize, one = (
-        cuda_function("quantize_per_tensor_fp8", request.card),
-        cublas.unit_scale(request.card.device),
-    )
+    quantize = cuda_function("quantize_per_tensor_fp8", request.card)
+    one = cublas.unit_scale(request.card.device)
 
     def bind_product(tensors: Tensors, bias: Tensor | None) -> Linear:
         scale, multiply = tensors.get("input_scale", one), cublas.bind_fp8(tensors, bias, request.dtype, one)

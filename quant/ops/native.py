@@ -109,11 +109,9 @@ def plan_with(gemm: Gemm, request: Request) -> LinearPlan:
     bind_weight: Callable[[Tensors], Callable[[int], Codes]]
     if request.arithmetic.recoded:
         recoder = Recoder(request)
-        step, quantize, rewrite = (
-            "recode, ",
-            recoder.quantize_inputs,
-            Rewrite(recoder.survey, recoder.compare, recoder.in_place),
-        )
+        step = "recode, "
+        quantize = recoder.quantize_inputs
+        rewrite = Rewrite(recoder.survey, recoder.compare, recoder.in_place)
         bind_inputs, bind_weight = recoder.inputs, recoder.bind
     else:
         inputs = readers.dense(dtype, 0, k).smoothed(weight.tensors).rotated(readers.rotation_of(weight))

@@ -89,16 +89,12 @@ class BlockPacker(Packer):
         rows, columns = round_up(reader.rows, block), round_up(reader.columns, block)
         scale_shape = swizzled_shape(rows, columns // block)
         if self._layout.name == "nvfp4":
-            codes, scales = (
-                new((rows, columns // 2), dtype=torch.uint8),
-                new(scale_shape, dtype=torch.float8_e4m3fn),
-            )
+            codes = new((rows, columns // 2), dtype=torch.uint8)
+            scales = new(scale_shape, dtype=torch.float8_e4m3fn)
             outer = {"weight_scale_2": source["scale"]}
         else:
-            codes, scales = (
-                new((rows, columns), dtype=torch.float8_e4m3fn),
-                new(scale_shape, dtype=torch.uint8),
-            )
+            codes = new((rows, columns), dtype=torch.float8_e4m3fn)
+            scales = new(scale_shape, dtype=torch.uint8)
             outer = {}
         matrix = replace(reader, blocks_in_row=scale_shape[1]).matrix(source)
         self._quantize(matrix, reader.rows, codes.data_ptr(), scales.data_ptr(), stream)

@@ -54,10 +54,8 @@ class Recoder:
 
     def in_place(self, tensors: Tensors) -> None:
         """A block of threads has its whole row in registers before it writes, and reads no other row."""
-        matrix, stream = (
-            self._values.matrix(_scaled_by(tensors, WOVEN_WEIGHTS)),
-            current_stream(self._device_index),
-        )
+        matrix = self._values.matrix(_scaled_by(tensors, WOVEN_WEIGHTS))
+        stream = current_stream(self._device_index)
         codes, scales = tensors["weight"].data_ptr(), tensors[SCALES_OF_CODES].data_ptr()
         self._quantize_weight(matrix, self._shape[0], codes, scales, stream)
 

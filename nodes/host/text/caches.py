@@ -111,10 +111,8 @@ class Caches:
         if not self._attends[place]:
             return forward(*args, **keywords | {"past_key_value": self._past[place]})
         if place not in self._attentions:
-            halves, window = (
-                self._halves(self._past[place], self._mixers[place]),
-                keywords.get("sliding_window"),
-            )
+            halves = self._halves(self._past[place], self._mixers[place])
+            window = keywords.get("sliding_window")
             self._attentions[place] = CachedAttention(*halves, self._lengths, self._mask, window)
 
         def attend(
