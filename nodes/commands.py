@@ -16,7 +16,7 @@ from .host.step import safe_point
 
 def _release(model: runtime.PagedModel) -> None:
     model.release("released on request")
-    model.pager.ram.unlock()
+    model.unlock_ram()
 
 
 # What each does to one of our models, and to one in the host's pager.
@@ -57,7 +57,7 @@ def unlock_all_ram() -> None:
 
     def run() -> None:
         for model in filter(None, map(our_model, ids)):
-            model.pager.ram.unlock()
+            model.unlock_ram()
 
     if ids:
         safe_point.submit(run)

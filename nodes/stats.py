@@ -61,7 +61,7 @@ def _our_entry(model: runtime.PagedModel) -> dict[str, Any]:
     # A cap is rounded down to whole pages and a floor up, and the cap wins.
     if entry["cap_pages"] is not None:
         entry["floor_pages"] = min(entry["floor_pages"], entry["cap_pages"])
-    place = 1 + sum(other.pager.vbar.rank > model.pager.vbar.rank for other in model.arbiter.lowest_first())
+    place = 1 + sum(other.rank > model.rank for other in model.arbiter.lowest_first())
     return {**entry, "part": noted_part(model), "place": place, "matmul": model.matmul}
 
 

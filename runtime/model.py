@@ -178,6 +178,10 @@ class PagedModel(Reports):
         return self.account.has_foreign_activations
 
     @property
+    def rank(self) -> tuple[int, int]:
+        return self.pager.vbar.rank
+
+    @property
     def held_bytes(self) -> int:
         """All that the model has on the device."""
         return self.pager.vbar.loaded_size() + self.pager.ring_bytes + self.staging.nbytes
@@ -191,6 +195,9 @@ class PagedModel(Reports):
         """Whether the step is being recorded as a CUDA graph."""
         return self.replayer.capturing
 
+    def set_replay(self, enabled: bool) -> None:
+        self.replayer.enable(enabled)
+
     def call_or_replay(self, function: Callable[..., torch.Tensor], *args: Any) -> torch.Tensor:
         """In a step: calls `function`, or replays the graph that an earlier call like this one left."""
         return self.replayer.call(function, *args)
@@ -198,6 +205,10 @@ class PagedModel(Reports):
     def forget_graphs(self) -> None:
         """For when something that a recorded step reads is about to move or change."""
         self.replayer.reset()
+
+    def unlock_ram(self) -> None:
+        """Between steps: gives the locked RAM back, until the next step."""
+        self.pager.ram.unlock()
 
     def wait_for_timings(self) -> None:
         """Waits for the last step to end on the device, so that the statistics include it."""

@@ -125,7 +125,7 @@ class Side:
         self.activity = "Reading the files"
         merged_store.drop_all()
         for model in runtime.live_models():
-            model.pager.ram.unlock()
+            model.unlock_ram()
         paths = sorted(
             prompt_files.models_named_in(self.prompt), key=lambda path: (path.stat().st_size, path)
         )

@@ -192,7 +192,7 @@ def test_a_graph_is_not_replayed_on_pages_that_a_reader_has_put_back(stack, devi
     own.model.set_limits(Limits(cap))
     clean, x = own.step(), own.x.half()
     own.model.pager.ram.wait()
-    own.model.replayer.enable(True)
+    own.model.set_replay(True)
     for _ in range(2):
         replays = own.model.stats()["replay"]["replays"]
         for _ in range(6):
@@ -209,7 +209,7 @@ def test_graphs_go_with_the_bindings_whose_tensors_they_read(stack, device):
     own.step()
     own.patch(0.7)
     clean = own.step(torch.float32)
-    own.model.replayer.enable(True)
+    own.model.set_replay(True)
     for _ in range(4):
         assert torch.equal(own.model.run(lambda: own.model.call_or_replay(own.forward, own.x)), clean)
     assert own.model.replayer.graphs

@@ -190,7 +190,7 @@ def test_a_graph_is_not_replayed_on_pages_that_a_reader_has_put_back(build, devi
 
     expected = model.run(lambda: body(x))
     model.pager.ram.wait()
-    model.replayer.enable(True)
+    model.set_replay(True)
     for _ in range(2):
         replays = model.stats()["replay"]["replays"]
         for _ in range(6):

@@ -95,7 +95,7 @@ def test_it_gets_the_pages_of_the_step_that_followed_last_time(paged, device, sm
 def test_graphs_outlast_a_prelude(paged, device):
     module, model = paged()
     model.set_limits(Limits(PAGE))
-    model.replayer.enable(True)
+    model.set_replay(True)
     body, x, results = torch.nn.Sequential(*module.blocks[2:]), rows(device), []
     for _ in range(3):
         model.prioritize()

@@ -215,7 +215,7 @@ def test_a_replayed_run_is_checked_all_the_same(build, device):
 
     x = with_channels(1000, device)
     expected = model.run(lambda: body(x))
-    model.replayer.enable(True)
+    model.set_replay(True)
     for _ in range(4):
         model.begin_run()
         for _ in range(3):

@@ -202,9 +202,9 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
 
     def _shed(self, size: float) -> int:
         """Whichever of our models the host asks, the lowest in rank gives way."""
-        arbiter, rank = self.paged.arbiter, self.paged.pager.vbar.rank
-        up_to_ours = [model for model in arbiter.lowest_first() if model.pager.vbar.rank <= rank]
-        return arbiter.evict(up_to_ours, math.ceil(size), "ComfyUI needed the memory", staging_too=True)
+        paged = self.paged
+        up_to_ours = [model for model in paged.arbiter.lowest_first() if model.rank <= paged.rank]
+        return paged.arbiter.evict(up_to_ours, math.ceil(size), "ComfyUI needed the memory", staging_too=True)
 
     def detach(self, unpatch_all: bool = True, *args: Any, **kwargs: Any) -> Any:
         """Without `unpatch_all`, a clone is merely being swapped or collected."""
@@ -303,7 +303,7 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
         paging = self.paging
         if not self._is_bound():
             paging.bound = weakref.ref(self)
-            self.paged.replayer.enable(bool(self.attachments.get(REPLAY)))
+            self.paged.set_replay(bool(self.attachments.get(REPLAY)))
         self.paged.set_limits(self.attachments.get(LIMITS) or Limits())
         hooked = self.get_combined_hook_patches(self.current_hooks)
         # A bypass acts last, and is no part of the weight, so like a hook it is never merged for good.
