@@ -169,14 +169,14 @@ class Encoder:
         return float((output - self._expected).norm() / self._expected.norm())
 
 
-def dinov2(picture: Path | None) -> Encoder:
+def dinov2(picture: Path | None, side: int = SIDE) -> Encoder:
     import matplotlib.cbook
     import numpy
     from PIL import Image
     from transformers import AutoModel
 
     with Image.open(picture or matplotlib.cbook.get_sample_data("grace_hopper.jpg")) as image:
-        pixels = torch.tensor(numpy.array(image.convert("RGB").resize((SIDE, SIDE)))) / 255
+        pixels = torch.tensor(numpy.array(image.convert("RGB").resize((side, side)))) / 255
     pixels = (pixels - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
 
     def load(**options: Any) -> Any:

@@ -1,11 +1,11 @@
 """Attention on the int8 tensor cores, and the choice among its kernels. docs/attention.md has the recipe."""
 
 from ..fusion import Heads
+from ..sparsity import BLOCK, TAU, Sparsity
 from .codes import Codes, Problem
 from .plan import Int8Attention, plan_attention, sampled_tokens
 from .request import AttentionPlan, AttentionRequest, CallForm, Operands, pairs_of_blocks
 from .routes import route_attention
-from .sparsity import BLOCK, TAU, Sparsity
 
 __all__ = [
     "BLOCK",

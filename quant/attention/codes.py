@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from ..fusion import Heads
-from .sparsity import Sparsity
+from ..sparsity import Sparsity
 
 
 class Problem(NamedTuple):

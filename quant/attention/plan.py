@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from ..fusion import Heads
+from ..kernels import sparse_attention
 from ..kernels.attention import MMA, AttentionKernels
 from ..kernels.card import Card, describe
 from ..kernels.errors import Unsupported
 from ..ops import passes
+from ..sparsity import Sparsity
 from .codes import Codes, Problem
-from .sparsity import Sparsity
 from .twin import TwinCodes
 
 HEAD_SIZES = (64, 128)
@@ -110,7 +111,9 @@ def plan_for_card(head: int, dtype: torch.dtype, card: Card, kernels: str) -> In
     if kernels == "kitchen":
         raise Unsupported("kernels is kitchen")
     loaded = AttentionKernels(head, dtype, card)
-    return Int8Attention(f"int8 {loaded.name}", head, dtype, loaded.start)
+    return Int8Attention(
+        f"int8 {loaded.name}", head, dtype, functools.partial(sparse_attention.start, loaded)
+    )
 
 
 def sampled_tokens(tokens: int) -> slice:

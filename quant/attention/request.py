@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..kernels.card import Card
 from ..ops.plans import Plan
+from ..sparsity import Sparsity, blocks_of
 from .plan import Int8Attention
-from .sparsity import Sparsity, blocks_of
 
 
 class CallForm(NamedTuple):

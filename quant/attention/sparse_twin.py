@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..sparsity import BLOCK, EXTRA_BLOCKS, Sparsity, blocks_of
 from .rounding import logits_of, quantized, rotated
-from .sparsity import BLOCK, EXTRA_BLOCKS, Sparsity, blocks_of
 
 
 class SparseHead(NamedTuple):

@@ -10,10 +10,10 @@ from torch.nn import functional
 
 from ..fusion import Heads
 from ..ops.pass_twins import norm_and_rope
+from ..sparsity import BLOCK
 from .codes import Problem
 from .rounding import SMALLEST, logits_of, quantized, rotated
 from .sparse_twin import sparse_head
-from .sparsity import BLOCK
 
 _SCORES_AT_ONCE = 1 << 23
 

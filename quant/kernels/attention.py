@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -26,8 +28,8 @@ _HEAD_ROWS = f"{ROWS}q"
 _SURVEY = struct.Struct(f"{_HEAD_ROWS * 2}2Q4I")
 _ROWS = struct.Struct(f"{_HEAD_ROWS}{ROWS * 2}4Q3I2f4x")
 _RANGE = struct.Struct(f"{_HEAD_ROWS}Q2I")
-_VALUES = struct.Struct(f"{_HEAD_ROWS}3Q2I")
-_ATTENTION = struct.Struct("7Q6I")
+_VALUES = struct.Struct(f"{_HEAD_ROWS}3Q3I4x")
+_ATTENTION = struct.Struct("7Q6IQ")
 _PADDING = 128
 #: The most operations that one launch gives a multiprocessor. An RTX 3060 would take about a quarter of a
 #: second for them, and Windows resets a card that has not answered for two.
@@ -46,8 +48,24 @@ class Tiling(NamedTuple):
     def shared_bytes(self, head: int) -> int:
         """The size of the kernel's `Shared`. For wgmma, each stage and the barriers are padded to 1024."""
         stage = self.keys * (2 * head + 8)
+        if self.name == "sparse mma":
+            return self.stages * stage - self.keys * head
         ring = self.stages * stage if self.name == "mma" else self.stages * round_up(stage, 1024) + 1024
         return self.rows * head + ring
+
+    def macros(self, head: int, dtype: torch.dtype) -> dict[str, str | int]:
+        tile = {"TILE_ROWS": self.rows, "TILE_KEYS": self.keys, "THREADS": self.threads}
+        return {"HEAD": head, "IN": element_type(dtype), "SATURATE": dtype is torch.float16, **tile}
+
+    def source(self, head: int, dtype: torch.dtype) -> Source:
+        return Source.of(
+            self.file,
+            _ATTENTION,
+            STAGES=self.stages,
+            SHARED_BYTES=self.shared_bytes(head),
+            SPARSE=self.name.startswith("sparse"),
+            **self.macros(head, dtype),
+        )
 
 
 MMA = Tiling("mma", "attention_sm80", 128, 64, 128, 2)
@@ -72,20 +90,11 @@ class RowsKind(NamedTuple):
 def sources(head: int, dtype: torch.dtype, tiling: Tiling) -> tuple[Source, ...]:
     """The kernels that do not depend on the count of heads."""
     common: dict[str, str | int] = {"HEAD": head, "IN": element_type(dtype)}
-    tile = {"TILE_ROWS": tiling.rows, "TILE_KEYS": tiling.keys, "THREADS": tiling.threads}
     return (
         Source.of("attention_survey", _SURVEY, THREADS=_SURVEY_THREADS, **common),
         Source.of("attention_range", _RANGE, THREADS=_RANGE_THREADS, BLOCK_KEYS=_RANGE_KEYS, **common),
         Source.of("attention_values", _VALUES, THREADS=2 * head, **common),
-        Source.of(
-            tiling.file,
-            _ATTENTION,
-            STAGES=tiling.stages,
-            SHARED_BYTES=tiling.shared_bytes(head),
-            SATURATE=dtype is torch.float16,
-            **tile,
-            **common,
-        ),
+        tiling.source(head, dtype),
     )
 
 
@@ -116,24 +125,21 @@ class AttentionKernels:
             kernel.launch for kernel in load_all(sources(head, dtype, self.tiling), card)
         )
 
-    def start(self, problem: Problem) -> KernelCodes:
-        return KernelCodes(self, problem)
-
 
 class KernelCodes:
-    def __init__(self, kernels: AttentionKernels, problem: Problem) -> None:
+    def __init__(self, kernels: AttentionKernels, problem: Problem, room: int = 0) -> None:
+        """`room` is for how many keys and values, if for more than the problem has."""
         q, k, self._tokens, self._keys, self._to_logits, self._bias, _ = problem
         (items, _, heads, head), key_heads = q.shape, k.shape[2]
         self._kernels, self._dtype, self._index = kernels, q.dtype, kernels.card.device.index
         self._items, self._heads, self._key_heads, self._head = items, heads, key_heads, head
-        tokens, keys = round_up(self._tokens, _PADDING), round_up(self._keys, _PADDING)
+        tokens, keys = round_up(self._tokens, _PADDING), round_up(room or self._keys, _PADDING)
         self._padded = tokens, keys
 
         # One allocation holds the codes of q and of k, the notes of each, the survey and the ranges.
         queries, keys, channels = items * heads * tokens, items * key_heads * keys, items * key_heads * head
         sizes = queries * head, keys * head, 4 * queries, 8 * keys, 4 * channels * q.itemsize, 16 * channels
-        self._memory = q.new_empty(sum(sizes), dtype=torch.uint8)
-        places = [self._memory.data_ptr() + sum(sizes[:index]) for index in range(len(sizes))]
+        self._memory, places = self._allocate(*sizes)
         self._codes, self._notes, (self._survey, self._ranges) = places[:2], places[2:4], places[4:]
 
         (q, of_q), (k, of_k) = self._locate(q, heads), self._locate(k, key_heads)
@@ -156,11 +162,19 @@ class KernelCodes:
         params = _RANGE.pack(*located, self._ranges, self._keys, self._key_heads)
         self._kernels.range(matrices * -(-self._keys // _RANGE_KEYS), _RANGE_THREADS, 0, stream, params)
         places = self._ranges, self._values.data_ptr(), self._notes[1]
-        params = _VALUES.pack(*located, *places, self._keys, self._key_heads)
-        self._kernels.values(matrices * keys // _PADDING, 2 * self._head, 0, stream, params)
+        params = _VALUES.pack(*located, *places, self._keys, self._key_heads, keys)
+        self._kernels.values(matrices * -(-self._keys // _PADDING), 2 * self._head, 0, stream, params)
 
     def attend(self) -> Tensor:
-        tiling, heads = self._kernels.tiling, self._heads
+        return self._launch(self._kernels.attend, self._kernels.tiling)
+
+    def _allocate(self, *sizes: int) -> tuple[Tensor, list[int]]:
+        """One tensor for parts of so many bytes, and the address of each."""
+        memory = torch.empty(sum(sizes), dtype=torch.uint8, device=self._kernels.card.device)
+        return memory, list(itertools.accumulate(sizes[:-1], initial=memory.data_ptr()))
+
+    def _launch(self, launch: Callable[..., None], tiling: Tiling, chosen: int = 0) -> Tensor:
+        heads = self._heads
         out = self._memory.new_empty((self._items, self._tokens, heads * self._head), dtype=self._dtype)
         places = *self._codes, self._values.data_ptr(), *self._notes, self._ranges, out.data_ptr()
         sizes = self._tokens, *self._padded, heads, heads // self._key_heads
@@ -170,8 +184,8 @@ class KernelCodes:
             if part.start and sys.platform == "win32" and not torch.cuda.is_current_stream_capturing():
                 # Until it is asked, the driver gathers launches into one packet, which is what is timed.
                 torch.cuda.current_stream(self._index).query()
-            params = _ATTENTION.pack(*places, *sizes, part.start)
-            self._kernels.attend(len(part), tiling.threads, shared_bytes, stream, params)
+            params = _ATTENTION.pack(*places, *sizes, part.start, chosen)
+            launch(len(part), tiling.threads, shared_bytes, stream, params)
         return out
 
     def _add_rows(

@@ -27,6 +27,7 @@ from paged_quant.quant.kernels import (
     project,
     readers,
     recoders,
+    sparse_attention,
     token_attention,
 )
 from paged_quant.quant.kernels.card import Card
@@ -104,9 +105,11 @@ def sources_for(target):
             yield project.source(dtype, form.codes, project.TALL_TILE)
         head = (64, 128)[target in (86, 90, 120)]
         yield from attention.sources(head, dtype, attention.MMA)
+        yield from sparse_attention.sources(head, dtype, sparse_attention.TILINGS["mma"])
         yield attention.RowsKind((dtype, 384, head, head * (index % 2)), index % 2 == 0, 1).source()
     if target == 90:
         yield from (attention.sources(head, dtype, tiling)[-1] for head, tiling in attention.WGMMA.items())
+        yield sparse_attention.TILINGS["wgmma"].source(128, dtype)
         yield gemm_hopper.HopperGemm.source(int8, gemm_hopper.TILES[0])
         yield gemm_hopper.HopperGemm.source(fp8, gemm_hopper.TILES[-1], residual=True)
 

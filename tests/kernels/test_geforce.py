@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from paged_quant.quant.kernels import attention, compiler, convolution, gemm
+from paged_quant.quant.kernels import attention, compiler, convolution, gemm, sparse_attention
 from paged_quant.quant.swizzle import round_up
 from paged_quant.tests.kernels.support import BF16
 
@@ -43,6 +43,7 @@ KERNELS = {
     "attention 64": Hot(attention.sources(64, BF16, attention.MMA)[-1], 2),
     # It has eight among a thousand instructions on sm_86 and 89. A small change can make that 30.
     "attention 128": Hot(attention.sources(128, BF16, attention.MMA)[-1], 2, spills=12),
+    "sparse attention": Hot(sparse_attention.TILINGS["mma"].source(128, BF16), 3),
 }
 
 

@@ -17,10 +17,10 @@ from paged_quant.quant.attention import (
     routes,
     sampled_tokens,
 )
-from paged_quant.quant.attention.sparsity import EXTRA_BLOCKS, blocks_of
 from paged_quant.quant.kernels import attention
 from paged_quant.quant.kernels.card import describe
 from paged_quant.quant.ops import Unsupported
+from paged_quant.quant.sparsity import EXTRA_BLOCKS, blocks_of
 from paged_quant.tests.kernels.attention_support import KERNELS, Route, exact, inputs
 from paged_quant.tests.kernels.support import BF16, F16, GPU, assert_same_bits, error, normal
 

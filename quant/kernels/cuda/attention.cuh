@@ -5,23 +5,23 @@
 #pragma once
 #include "attention_codes.cuh"
 
-struct Params {
+struct Problem {
     const u8 *queries, *keys, *values;
     const float* query_scales;
     const float2* key_notes;
     const Range* ranges;
     void* out;  // [items, tokens, heads, HEAD] of IN
     u32 tokens, padded_tokens, padded_keys, heads, group;
-    u32 first_block;  // A long call is several launches.
+    u32 first_block;    // A long call is several launches.
+    const u32* chosen;  // for a sparse call: see attention_sparse.cuh
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 // The block's share: TILE_ROWS queries of one head. Neighbouring blocks read the same keys, and so share L2.
 struct Task {
     u32 item, head, first_row;
     i64 first_query, first_key, key_matrix;
 
-    INLINE Task(const Params& p) {
+    INLINE Task(const Problem& p) {
         const Token block(p.first_block + blockIdx.x, ceil_div(p.tokens, TILE_ROWS));
         item = block.item / p.heads, head = block.item % p.heads, first_row = block.row * TILE_ROWS;
         first_query = static_cast<i64>(block.item) * p.padded_tokens + first_row;
@@ -60,7 +60,7 @@ struct Softmax {
         return (threadIdx.x / WARP * STRIPS + strip) * 16 + h * 8 + threadIdx.x % WARP / 4;
     }
 
-    INLINE Softmax(const Params& p, const Task& task) {
+    INLINE Softmax(const Problem& p, const Task& task) {
         UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
             const u32 row = min(row_in_block(i / 2, i % 2), p.tokens - 1 - task.first_row);
             query_scales[i / 2][i % 2] = __ldg(p.query_scales + task.first_query + row);
@@ -137,7 +137,7 @@ struct Softmax {
         }
     }
 
-    INLINE void write(const Params& p, const Task& task) {
+    INLINE void write(const Problem& p, const Task& task) {
         UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
             totals[i / 2][i % 2] = 1.0f / sum_among_lanes<4>(totals[i / 2][i % 2]);
         }

@@ -43,3 +43,28 @@ INLINE u32 low_bytes(float a, float b, float c, float d) {
     const u32 low = __byte_perm(__float_as_uint(a), __float_as_uint(b), 0x0040);
     return __byte_perm(low, __byte_perm(__float_as_uint(c), __float_as_uint(d), 0x0040), 0x5410);
 }
+
+// Eight times a Hadamard rotation of each 64 channels. Every step pairs a bit of the register with a bit of the
+// lane, and so takes one shuffle for two values.
+INLINE void rotate(Run& run) {
+    UNROLL for (int bit = 1; bit < RUN; bit *= 2) {
+        UNROLL for (int i = 0; i < RUN; ++i) {
+            if (i & bit) continue;
+            const float half = run[i] + run[i + bit], sum = half + __shfl_xor_sync(ALL_LANES, half, bit);
+            run[i] = fmaf(run[i], -2.0f, sum), run[i + bit] = fmaf(run[i + bit], -2.0f, sum);
+        }
+    }
+}
+
+struct Quantized {
+    uint2 codes;
+    float scale;
+};
+
+// Of a head's row, which neighbouring lanes hold in runs.
+INLINE Quantized quantized(Run run) {
+    const float peak = largest_among_lanes<HEAD / RUN>(largest_magnitude(run));
+    const float scale = larger(peak * (1.0f / I8::LIMIT), 1e-30f), factor = __fdividef(1.0f, scale);
+    UNROLL for (int i = 0; i < RUN; ++i) run[i] = fmaf(run[i], factor, ROUNDER);
+    return {make_uint2(low_bytes(run[0], run[1], run[2], run[3]), low_bytes(run[4], run[5], run[6], run[7])), scale};
+}

@@ -17,18 +17,6 @@ static_assert(sizeof(Params) == PARAMS_BYTES);
 
 constexpr int HEADS = COLUMNS / HEAD, LANES = HEAD / RUN;
 
-// Eight times a Hadamard rotation of each 64 channels. Every step pairs a bit of the register with a bit of the
-// lane, and so takes one shuffle for two values.
-INLINE void rotate(Run& run) {
-    UNROLL for (int bit = 1; bit < RUN; bit *= 2) {
-        UNROLL for (int i = 0; i < RUN; ++i) {
-            if (i & bit) continue;
-            const float half = run[i] + run[i + bit], sum = half + __shfl_xor_sync(ALL_LANES, half, bit);
-            run[i] = fmaf(run[i], -2.0f, sum), run[i + bit] = fmaf(run[i + bit], -2.0f, sum);
-        }
-    }
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attention_rows(const Params p) {
     const Token token(blockIdx.x, p.tokens);
     Run runs[RUNS];
@@ -63,14 +51,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attention_rows(con
 
         run = scaled<false>(run, surveyed(KEYS ? KEY_FACTOR : QUERY_FACTOR));
         rotate(run);
-        const float peak = largest_among_lanes<LANES>(largest_magnitude(run));
-        const float scale = larger(peak * (1.0f / I8::LIMIT), 1e-30f), factor = __fdividef(1.0f, scale);
-        UNROLL for (int j = 0; j < RUN; ++j) run[j] = fmaf(run[j], factor, ROUNDER);
+        const auto [codes, scale] = quantized(run);
         if (!is_inside(i)) continue;
 
         const i64 first = static_cast<i64>(token.item * HEADS + head) * p.padded_tokens;
-        *reinterpret_cast<uint2*>(p.codes + first * HEAD + swizzled<HEAD>(place, in_head())) =
-            make_uint2(low_bytes(run[0], run[1], run[2], run[3]), low_bytes(run[4], run[5], run[6], run[7]));
+        *reinterpret_cast<uint2*>(p.codes + first * HEAD + swizzled<HEAD>(place, in_head())) = codes;
         if (in_head()) continue;
         if constexpr (KEYS) reinterpret_cast<float2*>(p.notes)[first + place] = make_float2(scale / 8, bias);
         else p.notes[first + place] = scale / 8 * p.to_logits;

@@ -1,11 +1,13 @@
 // Int8 attention on Hopper's wgmma. A warpgroup takes 64 queries through the steps of each tile in turn. While
-// it works on its softmax, the block's other warpgroups keep the tensor cores busy.
-#include "attention.cuh"
+// it works on its softmax, the block's other warpgroups keep the tensor cores busy. With SPARSE a block is one
+// warpgroup, since each 64 queries have their own tiles, and the multiprocessor's other blocks do that.
+#include "attention_sparse.cuh"
 #include "hopper.cuh"
 
 constexpr int GROUP_ROWS = 64, STEP_BYTES = 32;
 // A stage is refilled this many tiles after its use, when the slowest warpgroup has nearly always left it.
-constexpr int LAG = 2;
+constexpr int LAG = SPARSE ? 1 : 2;
+static_assert(sizeof(Problem) == PARAMS_BYTES);
 static_assert(PADDING % TILE_KEYS == 0 && THREADS == 2 * TILE_ROWS && STAGES > LAG);
 
 struct alignas(1024) Stage {
@@ -85,18 +87,21 @@ INLINE void add_values(Rows16& softmax, u32 (&bytes)[TILE_KEYS / 8], u64 values)
     pin(bytes);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_sm90(const Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, SPARSE ? 3 : 1) attention_sm90(const Problem p) {
     extern __shared__ __align__(1024) u8 memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const Task task(p);
     // Through a shuffle, so that the compiler knows it to be the same in every lane.
-    const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), tiles = p.padded_keys / TILE_KEYS;
+    const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+    Chosen chosen(p);
+    const u32 tiles = SPARSE ? chosen.count() : p.padded_keys / TILE_KEYS;
 
-    // A warp of its own for this would take registers from all the others.
+    // A warp of its own for this would take registers from all the others. So the first warp calls it.
     const auto fetch = [&](u32 tile, u32 more_bytes) {
+        const i64 key = task.first_key + (SPARSE ? chosen.next() : tile) * TILE_KEYS;
+        if (threadIdx.x) return;
         const Stage& stage = shared.ring[tile % STAGES];
         const Barrier filled = barrier(shared.filled[tile % STAGES]);
-        const i64 key = task.first_key + tile * TILE_KEYS;
         filled.arrive_expecting(sizeof stage.keys + sizeof stage.values + sizeof stage.notes + more_bytes);
         load_bulk(shared_address(stage.keys), p.keys + key * HEAD, sizeof stage.keys, filled);
         load_bulk(shared_address(stage.notes), p.key_notes + key, sizeof stage.notes, filled);
@@ -110,11 +115,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_sm90(const Pa
         }
         publish_barriers();
         publish_to_copies();
-        const u32 query_bytes = min(TILE_ROWS, p.padded_tokens - task.first_row) * HEAD;
-        fetch(0, query_bytes);
+    }
+    const u32 query_bytes = min(TILE_ROWS, p.padded_tokens - task.first_row) * HEAD;
+    for (u32 tile = 0; warp == 0 && tile < min(tiles, STAGES); ++tile) fetch(tile, tile ? 0 : query_bytes);
+    if (threadIdx.x == 0) {
         load_bulk(shared_address(shared.queries), p.queries + task.first_query * HEAD, query_bytes,
                   barrier(shared.filled[0]));
-        for (u32 tile = 1; tile < min(tiles, STAGES); ++tile) fetch(tile, 0);
     }
     __syncthreads();
 
@@ -124,11 +130,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_sm90(const Pa
     for (u32 tile = 0; tile < tiles; ++tile) {
         if (const u32 spent = tile - LAG; warp == 0 && tile >= LAG && spent + STAGES < tiles) {
             barrier(shared.drained[spent % STAGES]).wait(spent / STAGES % 2);
-            if (threadIdx.x == 0) fetch(spent + STAGES, 0);
+            fetch(spent + STAGES, 0);
             __syncwarp();
         }
-        const Stage& stage = shared.ring[tile % STAGES];
+        Stage& stage = shared.ring[tile % STAGES];
         barrier(shared.filled[tile % STAGES]).wait(tile / STAGES % 2);
+        if (SPARSE && tile + chosen.pooled_tiles >= tiles) {
+            chosen.hide(stage.notes, tile + chosen.pooled_tiles - tiles);
+            publish_to_copies();
+        }
         Rows16::Scores scores;
         Rows16::Bytes bytes;
         score(scores[0], queries, matrix_descriptor<HEAD>(shared_address(stage.keys)));

@@ -7,7 +7,7 @@ struct Params {
     Range* ranges;
     u8* codes;
     float2* key_notes;
-    u32 keys, heads;
+    u32 keys, heads, padded_keys;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_values(const Par
     const u32 blocks = ceil_div(p.keys, PADDING), head = blockIdx.x % p.heads;
     const Token block(blockIdx.x / p.heads, blocks);
     const u32 word = threadIdx.x % WORDS, channel = threadIdx.x / WORDS * RUN, first_key = block.row * PADDING;
-    const i64 matrix = block.item * p.heads + head, first = matrix * blocks * PADDING + first_key;
+    const i64 matrix = block.item * p.heads + head, first = matrix * p.padded_keys + first_key;
 
     // A thread of the attention holds the scores of two neighbouring keys in every eight. The keys of a word
     // are chosen to match, so that its probabilities need no shuffle.
