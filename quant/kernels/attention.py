@@ -47,9 +47,9 @@ class Tiling(NamedTuple):
 
     def shared_bytes(self, head: int) -> int:
         """The size of the kernel's `Shared`. For wgmma, each stage and the barriers are padded to 1024."""
-        stage = self.keys * (2 * head + 8)
         if self.name == "sparse mma":
-            return self.stages * stage - self.keys * head
+            return (self.rows + 2 * self.keys) * head
+        stage = self.keys * (2 * head + 8)
         ring = self.stages * stage if self.name == "mma" else self.stages * round_up(stage, 1024) + 1024
         return self.rows * head + ring
 

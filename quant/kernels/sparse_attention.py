@@ -21,22 +21,21 @@ if TYPE_CHECKING:
 
 _POOL = struct.Struct("10Q6If4x")
 _SELECT = struct.Struct("8Q7If")
-_THREADS = 2 * BLOCK
+_THREADS = 128
 
 #: By the name of the dense kernel whose arithmetic each has.
 TILINGS = {
-    "mma": Tiling("sparse mma", "attention_sparse_sm80", BLOCK, BLOCK, _THREADS, 2),
-    "wgmma": Tiling("sparse wgmma", "attention_sm90", BLOCK, BLOCK, _THREADS, 3),
+    "mma": Tiling("sparse mma", "attention_sparse_sm80", BLOCK, BLOCK, 64, 1),
+    "wgmma": Tiling("sparse wgmma", "attention_sm90", BLOCK, BLOCK, 128, 3),
 }
 
 
 def sources(head: int, dtype: torch.dtype, tiling: Tiling) -> tuple[Source, ...]:
     """Those that the dense kernel's passes leave to do."""
+    of_probes = TILINGS["mma"]._replace(threads=_THREADS).macros(head, dtype)
     return (
         Source.of("attention_pool", _POOL, HEAD=head, IN=element_type(dtype), THREADS=_THREADS),
-        Source.of(
-            "attention_select", _SELECT, EXTRA_BLOCKS=EXTRA_BLOCKS, **TILINGS["mma"].macros(head, dtype)
-        ),
+        Source.of("attention_select", _SELECT, EXTRA_BLOCKS=EXTRA_BLOCKS, **of_probes),
         tiling.source(head, dtype),
     )
 

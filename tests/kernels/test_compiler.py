@@ -126,8 +126,12 @@ def test_every_kernel_compiles(target, monkeypatch, caplog):
         binaries = list(pool.map(lambda source: compiler.build(source, target, target), sources))
     for source, binary in zip(sources, binaries, strict=True):
         assert binary.startswith(ELF) and source.name.encode() in binary
-    # These two use every register. On sm_120 the matmul spills the most, but only after its main loop.
-    allowed = {"attention_sm80": 96, "gemm_sm80": {90: 192, 100: 640, 120: 640}.get(target, 32)}
+    # These three use every register. On sm_120 the matmul spills the most, but only after its main loop.
+    allowed = {
+        "attention_sm80": 96,
+        "attention_sparse_sm80": 32,
+        "gemm_sm80": {90: 192, 100: 640, 120: 640}.get(target, 32),
+    }
     # A pass over frames gives up a few values that never change, for one more block on each multiprocessor.
     allowed["frames"] = 64
     spills = re.findall(r"in function '(\w+)', (\d+) bytes spill stores", caplog.text)

@@ -43,7 +43,8 @@ KERNELS = {
     "attention 64": Hot(attention.sources(64, BF16, attention.MMA)[-1], 2),
     # It has eight among a thousand instructions on sm_86 and 89. A small change can make that 30.
     "attention 128": Hot(attention.sources(128, BF16, attention.MMA)[-1], 2, spills=12),
-    "sparse attention": Hot(sparse_attention.TILINGS["mma"].source(128, BF16), 3),
+    # It has none on sm_86 and 89, and a few on sm_120.
+    "sparse attention": Hot(sparse_attention.TILINGS["mma"].source(128, BF16), 4, spills=8),
 }
 
 

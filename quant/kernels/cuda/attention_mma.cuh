@@ -5,6 +5,10 @@
 
 static_assert(TILE_KEYS == VALUE_KEYS);
 
+// A warp takes 32 queries, so that each fragment of k and v that it loads serves two products.
+constexpr int STRIPS = 2;
+using Rows32 = Softmax<STRIPS, true>;
+
 // d = a b^T + c, with a of 16 rows, b of 8, and 32 bytes a row.
 #define DEFINE_PRODUCT(NAME, TYPE)                                                                     \
     INLINE void NAME(u32* d, const u32* a, const u32* b, u32 c0, u32 c1, u32 c2, u32 c3) {             \
@@ -34,59 +38,45 @@ INLINE void fetch(u32 destination, const u8* source) {
 //     bytes   0-15  16-31       bytes   0-15  16-31       keys          0-15  16-31  32-47  48-63
 //     rows 0-7   0      2       keys 0-7   0      1       channels 0-7     0      1      2      3
 //         8-15   1      3           8-15   2      3
+INLINE u32 lane_in_queries(u32 lane) {
+    return swizzled<HEAD>(threadIdx.x / WARP * STRIPS * 16 + lane % 16, lane / 16 * 16);
+}
+
 INLINE u32 lane_in_keys(u32 lane) { return swizzled<HEAD>(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 16); }
 
 INLINE u32 lane_in_values(u32 lane) { return swizzled<VALUE_KEYS>(lane % 8, lane / 8 * 16); }
 
 // Takes the scores through the 32 bytes from `byte` on. `keys` is the lane's address in the first 32 bytes of its
 // row, and the swizzle makes the others an xor away.
-template <int STRIPS>
-INLINE void score_step(u32 (&scores)[STRIPS][TILE_KEYS / 2], const u32 (&q)[STRIPS][4], u32 keys, int byte) {
+template <int COUNT>
+INLINE void score_step(u32 (&scores)[COUNT][TILE_KEYS / 2], const u32 (&q)[COUNT][4], u32 keys, int byte) {
     const u32 start = __float_as_uint(ROUNDER);
     UNROLL for (int key = 0; key < TILE_KEYS; key += 16) {
         u32 k[4];
         load_matrices((keys ^ byte) + key * HEAD, k[0], k[1], k[2], k[3]);
-        UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
+        UNROLL for (int i = 0; i < 2 * COUNT; ++i) {
             // A thread holds 4 scores for each 8 keys. The second half of `i` takes the second 8.
-            u32* const d = scores[i % STRIPS] + key / 2 + i / STRIPS * 4;
-            const u32 *a = q[i % STRIPS], *b = k + i / STRIPS * 2;
+            u32* const d = scores[i % COUNT] + key / 2 + i / COUNT * 4;
+            const u32 *a = q[i % COUNT], *b = k + i / COUNT * 2;
             if (byte) signed_product(d, a, b, d[0], d[1], d[2], d[3]);
             else signed_product(d, a, b, start, start, start, start);
         }
     }
 }
 
-// A warp's one strip of queries, which then stays in its registers.
-struct HeldQueries {
-    u32 steps[HEAD / 32][1][4];
-
-    INLINE HeldQueries(const u8* codes_of_block) {
-        const u32 row = threadIdx.x / WARP * 16 + threadIdx.x % WARP / 4, byte = threadIdx.x % 4 * 4;
-        UNROLL for (int i = 0; i < HEAD / 8; ++i) {
-            const u8* word = codes_of_block + swizzled<HEAD>(row + i % 2 * 8, i / 2 * 16 + byte);
-            steps[i / 4][0][i % 4] = __ldg(reinterpret_cast<const u32*>(word));
+// `queries` is the lane's address, as `keys` is.
+INLINE void score(Rows32::Scores& scores, u32 queries, u32 keys) {
+    UNROLL for (int byte = 0; byte < HEAD; byte += 32) {
+        u32 q[STRIPS][4];
+        UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+            load_matrices((queries ^ byte) + strip * 16 * HEAD, q[strip][0], q[strip][1], q[strip][2], q[strip][3]);
         }
+        score_step(scores, q, keys, byte);
     }
-
-    INLINE void score(u32 (&scores)[1][TILE_KEYS / 2], u32 keys) const {
-        UNROLL for (int byte = 0; byte < HEAD; byte += 32) score_step(scores, steps[byte / 32], keys, byte);
-    }
-};
-
-struct Keys {
-    u8 codes[TILE_KEYS * HEAD];
-    float2 notes[TILE_KEYS];
-
-    INLINE void fetch_from(const u8* all_codes, const float2* all_notes, i64 first) const {
-        const u32 own = threadIdx.x * CHUNK_BYTES;
-        fetch<sizeof codes>(shared_address(codes) + own, all_codes + first * HEAD + own);
-        fetch<sizeof notes>(shared_address(notes) + own, reinterpret_cast<const u8*>(all_notes + first) + own);
-    }
-};
+}
 
 // Each 8 channels are added once the next have been started, so that no sum is waited for.
-template <int STRIPS>
-INLINE void add_values(Softmax<STRIPS, true>& softmax, const u32 (&bytes)[STRIPS][TILE_KEYS / 8], u32 values) {
+INLINE void add_values(Rows32& softmax, const Rows32::Bytes& bytes, u32 values) {
     u32 products[HEAD / 8][STRIPS][4];
     UNROLL for (int part = 0; part <= HEAD / 8; ++part) {
         if (part < HEAD / 8) {

@@ -16,6 +16,34 @@ static_assert(sizeof(Params) == PARAMS_BYTES && THREADS == 2 * BLOCK && THREADS 
 
 constexpr int STAGES = 4;
 
+// A warp's 16 probes, which stay in its registers.
+struct Probes {
+    u32 steps[HEAD / 32][1][4];
+
+    INLINE Probes(const u8* codes_of_block) {
+        const u32 row = threadIdx.x / WARP * 16 + threadIdx.x % WARP / 4, byte = threadIdx.x % 4 * 4;
+        UNROLL for (int i = 0; i < HEAD / 8; ++i) {
+            const u8* word = codes_of_block + swizzled<HEAD>(row + i % 2 * 8, i / 2 * 16 + byte);
+            steps[i / 4][0][i % 4] = __ldg(reinterpret_cast<const u32*>(word));
+        }
+    }
+
+    INLINE void score(u32 (&scores)[1][TILE_KEYS / 2], u32 keys) const {
+        UNROLL for (int byte = 0; byte < HEAD; byte += 32) score_step(scores, steps[byte / 32], keys, byte);
+    }
+};
+
+struct Keys {
+    u8 codes[TILE_KEYS * HEAD];
+    float2 notes[TILE_KEYS];
+
+    INLINE void fetch_from(const u8* all_codes, const float2* all_notes, i64 first) const {
+        const u32 own = threadIdx.x * CHUNK_BYTES;
+        fetch<sizeof codes>(shared_address(codes) + own, all_codes + first * HEAD + own);
+        fetch<sizeof notes>(shared_address(notes) + own, reinterpret_cast<const u8*>(all_notes + first) + own);
+    }
+};
+
 // Sol's limit for a probe: its mean logit over the blocks, and tau deviations, with the channels taken as
 // independent. The last block may be short, and is left out.
 INLINE float limit_of(const Params& p, const float* probe, const float* key_means) {
@@ -74,7 +102,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_select(const Par
     UNROLL for (int tile = 0; tile < STAGES - 1; ++tile) fetch_tile(tile);
 
     const u32 lane = threadIdx.x % WARP, upper = threadIdx.x / WARP * 16 + lane / 4, own = upper + lane % 2 * 8;
-    const HeldQueries probes(p.probes + first_slot * HEAD);
+    const Probes probes(p.probes + first_slot * HEAD);
     const float scales[2] = {p.probe_scales[first_slot + upper], p.probe_scales[first_slot + upper + 8]};
     const float* probe = p.query_means + (first_slot + own) * HEAD;
     const float limit = limit_of(p, probe, p.key_means + key_matrix * slots * HEAD) * BLOCK;

@@ -1,8 +1,6 @@
-// Int8 attention on mma.sync, for sm_80 and later. A warp takes 32 queries, so that each fragment of k and v
-// that it loads serves two products. Two blocks fit the 100 KB of a GeForce multiprocessor.
+// Int8 attention on mma.sync, for sm_80 and later. Two blocks fit the 100 KB of a GeForce multiprocessor.
 #include "attention_mma.cuh"
 
-constexpr int STRIPS = 2;
 static_assert(TILE_ROWS == THREADS / WARP * STRIPS * 16 && PADDING % TILE_ROWS == 0);
 static_assert(STAGES == 2 && sizeof(Problem) == PARAMS_BYTES);
 
@@ -16,19 +14,6 @@ struct Shared {
     Stage ring[STAGES];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
-
-using Rows32 = Softmax<STRIPS, true>;
-
-// `queries` is the lane's address, as `keys` is.
-INLINE void score(Rows32::Scores& scores, u32 queries, u32 keys) {
-    UNROLL for (int byte = 0; byte < HEAD; byte += 32) {
-        u32 q[STRIPS][4];
-        UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
-            load_matrices((queries ^ byte) + strip * 16 * HEAD, q[strip][0], q[strip][1], q[strip][2], q[strip][3]);
-        }
-        score_step(scores, q, keys, byte);
-    }
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_sm80(const Problem p) {
     extern __shared__ __align__(128) u8 memory[];
@@ -46,8 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_sm80(const Pr
     fetch<sizeof shared.queries>(shared_address(shared.queries) + own, p.queries + task.first_query * HEAD + own);
     fetch_tile(0, shared.ring[0]);
 
-    const u32 query_row = threadIdx.x / WARP * STRIPS * 16 + lane % 16;
-    const u32 in_queries = shared_address(shared.queries) + swizzled<HEAD>(query_row, lane / 16 * 16);
+    const u32 in_queries = shared_address(shared.queries) + lane_in_queries(lane);
     const u32 in_keys = lane_in_keys(lane), in_values = lane_in_values(lane);
     Rows32 softmax(p, task);
     u32 key = 0;

@@ -96,12 +96,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, SPARSE ? 3 : 1) attention_
     Chosen chosen(p);
     const u32 tiles = SPARSE ? chosen.count() : p.padded_keys / TILE_KEYS;
 
-    // A warp of its own for this would take registers from all the others. So the first warp calls it.
+    // A warp of its own for this would take registers from all the others.
     const auto fetch = [&](u32 tile, u32 more_bytes) {
-        const i64 key = task.first_key + (SPARSE ? chosen.next() : tile) * TILE_KEYS;
-        if (threadIdx.x) return;
         const Stage& stage = shared.ring[tile % STAGES];
         const Barrier filled = barrier(shared.filled[tile % STAGES]);
+        const i64 key = task.first_key + (SPARSE ? chosen.next() : tile) * TILE_KEYS;
         filled.arrive_expecting(sizeof stage.keys + sizeof stage.values + sizeof stage.notes + more_bytes);
         load_bulk(shared_address(stage.keys), p.keys + key * HEAD, sizeof stage.keys, filled);
         load_bulk(shared_address(stage.notes), p.key_notes + key, sizeof stage.notes, filled);
@@ -115,12 +114,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, SPARSE ? 3 : 1) attention_
         }
         publish_barriers();
         publish_to_copies();
-    }
-    const u32 query_bytes = min(TILE_ROWS, p.padded_tokens - task.first_row) * HEAD;
-    for (u32 tile = 0; warp == 0 && tile < min(tiles, STAGES); ++tile) fetch(tile, tile ? 0 : query_bytes);
-    if (threadIdx.x == 0) {
+        const u32 query_bytes = min(TILE_ROWS, p.padded_tokens - task.first_row) * HEAD;
+        fetch(0, query_bytes);
         load_bulk(shared_address(shared.queries), p.queries + task.first_query * HEAD, query_bytes,
                   barrier(shared.filled[0]));
+        for (u32 tile = 1; tile < min(tiles, STAGES); ++tile) fetch(tile, 0);
     }
     __syncthreads();
 
@@ -130,14 +128,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, SPARSE ? 3 : 1) attention_
     for (u32 tile = 0; tile < tiles; ++tile) {
         if (const u32 spent = tile - LAG; warp == 0 && tile >= LAG && spent + STAGES < tiles) {
             barrier(shared.drained[spent % STAGES]).wait(spent / STAGES % 2);
-            fetch(spent + STAGES, 0);
+            if (threadIdx.x == 0) fetch(spent + STAGES, 0);
             __syncwarp();
         }
         Stage& stage = shared.ring[tile % STAGES];
         barrier(shared.filled[tile % STAGES]).wait(tile / STAGES % 2);
-        if (SPARSE && tile + chosen.pooled_tiles >= tiles) {
-            chosen.hide(stage.notes, tile + chosen.pooled_tiles - tiles);
+        if (const u32 reach = tile + chosen.pooled_tiles; SPARSE && reach >= tiles) {
+            if (warp == 0) chosen.hide(reinterpret_cast<float4*>(stage.notes)[threadIdx.x], reach - tiles);
             publish_to_copies();
+            __syncthreads();
         }
         Rows16::Scores scores;
         Rows16::Bytes bytes;

@@ -32,20 +32,19 @@ struct Chosen {
         return __reduce_add_sync(ALL_LANES, set) - (32 * words - blocks - pooled_tiles);
     }
 
-    // Past the last tile it gives that one again. A whole warp must ask: through the reduction the compiler knows
-    // the state to be the same in every lane, and keeps it out of the threads' own registers.
+    // Past the last tile it gives that one again.
     INLINE u32 next() {
-        while (!bits) bits = __reduce_or_sync(ALL_LANES, __ldg(row + min(++word, words - 1)));
+        while (!bits) bits = __ldg(row + min(++word, words - 1));
         const u32 tile = 32 * word + __ffs(bits) - 1;
         bits &= bits - 1;
         return min(tile, last());
     }
 
-    // Masks, in a pooled tile that has arrived, the keys whose own tiles are read. The whole block must call it.
-    INLINE void hide(float2* notes, u32 pooled_tile) const {
-        if (threadIdx.x < BLOCK && __ldg(row + 2 * pooled_tile + threadIdx.x / 32) >> threadIdx.x % 32 & 1) {
-            notes[threadIdx.x] = make_float2(0.0f, __int_as_float(0xFF800000));
-        }
-        __syncthreads();
+    // Masks the pooled keys whose own tiles are read. Each lane of a warp has the notes of two.
+    INLINE void hide(float4& notes, u32 pooled_tile) const {
+        const u32 key = threadIdx.x % WARP * 2, pair = __ldg(row + 2 * pooled_tile + key / 32) >> key % 32;
+        const float never = __int_as_float(0xFF800000);
+        if (pair & 1) notes.x = 0.0f, notes.y = never;
+        if (pair & 2) notes.z = 0.0f, notes.w = never;
     }
 };
