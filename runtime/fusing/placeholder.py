@@ -41,6 +41,10 @@ class Placeholder(Tensor):
     device = property(lambda self: self.paged_quant_value.device)  # type: ignore[assignment]
     ndim = property(lambda self: len(self.paged_quant_value.shape))  # type: ignore[assignment]
 
+    def __len__(self) -> int:
+        shape = self.paged_quant_value.shape
+        return shape[0] if shape else super().__len__()
+
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -88,16 +92,17 @@ def make(value: Value, keeper: Keeper) -> Placeholder:
     return tensor
 
 
-def in_use(tensors: list[Placeholder]) -> list[Placeholder]:
-    """Those that anything but this list knows of, or that have been given an attribute."""
+def in_use(tensors: list[Any]) -> list[Placeholder]:
+    """Those that anything knows of beside this list and one dict, or that have been given an attribute."""
     counts = list(map(sys.getrefcount, tensors))
     return [
-        each for count, each in zip(counts, tensors, strict=True) if count > _IN_A_LIST or _is_marked(each)
+        each
+        for count, each in zip(counts, tensors, strict=True)
+        if count > _IN_A_LIST + 1
+        or each._use_count() > 1
+        or len(each.__dict__) > 2
+        or weakref.getweakrefcount(each)
     ]
-
-
-def _is_marked(tensor: Any) -> bool:
-    return bool(tensor._use_count() > 1 or len(tensor.__dict__) > 2 or weakref.getweakrefcount(tensor))
 
 
 def watch(tensor: Any, value: Value, keeper: Keeper) -> None:

@@ -1,44 +1,38 @@
-"""Notes a block's operations as its own Python makes them, and runs them when their values are needed."""
+"""Catches a block's operations as its own Python makes them, and runs them when their values are needed."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...quant.collector import collector_paused
 from ...quant.errors import first_line
 from ...quant.kernels.errors import Unsupported
+from ...quant.kernels.launcher import current_stream
 from ..out_of_memory import is_out_of_memory
 from . import placeholder
 from .attention import Attend
 from .frames.geometry import Geometry
+from .notebook import Notebook, Unknown
 from .operands import Context
-from .operations import DTYPES, EQUALITIES, FACTORIES, LIKES, QUERIES, ROUTING, SCALINGS
+from .operations import EQUALITIES, FACTORIES, LIKES, QUERIES, ROUTING
 from .placeholder import Placeholder
 from .planner import Plan, plan
-from .trace import ATTENTION, CONVOLUTION, LINEAR, Entry, Given, Group, Literal, Value, make_slice
+from .trace import ATTENTION, CONVOLUTION, LINEAR, Entry
 
 # A pack whose integers differ in every step would otherwise fill the memory with traces.
 _MOST_ENTRIES = 20_000
-_PLAIN = frozenset(
-    (int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format, Geometry)
-)
-# A formula's meaning may rest on these. Any other float is given with each call, so that one which follows
-# the timestep or the block's number needs no plan of its own.
-_CONSTANTS = {value: Literal(float, value) for value in (0.0, 1.0, 2.0, 3.0, 0.5, -0.5)}
-_BOOLS = Literal(bool, False), Literal(bool, True)
-_GROUPS: dict[type, Callable[[Any], Any]] = {tuple: tuple, list: list, torch.Size: tuple}
 _READS_MEMORY = "an extension of another pack reads its tensors without telling torch"
 _USUAL_ERRORS = RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError, AssertionError
 _C: Any = torch._C
-# A named tuple's own constructor is written in Python.
-_new = tuple.__new__
 
 
 class _Thread(threading.local):
@@ -49,16 +43,8 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-class _Unknown(Exception):
-    """This call cannot be put off."""
-
-
 class Unrecordable(Exception):
     """The block has failed in a way that may be the recording's fault. The message says how."""
-
-
-def _is_float(tensor: object) -> bool:
-    return isinstance(tensor, Tensor) and tensor.dtype.is_floating_point
 
 
 def _may_be_ours(error: Exception) -> bool:
@@ -73,7 +59,10 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.context, self._device = context, context.device
         self._served: Mapping[Any, Callable[..., Any]] = {}
-        self._index = context.device.index if context.device.type == "cuda" else None
+        index = context.device.index if context.device.type == "cuda" else None
+        self._current_stream: Callable[[], int] = (
+            int if index is None else functools.partial(current_stream, index)
+        )
         self._obstacle: str | None = None
         #: What work that ran early has raised.
         self._failures: list[BaseException] = []
@@ -82,31 +71,19 @@ class Recorder(TorchFunctionMode):
         #: Whether anything of this call has run, which a second try would run again.
         self.has_run = False
         self._lock = threading.RLock()
-        self._values: dict[Hashable, Value] = {}
-        self._entries: dict[Hashable, Entry | None] = {}
-        self._plans: dict[Hashable, Plan] = {}
-        #: Placeholders that nobody kept. The next block takes them, since making one costs most of a call.
-        self._spare: dict[Entry, list[Placeholder]] = {}
+        self._start_afresh()
         self._stream: Any = None
         self._is_inference = self._has_routed = False
-        self._begin()
 
-    def _begin(self) -> None:
-        self._trace: list[Entry] = []
-        self._given: list[Any] = []
-        #: For the parameters and layers among those, by `id`.
-        self._known: dict[int, Any] = {}
-        self._numbers: dict[float, Given] = {}
-        #: The memory of those that are written, by their `id`.
-        self._hidden: dict[int, Tensor] = {}
-        #: For each storage from outside, how many tensors have been seen in it, or -1 once one is written.
-        self._storages: dict[int, int] = {}
-        self._made: dict[Entry, list[Placeholder]] = {}
+    def _start_afresh(self) -> None:
+        # A cycle through the placeholders would keep the model's file open until the collector runs.
+        self._notebook = Notebook(self._device, weakref.proxy(self))
+        self._plans: dict[Hashable, Plan] = {}
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """All that it returns or keeps is plain by then. After `Unrecordable`, call it without this."""
-        if len(self._entries) > _MOST_ENTRIES:
-            self._values, self._entries, self._plans, self._spare = {}, {}, {}, {}
+        if len(self._notebook.entries) > _MOST_ENTRIES and not self._notebook.given:
+            self._start_afresh()
         self._stream, self._is_inference = self._current_stream(), torch.is_inference_mode_enabled()
         outer, thread.recorder, self.has_run = thread.recorder, self, False
         self._obstacle, self._has_routed = None, False
@@ -156,8 +133,8 @@ class Recorder(TorchFunctionMode):
         finally:
             with contextlib.suppress(ValueError):  # A reset of the compiler removes it.
                 callback_handler.remove_start_callback(self._refuse_compiler)
+            self._served = {}
             # A graph of this step holds what it reads.
-            self._served, self._spare = {}, {}
             self.context.entries.clear()
 
     def _refuse_compiler(self, *_: object) -> None:
@@ -180,10 +157,12 @@ class Recorder(TorchFunctionMode):
             with self:
                 if (result := self._served[func](*args, **kwargs or {})) is not None:
                     return result
-        try:
-            return self._record(func, args, kwargs)
-        except _Unknown:
-            pass
+        if not (self._has_routed or self._is_elsewhere()):
+            try:
+                with self._lock:
+                    return self._notebook.note(func, args, kwargs)
+            except Unknown:
+                pass
         if func in EQUALITIES and isinstance(args[-1], str):  # as a cache is compared with a marker
             return func is not Tensor.__eq__
         if func in LIKES and args and type(args[0]) is Placeholder:
@@ -212,7 +191,7 @@ class Recorder(TorchFunctionMode):
 
     def interrupt(self, cause: object) -> None:
         with self._lock:
-            if any(entry.works for entry in self._trace):
+            if any(entry.works for entry in self._notebook.trace):
                 self.on_break(cause)
             try:
                 self._end()
@@ -220,131 +199,21 @@ class Recorder(TorchFunctionMode):
                 self._failures.append(error)
                 raise
 
-    @contextlib.contextmanager
-    def paused(self, cause: object) -> Iterator[None]:
-        """What is waiting runs, and nothing inside is recorded."""
+    def paused(self, cause: object) -> contextlib.AbstractContextManager[None]:
+        """What is waiting runs now, and nothing inside the result is recorded."""
         self.interrupt(cause)
         self.has_run = True
-        with _unrecorded():
-            yield
+        return _Unrecorded()
 
     def _record_own(self, name: str, args: tuple[Any, ...], own: object, kind: str, traits: Any) -> Any:
-        modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
-        try:
-            with self._lock:
-                if id(own) not in self._known:
-                    self._known[id(own)] = Given(len(self._given), kind, traits)
-                    self._given.append(own)
-                return self._record(name, (*args, self._known[id(own)]), None)
-        except _Unknown:
-            return None
-        finally:
-            for mode in reversed(modes):
-                _C._push_on_torch_function_stack(mode)
-
-    def _record(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
         if self._has_routed or self._is_elsewhere():
-            raise _Unknown
-        with self._lock:
-            trace = self._trace
-            # As a float, an integer that follows the step or the block needs no kernel of its own.
-            if (
-                function in SCALINGS
-                and args
-                and type(args[-1]) is int
-                and args[-1] > 3
-                and _is_float(args[0])
-            ):
-                args = *args[:-1], float(args[-1])
-            names, values = (tuple(kwargs), self._keys(kwargs.values())) if kwargs else ((), ())
-            key = function, len(trace), self._keys(args), names, values
-            try:
-                entry = self._entries[key]
-            except KeyError:
-                named = dict(zip(names, values, strict=True))
-                entry = self._entries[key] = self._entry_for(function, key[2], named)
-            if entry is None:
-                raise _Unknown
-            for target in entry.targets:
-                if target.root.given:
-                    self._claim(self._given[target.root.given.place])
-            if entry.results or entry.targets:
-                trace.append(entry)
-            if not entry.results:
-                return args[0] if entry.returns_first else entry.container and entry.container()
-            results = self._spare.pop(entry, None) or [placeholder.make(each, self) for each in entry.results]
-            self._made[entry] = results
-            return entry.container(results) if entry.container else results[0]
-
-    def _entry_for(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry | None:
-        try:
-            return Entry(function, args, kwargs, self._device)
-        except Exception:  # If the call is wrong, it now raises torch's own error for real tensors.
             return None
-
-    def _keys(self, arguments: Any) -> tuple[Any, ...]:
-        keys: list[Any] = []
-        for each in arguments:
-            kind = type(each)
-            if kind is Placeholder and each.paged_quant_keeper is self:
-                keys.append(each.paged_quant_value)
-            elif kind in _PLAIN or kind is Given:
-                keys.append(each)
-            elif kind is Tensor or kind is nn.Parameter:
-                keys.append(self._known.get(id(each)) or self._admit(each))
-            elif kind in _GROUPS:
-                keys.append(_new(Group, (_GROUPS[kind], self._keys(each))))
-            elif kind is slice:
-                bounds = each.start, each.stop, each.step
-                is_plain = _PLAIN.issuperset(map(type, bounds))
-                keys.append(_new(Group, (make_slice, bounds if is_plain else self._keys(bounds))))
-            elif kind is bool:
-                keys.append(_BOOLS[each])
-            elif not isinstance(each, float):
-                raise _Unknown
-            elif each in _CONSTANTS:
-                keys.append(_CONSTANTS[each])
-            else:
-                if each not in self._numbers:
-                    self._numbers[each] = Given(len(self._given), "number")
-                    self._given.append(each)
-                keys.append(self._numbers[each])
-        return tuple(keys)
-
-    def _admit(self, tensor: Tensor) -> Value:
-        """A tensor from outside the trace."""
-        if tensor.device != self._device or tensor.dtype not in DTYPES or tensor.layout is not torch.strided:
-            raise _Unknown
         try:
-            storage, traits = _C._storage_id(tensor), (tensor.shape, tensor.stride(), tensor.dtype)
-            key = len(self._given), traits, tensor.data_ptr() % 16 == 0
-        except RuntimeError:
-            raise _Unknown from None
-        seen = self._storages.get(storage, 0)
-        if seen < 0:
-            raise _Unknown
-        self._storages[storage] = seen + 1
-        if (value := self._values.get(key)) is None:
-            meta = torch.empty_strided(*traits[:2], dtype=tensor.dtype, device="meta")
-            value = self._values[key] = Value(meta, self._device, None, Given(key[0], "tensor", key[2]))
-        self._given.append(tensor)
-        if type(tensor) is Tensor:
-            placeholder.watch(tensor, value, self)
-        else:
-            self._known[id(tensor)] = value
-        return value
-
-    def _claim(self, tensor: Tensor) -> None:
-        """Before a write to a tensor from outside. The trace would not know that another shares it."""
-        if id(tensor) in self._hidden:
-            return
-        storage = _C._storage_id(tensor)
-        if self._storages[storage] > 1 or type(tensor) is not Placeholder:
-            raise _Unknown
-        self._storages[storage], self._hidden[id(tensor)] = -1, placeholder.hide(tensor)
-
-    def _current_stream(self) -> int:
-        return 0 if self._index is None else _C._cuda_getCurrentRawStream(self._index)
+            with self._lock, _C.DisableTorchFunction():
+                notebook = self._notebook
+                return notebook.note(name, (*args, notebook.stand_in(own, kind, traits)), None)
+        except Unknown:
+            return None
 
     def _is_elsewhere(self) -> bool:
         """Whether the block has changed something that a kernel which runs later would not see."""
@@ -354,19 +223,9 @@ class Recorder(TorchFunctionMode):
 
     def _end(self, is_wanted: bool = True) -> None:
         with self._lock:
-            if not self._given:
+            if not self._notebook.given:
                 return
-            trace, given, hidden = tuple(self._trace), self._given, self._hidden
-            held = []
-            for entry, results in self._made.items():
-                if own := placeholder.in_use(results):
-                    held += own
-                else:
-                    self._spare[entry] = results
-            self._begin()
-            for each in given:
-                if type(each) is Placeholder:
-                    placeholder.release(each, hidden.get(id(each)))
+            trace, given, held = self._notebook.close()
             try:
                 if trace and is_wanted:
                     self._run(trace, given, held)
@@ -377,7 +236,7 @@ class Recorder(TorchFunctionMode):
 
     def _run(self, trace: tuple[Entry, ...], given: list[Any], held: list[Placeholder]) -> None:
         key = trace, tuple([each.paged_quant_value for each in held])
-        with _unrecorded(), self._as_at_the_start():
+        with _Unrecorded(), self._as_at_the_start():
             if (own := self._plans.get(key)) is None:
                 with collector_paused():
                     own = self._plans[key] = plan(*key)
@@ -403,13 +262,14 @@ class Recorder(TorchFunctionMode):
         return stack
 
 
-@contextlib.contextmanager
-def _unrecorded() -> Iterator[None]:
-    modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
-    outer, thread.recorder = thread.recorder, None
-    try:
-        yield
-    finally:
-        thread.recorder = outer
-        for mode in reversed(modes):
+class _Unrecorded:
+    """Takes the thread's recorder and torch function modes away. A generator would take twice as long."""
+
+    def __enter__(self) -> None:
+        self._modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+        self._outer, thread.recorder = thread.recorder, None
+
+    def __exit__(self, *_: object) -> None:
+        thread.recorder = self._outer
+        for mode in reversed(self._modes):
             _C._push_on_torch_function_stack(mode)
