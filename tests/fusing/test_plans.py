@@ -13,7 +13,8 @@ from torch.nn import functional
 from paged_quant.runtime import KroneckerBranch, LayerPatch, LowRankBranch
 from paged_quant.runtime.fusing import products
 from paged_quant.runtime.fusing.attention import Attention
-from paged_quant.runtime.fusing.recorder import Unrecordable
+from paged_quant.runtime.fusing.operands import Context
+from paged_quant.runtime.fusing.recorder import Recorder, Unrecordable
 from paged_quant.tests.fusing.support import attention, error, recorder_for
 
 kitchen = pytest.importorskip("comfy_kitchen")
@@ -279,5 +280,27 @@ def test_a_later_call_with_other_numbers_needs_no_new_plan_and_nothing_outlives_
             references = weakref.ref(x), weakref.ref(y)
             del x, y
             assert [each() for each in references] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_a_tensor_that_a_later_step_keeps_is_its_own_and_the_recorder_needs_no_collector(paged, normal):
+    (layer,), model = paged(SQUARE, dtype=BF16)
+    recorder, kept, inputs = Recorder(Context(model.device, model)), [], normal(4, 1, TOKENS, WIDTH)
+
+    def block(x, keeps):
+        hidden = functional.silu(x)
+        kept.extend([hidden] * keeps)
+        return layer(hidden) * len(hidden)
+
+    gc.disable()
+    try:
+        for x, keeps in zip(inputs, (False, True, False, True), strict=True):
+            with recorder.step({}):
+                assert error(recorder.run(block, x, keeps), block(x, False)) < 0.01
+        assert error(torch.stack(kept), functional.silu(inputs[1::2])) < 0.01
+        reference = weakref.ref(recorder)
+        del recorder
+        assert reference() is None
     finally:
         gc.enable()
