@@ -36,8 +36,9 @@ class Card:
 
 def describe(device: torch.device | str | int, capability: tuple[int, int] | None = None) -> Card:
     """`capability` makes the device compute as another card would."""
-    device = torch.device(device)
-    if device.type == "cuda" and device.index is None:
+    # Each launch asks, and both making a device and reading its type take as long as the rest.
+    device = device if isinstance(device, torch.device) else torch.device(device)
+    if device.index is None and device.type == "cuda":
         device = torch.device("cuda", torch.cuda.current_device())
     return _describe(device, capability)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import struct
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -31,6 +32,7 @@ _VALUES_OF_A_BLOCK = 1 << 17
 _REGISTERS, _FEWEST_REGISTERS, _WORKING_REGISTERS, _GATHERING_REGISTERS = 1 << 16, 64, 28, 48
 _NO_NUMBERS = (0.0,) * MOST_NUMBERS
 _FACTORS = struct.Struct("4Q2d4I")
+_MOST_PASSES = 4096
 
 
 @functools.cache
@@ -155,13 +157,63 @@ class _Grid(NamedTuple):
         return cls(-(-pixels // part_pixels), part_pixels, lanes, slots)
 
 
+class _Pass:
+    """All of a launch that follows from its formula and the forms of its tensors. Sums have no `out`."""
+
+    def __init__(self, frames: Frames, out: Tensor | None, card: Card) -> None:
+        kind, shape = kind_of(frames, out), frames.shape if out is None else out.shape
+        self._grid = grid = _Grid.of(shape[3], shape[4], kind.runs)
+        self.blocks = math.prod(shape[:3]) * grid.parts
+        self._threads = round_up(grid.lanes * grid.slots, _WARP)
+        self._operands = [_steps_of(operand) for operand in frames.operands]
+        self._out = [0] * 5 if out is None else [stride * out.itemsize for stride in out.stride()]
+        self._sizes = *shape[1:], *frames.shape[2:]
+        self._params, self._kernel = _params(len(frames.operands)), _kernel_of(kind, card)
+
+    def launch(self, frames: Frames, out: Tensor, window: Window, card: Card) -> None:
+        located: list[int] = []
+        for operand, steps in zip(frames.operands, self._operands, strict=True):
+            located += operand.data_ptr(), *steps
+        params = self._params.pack(
+            *located,
+            out.data_ptr(),
+            *self._out,
+            *frames.numbers,
+            *_NO_NUMBERS[len(frames.numbers) :],
+            *window[:4],
+            *self._sizes,
+            BORDERS.index(window.border),
+            *self._grid,
+        )
+        self._kernel.launch(self.blocks, self._threads, 0, current_stream(card.device.index), params)
+
+
+_passes: dict[Hashable, _Pass] = {}
+
+
+def _pass_for(frames: Frames, out: Tensor | None, card: Card) -> _Pass:
+    tensors = frames.operands if out is None else (*frames.operands, out)
+    forms = [(each.shape, each.stride(), each.dtype, each.data_ptr() % 16) for each in tensors]
+    key = frames.formula, card, out is None, *forms
+    if (known := _passes.get(key)) is None:
+        if len(_passes) >= _MOST_PASSES:
+            _passes.clear()
+        known = _passes[key] = _Pass(frames, out, card)
+    return known
+
+
+def _steps_of(operand: Tensor) -> list[int]:
+    """In bytes: that of the items, and for each other axis the outer and the inner, with the inner size."""
+    sizes, steps = operand.shape, [stride * operand.itemsize for stride in operand.stride()]
+    return [steps[0], *(each for axis in (1, 3, 5, 7) for each in (*steps[axis : axis + 2], sizes[axis + 1]))]
+
+
 def write(frames: Frames, out: Tensor, window: Window, card: Card) -> None:
     """`out` may have more channels, up to a whole run, and may be an operand that is laid out as it is."""
-    kind, strides = kind_of(frames, out), [stride * out.itemsize for stride in out.stride()]
-    grid = _Grid.of(out.shape[3], out.shape[4], kind.runs)
-    _launch(frames, kind, grid, [out.data_ptr(), *strides], out.shape, window, card)
+    _pass_for(frames, out, card).launch(frames, out, window, card)
 
 
+@functools.cache
 def factors_source(dtype: torch.dtype) -> Source:
     return Source.of("group_factors", _FACTORS, WEIGHT=element_type(dtype), THREADS=_THREADS)
 
@@ -176,46 +228,16 @@ def group_factors(
     card: Card,
 ) -> Tensor:
     """For a formula with no mean. The weight and the bias are contiguous, and of one type."""
-    shape, like = frames.shape, frames.operands[0]
-    channels, grid = shape[4], _Grid.of(shape[3], shape[4], 0)
-    sums = like.new_empty((math.prod(shape[:3]) * grid.parts, 2, channels), dtype=torch.float32)
-    _launch(frames, kind_of(frames, None), grid, [sums.data_ptr(), *[0] * 5], shape, Window(), card)
+    shape, like, summing = frames.shape, frames.operands[0], _pass_for(frames, None, card)
+    channels = shape[4]
+    sums = like.new_empty((summing.blocks, 2, channels), dtype=torch.float32)
+    summing.launch(frames, sums, Window(), card)
     out = sums.new_empty((2, items, channels))
     addresses = map(address_of, (sums, weight, bias, out))
     count = math.prod(shape) // (items * groups)
-    params = _FACTORS.pack(*addresses, count, eps, items, len(sums) // items, channels, groups)
+    params = _FACTORS.pack(*addresses, count, eps, items, summing.blocks // items, channels, groups)
     dtype = next(each.dtype for each in (weight, bias, sums) if each is not None)
     load(factors_source(dtype), card).launch(
         items * groups, _THREADS, 0, current_stream(like.device.index), params
     )
     return out
-
-
-def _launch(
-    frames: Frames,
-    kind: PassKind,
-    grid: _Grid,
-    out: list[int],
-    shape: tuple[int, ...],
-    window: Window,
-    card: Card,
-) -> None:
-    located: list[int] = []
-    for operand in frames.operands:
-        sizes, steps = operand.shape, [stride * operand.itemsize for stride in operand.stride()]
-        located += operand.data_ptr(), steps[0]
-        for axis in (1, 3, 5, 7):
-            located += steps[axis], steps[axis + 1], sizes[axis + 1]
-    params = _params(len(frames.operands)).pack(
-        *located,
-        *out,
-        *frames.numbers,
-        *_NO_NUMBERS[len(frames.numbers) :],
-        *window[:4],
-        *shape[1:],
-        *frames.shape[2:],
-        BORDERS.index(window.border),
-        *grid,
-    )
-    blocks, threads = math.prod(shape[:3]) * grid.parts, round_up(grid.lanes * grid.slots, _WARP)
-    _kernel_of(kind, card).launch(blocks, threads, 0, current_stream(card.device.index), params)

@@ -48,7 +48,7 @@ class Frame:
         return address
 
     def entries(self, entries: Tensor | None) -> int:
-        return self.vector(entries, self.tokens, torch.int32)
+        return 0 if entries is None else self.vector(entries, self.tokens, torch.int32)
 
     def residual(self, residual: Residual | None, columns: int) -> tuple[int, ...]:
         if residual is None:
@@ -58,10 +58,11 @@ class Frame:
 
     def locate(self, tensor: Tensor, dtype: torch.dtype, rows: int, columns: int, alignment: int) -> Located:
         shape = tensor.shape
-        if shape[1:] == (rows, columns) and shape[0] in (1, self.items) and self._holds(tensor, dtype):
+        is_shared = shape == (1, rows, columns)
+        if (is_shared or shape == (self.items, rows, columns)) and self._holds(tensor, dtype):
             (item_stride, row_stride, column_stride), size = tensor.stride(), dtype.itemsize
             address = tensor.data_ptr()
-            item_bytes = item_stride * size if shape[0] > 1 else 0
+            item_bytes = 0 if is_shared else item_stride * size
             row_bytes = row_stride * size if rows > 1 else 0
             if (column_stride == 1 or columns == 1) and (address | item_bytes | row_bytes) % alignment == 0:
                 return address, item_bytes, row_bytes
