@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..fusion import Form, Prepared, Residual
 from ..packed import Tensors
@@ -43,6 +44,9 @@ def finish(y: Tensor, out: Tensor | None, residual: Residual | None) -> Tensor:
         return y if out is None else out.copy_(y)
     y = y.contiguous()
     out = y if out is None else out
+    if residual.gate is None and residual.x.is_contiguous():
+        # Torch's kernel rounds the same sum once too, and takes less to launch.
+        return torch.add(y, residual.x, out=out)
     write(residual.around(y), out)
     return out
 
@@ -51,10 +55,16 @@ def float_product(decode: Callable[[], Tensor], bias: Tensor | None, low_rank: L
     decode, low_rank = fold_in_fp16(decode, low_rank)
 
     def product(x: Prepared, out: Tensor | None, residual: Residual | None) -> Tensor:
-        values, weight = x.values, decode().t()
+        values, weight = x.values, decode()
+        (items, tokens, _), columns = values.shape, weight.shape[0]
+        if low_rank is None and (out is None or residual is not None) and values.is_contiguous():
+            # The same matmul as below, with fewer views to make.
+            y = functional.linear(values.flatten(0, 1), weight, bias)
+            return finish(y.view(items, tokens, columns), out, residual)
+        weight = weight.t()
         direct = out is not None and residual is None
-        y = out if out is not None and direct else values.new_empty((*values.shape[:2], weight.shape[1]))
-        dense = len(y) == 1 or (y.is_contiguous() and values.is_contiguous())
+        y = out if out is not None and direct else values.new_empty((items, tokens, columns))
+        dense = items == 1 or (y.is_contiguous() and values.is_contiguous())
         for rows, result in (
             [(values.flatten(0, 1), y.flatten(0, 1))] if dense else zip(values, y, strict=True)
         ):

@@ -97,7 +97,9 @@ def _of_product(step: Product, given: Sequence[Any], card: Card) -> Iterator[com
             if layer.patch and layer.patch.loras:
                 yield from foresight.sources_of_loras([plan.form], kind.dtype, card)
     if step.residual and layers[0].takes_floats(kind.dtype):
-        result, gate = step.linears[0], step.residual[1]
+        result, (x, gate) = step.linears[0], step.residual
+        if not gate and x.ref.layout.is_contiguous:  # Torch adds it.
+            return
         operands = (result.dtype, 1, True), (result.dtype, 1, True)
         if gate:
             operands += ((result.dtype, 1, not gate.entries and gate.view.shape[1] > 1),)  # type: ignore[assignment]
