@@ -18,13 +18,22 @@ from .geometry import Geometry
 def as_its_residual(name: str, result: Tensor, args: list[Any]) -> Tensor:
     """A sum keeps the channels last if either side has them so, where torch goes by the first."""
     other = args[1] if name == "add" and len(args) > 1 and result.ndim in (4, 5) else None
-    if isinstance(other, Tensor) and other.shape == result.shape and other.stride(1) == 1 < other.stride(-1):
+    if isinstance(other, Tensor) and other.shape == result.shape and _has_channels_last(other):
         return _channels_last(result, result.shape[1], result.shape[2:])
     return result
 
 
+def _has_channels_last(x: Tensor) -> bool:
+    return x.shape[1] > 1 and x.stride(1) == 1 < x.stride(-1)
+
+
 def _channels_last(x: Tensor, channels: int, sizes: Sequence[int]) -> Tensor:
     return x.new_empty((len(x), *sizes, channels)).movedim(-1, 1)
+
+
+def _in_the_order_of(x: Tensor, sizes: Sequence[int]) -> Tensor:
+    is_last = _has_channels_last(x)
+    return _channels_last(x, x.shape[1], sizes) if is_last else x.new_empty((*x.shape[:2], *sizes))
 
 
 def convolved(x: Tensor, geometry: Geometry) -> Tensor:
@@ -34,7 +43,7 @@ def convolved(x: Tensor, geometry: Geometry) -> Tensor:
 
 
 def padded(x: Tensor, result: Tensor) -> Tensor:
-    is_last = x.ndim in (4, 5) and x.shape[1] > 1 and x.stride(1) == 1 < x.stride(-1)
+    is_last = x.ndim in (4, 5) and _has_channels_last(x)
     return _channels_last(result, result.shape[1], result.shape[2:]) if is_last else result
 
 
@@ -49,12 +58,11 @@ def repeated(
     is_plain = not (size and scale_factor) and all(not each for each in others.values())
     if not (is_whole and is_plain and mode in ("nearest", "nearest-exact") and x.ndim in (4, 5)):
         raise NotImplementedError
-    sizes = list(map(int, sizes))
-    return _channels_last(x, x.shape[1], sizes) if x.stride(1) == 1 else x.new_empty((*x.shape[:2], *sizes))
+    return _in_the_order_of(x, list(map(int, sizes)))
 
 
 def normed_in_groups(x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: Any = None) -> Tensor:
     fits = all(each is None or (each.shape, each.dtype) == (x.shape[1:2], x.dtype) for each in (weight, bias))
     if not fits or x.shape[1] % groups or x[0].numel() <= groups or x.dtype not in FLOATS:
         raise NotImplementedError
-    return _channels_last(x, x.shape[1], x.shape[2:]) if x.stride(1) == 1 else x.new_empty(x.shape)
+    return _in_the_order_of(x, x.shape[2:])
