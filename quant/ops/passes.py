@@ -28,6 +28,8 @@ def prepare_for(prologue: Prologue, forms: Collection[Form | None]) -> dict[Form
     prepared: dict[Form | None, Prepared] = {}
     if None in forms and prologue.is_plain:
         prepared[None] = Prepared(x)
+        if len(forms) == 1:
+            return prepared
     wanted = [form for form in dict.fromkeys(forms) if form not in prepared]
     if not x.is_cuda:
         values = pass_twins.values_of(prologue) if wanted else x

@@ -102,13 +102,12 @@ class View(NamedTuple):
         return cls(ref, layout.shape, geometry, gathered or not layout.is_strided)
 
     def __call__(self, run: Run) -> Tensor:
-        tensor = run.tensors[self.ref.node]
-        if self.geometry:
-            shape, strides, offset = self.geometry
-            tensor = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
-        return (
-            tensor.clone(memory_format=torch.contiguous_format).view(self.shape) if self.gathered else tensor
-        )
+        ref, shape, geometry, gathered = self
+        tensor = run.tensors[ref.node]
+        if geometry:
+            sizes, strides, offset = geometry
+            tensor = tensor.as_strided(sizes, strides, tensor.storage_offset() + offset)
+        return tensor.clone(memory_format=torch.contiguous_format).view(shape) if gathered else tensor
 
     @property
     def is_in_rows(self) -> bool:
@@ -192,8 +191,10 @@ class Source(NamedTuple):
     cast: torch.dtype | None = None
 
     def __call__(self, run: Run) -> Prologue:
-        others, lead = tuple([each(run) for each in self.others]), self.lead(run) if self.lead else None
-        return Prologue(self.x(run), self.formula, others, self._numbers(run), lead, self.cast)
+        x, formula, tables, places, lead, cast = self
+        others = tuple([each(run) for each in tables]) if tables else ()
+        numbers = self._numbers(run) if places else ()
+        return Prologue(x(run), formula, others, numbers, lead(run) if lead else None, cast)
 
     def of_piece(self, run: Run, piece: Piece, made: Mapping[Node, Tensor]) -> Prologue:
         """`made` has this piece of the nodes that are never whole."""

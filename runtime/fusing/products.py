@@ -142,7 +142,8 @@ def _multiply(
     run: Run,
 ) -> list[Tensor]:
     """The input is prepared once for each form that the layers take it in."""
-    x, results = Input(source, any(layer.takes_floats(source.dtype) for layer in layers[1:]), layers), []
+    with_floats = len(layers) > 1 and any(layer.takes_floats(source.dtype) for layer in layers[1:])
+    x, results = Input(source, with_floats, layers), []
     for layer, out in zip(layers, outs or [None] * len(layers), strict=True):
         try:
             results.append(layer.multiply(x, out, residual))
