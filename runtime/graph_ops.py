@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Sequence  # noqa: UP035 (torch's schemas know only this one)
@@ -44,8 +45,19 @@ class _Traced:
 traced = _Traced()
 
 
+class _Step(threading.local):
+    def __init__(self) -> None:
+        #: Attention is an operation of ours in this step's graphs. Otherwise its kernel is compiled in.
+        self.serves_attention = False
+
+
+step = _Step()
+
+
 def layer(x: Tensor, key: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    traced.key = key
+    # Torch checks whatever a branch has read, so a graph is not reused in a step of the other kind.
+    if step.serves_attention:
+        traced.key = key
     result: Tensor = _layer(x, key, shape, dtype)
     return result
 

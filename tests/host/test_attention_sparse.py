@@ -256,3 +256,19 @@ def test_a_newer_hosts_sparse_function_gets_our_kernel_where_that_applies(host):
     assert kernel({"tau": 0.7, "sinks": ["text"]}) == f"ComfyUI's {SOL}"
     probe(host, "ProbeSetNumber", name=f"{PACKAGE}.kernels:FEWEST_TOKENS", value=1024)
     assert kernel({"tau": 0.7}) == f"ComfyUI's {SOL}"
+
+
+@pytest.mark.usefixtures("long_enough")
+def test_a_compiled_model_is_sparse_after_dense_steps_that_are_left_to_the_host(host):
+    """ComfyUI's node has torch check nothing in the options, so a dense step's graph could serve them all."""
+    host.skip_before_0_33("no node names a function")
+    name = host.flux_file("fp8")
+
+    def compiled(graph):
+        model = graph.model(name, attention="sparse", matmul="exact")
+        # The host's function for a CPU breaks the graph, and torch then checks the options after all.
+        model = graph.add("ProbeAttentionBackend", model=model, function="pytorch")
+        return graph.add("TorchCompileModel", model=model, backend="cudagraphs")
+
+    probe(host, "ProbeResetCompiler")
+    assert sparse_rows(name, with_sigmas(host, compiled, (1, 0.5, 0))).keys() == ALL

@@ -11,7 +11,7 @@ import comfy.ldm.modules.attention as host
 import torch
 from torch import Tensor
 
-from ....runtime.graph_ops import UNCAPTURED, owner_of, traced
+from ....runtime.graph_ops import UNCAPTURED, owner_of, step, traced
 from .callers import latest
 
 # ComfyUI's node has torch check nothing in the options, so no part of them may be compiled in.
@@ -20,11 +20,13 @@ _options: ContextVar[dict[str, Any] | None] = ContextVar("options", default=None
 
 @contextlib.contextmanager
 def serving(options: dict[str, Any]) -> Iterator[None]:
-    token = _options.set(options)
+    token, was_serving = _options.set(options), step.serves_attention
+    step.serves_attention = True
     try:
         yield
     finally:
         _options.reset(token)
+        step.serves_attention = was_serving
 
 
 def trace(function: Callable[..., Tensor], /, *args: Any, **keywords: Any) -> Tensor | None:
