@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from ..fusion import Form
-from ..kernels import attention, project
+from ..kernels import attention, project, sparse_attention
 from ..kernels.card import AMPERE, Card
 from ..kernels.compiler import Source
 from ..kernels.errors import Unsupported
@@ -23,12 +23,14 @@ def sources_of_loras(forms: Iterable[Form], dtype: torch.dtype, card: Card) -> l
     return list(dict.fromkeys((*of_codes, project.source(dtype))))
 
 
-def sources_of_usual_attention(dtype: torch.dtype, card: Card) -> list[Source]:
+def sources_of_usual_attention(dtype: torch.dtype, card: Card, is_sparse: bool) -> list[Source]:
     """A guess from before a model is built. Most have heads of this size, and the kernel is a slow one."""
     try:
-        return list(attention.sources(_USUAL_HEAD, dtype, attention.tiling_for(_USUAL_HEAD, dtype, card)))
+        tiling = attention.tiling_for(_USUAL_HEAD, dtype, card)
     except Unsupported:
         return []
+    sparse = sparse_attention.sources(_USUAL_HEAD, dtype, sparse_attention.TILINGS[tiling.name])
+    return [*attention.sources(_USUAL_HEAD, dtype, tiling), *(sparse if is_sparse else ())]
 
 
 def sources_of_int8_attention(q: RopeKind, k: RopeKind, card: Card) -> list[Source]:

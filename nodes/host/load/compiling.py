@@ -34,6 +34,7 @@ log = logging.getLogger("paged_quant")
 
 _LOADERS = {*PAGED_LOADERS, *map(stand_in_for, STOCK_LOADERS)}
 _MODEL_FOLDERS = {"unet_name": "diffusion_models", "ckpt_name": "checkpoints"}
+_CHOOSING_KERNELS = ("matmul", "kernels", "attention")
 _ENCODER_PARTS = ("cond_stage_model.", "conditioner.", "text_encoders.")
 
 
@@ -71,14 +72,16 @@ def _models_to_come() -> Iterator[tuple[Path, LoadOptions]]:
         # An input that comes through a link is not known yet.
         inputs = {name: value for name, value in node["inputs"].items() if isinstance(value, str)}
         for name in inputs.keys() & _MODEL_FOLDERS.keys() if node["class_type"] in _LOADERS else ():
-            options = LoadOptions(inputs.get("matmul", "auto"), inputs.get("kernels", "auto"))
+            matmul, kernels, attention = (inputs.get(key, "auto") for key in _CHOOSING_KERNELS)
+            options = LoadOptions(matmul, kernels, attention=attention)
             yield from (
                 (path, options) for path in folders.model_files(_MODEL_FOLDERS[name], inputs[name])[:1]
             )
 
 
 def _is_new(path: Path, options: LoadOptions) -> bool:
-    subject = path.resolve(), folders.identity(path), options.matmul, options.kernels
+    is_sparse = options.attention == "sparse"
+    subject = path.resolve(), folders.identity(path), options.matmul, options.kernels, is_sparse
     return builds.is_new(subject, describe(comfy.model_management.get_torch_device()))
 
 
@@ -96,8 +99,9 @@ def _compile_for(file: quant.Checkpoint, options: LoadOptions, is_encoder: bool)
         are_floats = all(weight.is_float for weight in matrices.values())
         dtype, card = _dtype_of(file, device), describe(device)
         _plan(matrices.values(), dtype, device, options.matmul, options.kernels, are_floats)
-        if not are_floats and options.matmul != "exact" and options.kernels in ("auto", "native"):
-            for source in foresight.sources_of_usual_attention(dtype, card):
+        is_sparse, is_quantized = options.attention == "sparse", not are_floats and options.matmul != "exact"
+        if (is_sparse or is_quantized) and options.kernels in ("auto", "native"):
+            for source in foresight.sources_of_usual_attention(dtype, card, is_sparse):
                 builds.expect(source, card)
 
 
