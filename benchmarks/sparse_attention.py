@@ -90,7 +90,7 @@ def speed() -> Iterator[str]:
 
 
 def kitchens(qkv: Qkv, settings: dict[str, Any]) -> Tensor:
-    """It has no kernel for narrow heads, and channels of zeros change nothing."""
+    """With its heads widened to those of the video models. Channels of zeros change nothing."""
     head = qkv[0].shape[3]
     wide = (functional.pad(each, (0, HEAD - head)) for each in qkv)
     return comfy_kitchen.sol_attn(*wide, scale=head**-0.5, **settings)[..., :head].flatten(2)
