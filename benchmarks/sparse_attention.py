@@ -43,7 +43,7 @@ def plans(head: int) -> list[Int8Attention]:
 
 
 def density(plan: Int8Attention, qkv: Qkv, tau: float) -> float:
-    (_, tokens, heads, _), kept = qkv[0].shape, torch.zeros(1, dtype=torch.int32, device="cuda")
+    (_, tokens, heads, _), kept = qkv[0].shape, torch.zeros(1, dtype=torch.int64, device="cuda")
     plan(*qkv, sparsity=Sparsity(tau, kept=kept))
     return int(kept) / (heads * blocks_of(tokens) ** 2)
 

@@ -20,7 +20,7 @@ class Sparsity(NamedTuple):
     exact_keys: int = 0
     #: The queries that read every key.
     dense_queries: range = range(0)
-    #: int32 [items]. The call adds to it the pairs of blocks that it has computed exactly, in all heads.
+    #: int64 [items]. The call adds to it the pairs of blocks that it has computed exactly, in all heads.
     kept: Tensor | None = None
 
     @property

@@ -126,6 +126,7 @@ class Side:
         merged_store.drop_all()
         for model in runtime.live_models():
             model.unlock_ram()
+            model.attention_report = []  # or an earlier run's would speak for this side
         paths = sorted(
             prompt_files.models_named_in(self.prompt), key=lambda path: (path.stat().st_size, path)
         )

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..kernels import sparse_attention
 from ..kernels.card import AMPERE, HOPPER, Card
 from ..kernels.errors import Unsupported
 from ..ops.registry import first_plan, register_layout_op
@@ -62,7 +63,10 @@ def _twin(request: AttentionRequest) -> AttentionPlan | None:
 
 @register_layout_op("attention", "sparse", goes_first=lambda _: True)
 def _ours_sparse(request: AttentionRequest) -> AttentionPlan | None:
-    return _as_sparse(request.form, _ours(request))
+    if plan := _as_sparse(request.form, _ours(request)):
+        # If they cannot be built, the call is refused here, and so stays dense.
+        sparse_attention.load(request.form.head, request.form.dtype, request.card)
+    return plan
 
 
 @register_layout_op("attention", "sparse", family="torch")

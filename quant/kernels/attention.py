@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -180,13 +180,17 @@ class KernelCodes:
         sizes = self._tokens, *self._padded, heads, heads // self._key_heads
         blocks = self._items * heads * -(-self._tokens // tiling.rows)
         stream, shared_bytes = current_stream(self._index), tiling.shared_bytes(self._head)
+        for part in self._launches(blocks, tiling):
+            params = _ATTENTION.pack(*places, *sizes, part.start, chosen)
+            launch(len(part), tiling.threads, shared_bytes, stream, params)
+        return out
+
+    def _launches(self, blocks: int, tiling: Tiling) -> Iterator[range]:
         for part in launches(blocks, tiling, self._head, self._padded[1], self._kernels.card):
             if part.start and sys.platform == "win32" and not torch.cuda.is_current_stream_capturing():
                 # Until it is asked, the driver gathers launches into one packet, which is what is timed.
                 torch.cuda.current_stream(self._index).query()
-            params = _ATTENTION.pack(*places, *sizes, part.start, chosen)
-            launch(len(part), tiling.threads, shared_bytes, stream, params)
-        return out
+            yield part
 
     def _add_rows(
         self, part: Heads, first: int, are_keys: bool, heads: int, limit: int, bias: Tensor | None

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..sparsity import BLOCK, EXTRA_BLOCKS, Sparsity, blocks_of
 from ..swizzle import round_up
-from .attention import AttentionKernels, KernelCodes, Tiling
+from .attention import AttentionKernels, KernelCodes, Tiling, tiling_for
+from .card import Card
 from .compiler import Source
 from .launcher import Kernel, current_stream, load_all
 from .readers import element_type
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from ..attention.codes import Problem
 
 _POOL = struct.Struct("10Q6If4x")
-_SELECT = struct.Struct("8Q7If")
+_SELECT = struct.Struct("8Q7IfI4x")
 _THREADS = 128
 
 #: By the name of the dense kernel whose arithmetic each has.
@@ -48,14 +49,15 @@ def start(kernels: AttentionKernels, problem: Problem) -> KernelCodes:
 
 
 @functools.cache
-def _load(dense: AttentionKernels, head: int, dtype: torch.dtype) -> list[Kernel]:
-    return load_all(sources(head, dtype, TILINGS[dense.name]), dense.card)
+def load(head: int, dtype: torch.dtype, card: Card) -> list[Kernel]:
+    """Raises `Unsupported`."""
+    return load_all(sources(head, dtype, TILINGS[tiling_for(head, dtype, card).name]), card)
 
 
 class SparseCodes(KernelCodes):
     def __init__(self, kernels: AttentionKernels, problem: Problem, asked: Sparsity) -> None:
-        q = problem.sampled_queries
-        self._pool, self._select, self._sparse = (each.launch for each in _load(kernels, q.shape[3], q.dtype))
+        loaded = load(problem.sampled_queries.shape[3], problem.sampled_queries.dtype, kernels.card)
+        self._pool, self._select, self._sparse = (each.launch for each in loaded)
         self._asked, self._blocks = asked, blocks_of(problem.tokens)
         self._slots = round_up(self._blocks, BLOCK)
         super().__init__(kernels, problem, self._blocks * BLOCK + self._slots)
@@ -75,16 +77,16 @@ class SparseCodes(KernelCodes):
         )
         (query_codes, key_codes), (query_scales, key_notes) = self._codes, self._notes
 
-        places = query_codes, query_scales, key_codes, self._values.data_ptr(), key_notes, self._survey
+        inputs = query_codes, query_scales, key_codes, self._values.data_ptr(), key_notes, self._survey
         sizes = self._tokens, *self._padded, self._key_heads, group, self._items * heads
-        params = _POOL.pack(*places, probes, *of_means, *sizes, self._to_logits)
+        params = _POOL.pack(*inputs, probes, *of_means, *sizes, self._to_logits)
         self._pool((queries + keys) * head // (8 * _THREADS), _THREADS, 0, stream, params)
 
         kept, dense = 0 if asked.kept is None else asked.kept.data_ptr(), asked.dense_blocks
         shape = self._blocks, self._padded[1], heads, group
         always = asked.exact_blocks, dense.start, len(dense)
-        params = _SELECT.pack(
-            probes, key_codes, *of_means, key_notes, chosen.data_ptr(), kept, *shape, *always, asked.tau
-        )
-        self._select(queries // BLOCK, _THREADS, 0, stream, params)
+        for part in self._launches(queries // BLOCK, TILINGS["mma"]):
+            places = probes, key_codes, *of_means, key_notes, chosen.data_ptr(), kept
+            params = _SELECT.pack(*places, *shape, *always, asked.tau, part.start)
+            self._select(len(part), _THREADS, 0, stream, params)
         return chosen

@@ -45,7 +45,7 @@ def clip(tokens, heads=2, key_heads=None, head=128, dtype=BF16, items=1):
 def attend(route, q, k, v, plan=None, **asked):
     """The result, and each item's count of exact pairs."""
     device = "cpu" if plan else route.device
-    kept = torch.zeros(len(q), dtype=torch.int32, device=device)
+    kept = torch.zeros(len(q), dtype=torch.int64, device=device)
     plan = plan or route.plan(q.shape[3], q.dtype)
     result = plan(*(each.to(device) for each in (q, k, v)), sparsity=Sparsity(**asked, kept=kept))
     return result.cpu(), kept.tolist()
@@ -170,14 +170,14 @@ def test_bits_depend_on_neither_the_batch_nor_pieces_nor_parts(route, monkeypatc
     routed = route_attention(
         "sparse", AttentionRequest(CallForm(1300, 4, 128, 1300, 2, BF16, None, True), card)
     )
-    counts = torch.zeros(2, dtype=torch.int32, device=route.device)
+    counts = torch.zeros(2, dtype=torch.int64, device=route.device)
     assert_same_bits(routed.attend(Operands(q, k, v, sparsity=Sparsity(kept=counts))).cpu(), expected)
     assert (routed.name, counts.tolist()) == (f"sparse {route.name}", kept)
 
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_several_launches_give_the_bits_of_one(name, monkeypatch):
-    route, (q, k, v) = Route(name), clip(1000, describe(GPU).multiprocessors, 1)
+    route, (q, k, v) = Route(name), clip(1000, describe(GPU).multiprocessors, 1, items=3)
     whole, _ = attend(route, q, k, v)
     monkeypatch.setattr(attention, "LAUNCH_OPERATIONS", 1)
     # Other values first, so that a block that is left out cannot find its result in reused memory.

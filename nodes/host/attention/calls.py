@@ -135,7 +135,7 @@ class Call:
             head = q.shape[2] // named["heads"]
             if not head or any(each.shape[2] % head for each in (q, k, v)):
                 raise Unsupported("its q, k and v are of unusual shapes")
-            q, k, v = (each.unflatten(2, (-1, head)) for each in (q, k, v))
+            q, k, v = (torch.unflatten(each, 2, (-1, head)) for each in (q, k, v))
         return Operands(q, k, v, full_mask(named.get("mask")), named.get("scale"))
 
     def release(self) -> None:

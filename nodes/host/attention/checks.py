@@ -41,7 +41,7 @@ def counting(site: Site, items: int, device: torch.device) -> Sparsity | None:
     """The site's sparsity, with a counter for one call."""
     if site.sparsity is None:
         return None
-    return site.sparsity._replace(kept=torch.zeros(items, dtype=torch.int32, device=device))
+    return site.sparsity._replace(kept=torch.zeros(items, dtype=torch.int64, device=device))
 
 
 def _edges(site: Site, verdict: Verdict | None) -> tuple[int, ...]:

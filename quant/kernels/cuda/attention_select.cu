@@ -8,9 +8,10 @@ struct Params {
     const float *probe_scales, *query_means, *key_means;
     const float2* key_notes;
     u32* chosen;
-    int* kept;  // for each item, or null
+    u64* kept;  // for each item, or null
     u32 blocks, padded_keys, heads, group, exact_blocks, first_dense, dense_blocks;
     float tau;
+    u32 first_block;  // A long call is several launches.
 };
 static_assert(sizeof(Params) == PARAMS_BYTES && THREADS == 2 * BLOCK && THREADS >= HEAD);
 
@@ -92,8 +93,9 @@ INLINE float2 sum_and_peak(const u32 (&scores)[TILE_KEYS / 2], const float2* key
 extern "C" __global__ void __launch_bounds__(THREADS) attention_select(const Params p) {
     __shared__ __align__(128) Keys ring[STAGES];
     const u32 slots = ceil_div(p.blocks, BLOCK) * BLOCK, words = words_in_row(p.padded_keys);
-    const Token first(blockIdx.x * BLOCK, slots);
-    const i64 key_matrix = first.item / p.group, first_slot = static_cast<i64>(blockIdx.x) * BLOCK;
+    const i64 first_slot = (p.first_block + blockIdx.x) * BLOCK;
+    const Token first(first_slot, slots);
+    const i64 key_matrix = first.item / p.group;
     const auto fetch_tile = [&](u32 tile) {
         const i64 key = key_matrix * p.padded_keys + min(tile, p.blocks - 1) * TILE_KEYS;
         ring[tile % STAGES].fetch_from(p.keys, p.key_notes, key);
@@ -142,5 +144,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_select(const Par
         const u32 tile = ~static_cast<u32>(entry);
         if (entry) row[tile / 32] |= 1u << tile % 32, ++kept;
     }
-    if (p.kept) atomicAdd(p.kept + first.item / p.heads, kept);
+    if (p.kept) atomicAdd(p.kept + first.item / p.heads, static_cast<u64>(kept));
 }
