@@ -50,14 +50,15 @@ def measure(server: Server, side: Side, name: str, size: Sampling, multiprocesso
     if side.chunked is not None:
         model = graph.add("ProbeKitchenSparse", model=model, chunked=side.chunked)
     # Of four steps, only the first is dense. It is not timed, and the second compiles the sparse kernels.
-    size = replace(size, steps=4 if side.attention == "sparse" else 3)
-    graph.record(graph.sample_timed(model, size, multiprocessors=multiprocessors))
+    is_sparse = side.attention == "sparse"
+    size = replace(size, steps=4 if is_sparse else 3)
+    graph.record(graph.sample_timed(model, size, multiprocessors=multiprocessors, trace=is_sparse))
     result = server.run(graph, _SECONDS_FOR_A_SIDE)
     if not result.tensor.isfinite().all():
         raise ArithmeticError("The output is not finite.")
     rows = newest_entry(server.stats(), name)["attention"] if side.attention else []
     density = max((row["density"] for row in rows if row["density"] is not None), default=None)
-    if side.attention == "sparse" and density is None:
+    if is_sparse and density is None:
         raise LookupError(f"No layer was sparse: {rows}")
     peaks = result.timing["memory"]["first_and_later_peaks"]
     return {
@@ -66,6 +67,7 @@ def measure(server: Server, side: Side, name: str, size: Sampling, multiprocesso
         "activation_bytes": peaks[-1] if peaks else None,
         "density": density,
         "kernels": sorted({row["kernel"] for row in rows if not row["reason"]}),
+        "trace": result.timing["kernels"] if is_sparse else None,
     }
 
 
@@ -133,7 +135,7 @@ def main() -> int:
                     failures += 1
                     print(f"{title} failed: {error}", flush=True)
                     continue
-                print(f"{title}: {found[title]}", flush=True)
+                print(f"{title}: {found[title]['seconds']:.3f} s", flush=True)
                 (args.out / "results.json").write_text(json.dumps(found))
     print(table(found))
     return int(failures > 0)

@@ -47,7 +47,7 @@ def test_convolutions_are_paged(host):
 
 @pytest.mark.gpu
 def test_a_unet_that_is_large_enough_for_the_card_is_fused(host):
-    name, size = host.models.model("sd15_tiny"), Sampling(768, 768, steps=2, cfg=2.0, batch=16)
+    name, size = host.models.model("sd15_tiny"), Sampling(768, 768, steps=2, batch=32)
     result = host.result(name, size=size)
     assert all(group["fused"] for group in host.entry(name, result)["blocks"])
     host.assert_matches(result.tensor, host.stock_latent(name, size=size))

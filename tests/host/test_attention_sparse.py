@@ -137,7 +137,10 @@ def test_only_the_first_step_of_each_kind_waits_and_the_watch_measures_what_it_w
     waited = host.result(name, size=size, attention="sparse")
     assert checks() == size.steps * LAYERS
     assert_same_bits(waited.tensor, watched.tensor)
-    assert rows(name, waited) == rows(name, watched)
+    for own, other in zip(rows(name, waited), rows(name, watched), strict=True):
+        # The watch sums in f64 on the device, in another order than the CPU.
+        errors = {key: pytest.approx(other[key], rel=1e-12) for key in ("error", "head_error", "row_error")}
+        assert own == other | errors
 
 
 @pytest.mark.usefixtures("long_enough")
