@@ -110,11 +110,13 @@ class Checks:
         else:
             rows = strata.choose(torch.linspace(1, 2, site.form.queries, dtype=torch.float32, device=_CPU))
         result, exact = pieces.in_int8(plan, sparsity, rows)
+        # The card stands idle from the wait on, so what does not need the result comes before it.
+        next_strata = Strata(site.edges(WATCH), _CPU)
         sizes = sizes_of(result[0]).cpu()
         if not (sizes.isfinite().all() if sparsity else strata.stand_for_all(rows, sizes)):
             rows = strata.choose(sizes)
             exact = pieces.exact(rows)
-        next_rows = tuple(Strata(site.edges(WATCH), _CPU).choose(sizes).tolist())
+        next_rows = tuple(next_strata.choose(sizes).tolist())
         norms, kept = norms_of(result[0, rows], exact), sparsity.kept if sparsity else None
         return self._record(slot, norms, kept, next_rows), result
 

@@ -188,10 +188,15 @@ def _by_heads(parts: Projected, repeats: int) -> tuple[Tensor, Tensor, Tensor]:
     return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
 
-def _repeated(values: Tensor, repeats: int) -> Tensor:
-    # Torch copies an element at a time, so the elements are made as wide as they can be.
+def _widened(values: Tensor) -> Tensor:
+    """Torch copies strided heads an element at a time, so the elements are made as wide as they can be."""
     steps = (values.storage_offset(), values.shape[3], *values.stride()[:3])
-    wide = values if any(step * values.itemsize % 16 for step in steps) else values.view(torch.complex128)
+    is_aligned = values.stride(3) == 1 and not any(step * values.itemsize % 16 for step in steps)
+    return values.view(torch.complex128) if is_aligned else values
+
+
+def _repeated(values: Tensor, repeats: int) -> Tensor:
+    wide = _widened(values)
     return wide.unsqueeze(3).expand(-1, -1, -1, repeats, -1).contiguous().flatten(2, 3).view(values.dtype)
 
 
@@ -220,11 +225,13 @@ class _Pieces(NamedTuple):
         codes = plan.start(*work.piece(sampled_tokens(tokens))[:2], tokens, tokens, sparsity=sparsity)
         values = torch.empty(work.k_shape, dtype=work.dtype, device=work.device)
         for run in self._runs():
-            q, k, values[:, run] = work.piece(run)
+            q, k, v = work.piece(run)
+            v = _widened(v)
+            values.view(v.dtype)[:, run] = v
             codes.add_queries(q, run.start)
             codes.add_keys(k, run.start)
             exact.add(k.values[0], values[0, run])
-            del q, k  # or the next piece would be made beside them
+            del q, k, v  # or the next piece would be made beside them
         codes.add_values(values)
         return codes
 
