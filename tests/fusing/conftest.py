@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -14,6 +16,8 @@ def inference():
 @pytest.fixture
 def paged(device):
     """Gives streamed linear layers of these (inputs, outputs), and their model."""
+    # An earlier test's model may be collected in mid-block. Its finalizer would run the waiting work early.
+    gc.collect()
     made = []
 
     def build(*sizes, dtype=torch.float32, **options):
