@@ -133,7 +133,8 @@ def test_the_commands_swap_the_open_graph_in_a_new_tab_and_back(page, comfy_path
 
 def test_the_search_finds_the_loader_and_no_stand_in(page):
     add_alone(page, "Note")
-    page.mouse.dblclick(1100, 700)
+    # The canvas ignores a double click whose two presses have one time stamp, as a script's can.
+    page.evaluate("app.extensionManager.command.execute('Workspace.SearchBox.Toggle')")
     search = page.get_by_role("dialog")
     for words in ("paged", "gguf", "fp8", "unet", "Load Diffusion Model"):
         search.get_by_placeholder("Add a node").fill("zzzzzz")
@@ -142,6 +143,8 @@ def test_the_search_finds_the_loader_and_no_stand_in(page):
         expect(search.get_by_role("option").filter(has_text="Load Quantized Model")).to_have_count(1)
         expect(search).not_to_contain_text("(PagedQuant)")
     page.keyboard.press("Escape")
+    # While it fades, its mask would take the next test's clicks.
+    expect(search).to_have_count(0)
 
 
 def test_a_size_is_kept_as_typed_and_the_arrows_skip_the_gap_below_zero(page, vue_nodes):
