@@ -31,13 +31,13 @@ TILINGS = {
 }
 
 
-def sources(head: int, dtype: torch.dtype, tiling: Tiling) -> tuple[Source, ...]:
+def sources(head: int, dtype: torch.dtype, dense: Tiling) -> tuple[Source, ...]:
     """Those that the dense kernel's passes leave to do."""
     of_probes = TILINGS["mma"]._replace(threads=_THREADS).macros(head, dtype)
     return (
         Source.of("attention_pool", _POOL, HEAD=head, IN=element_type(dtype), THREADS=_THREADS),
         Source.of("attention_select", _SELECT, EXTRA_BLOCKS=EXTRA_BLOCKS, **of_probes),
-        tiling.source(head, dtype),
+        TILINGS[dense.name].source(head, dtype),
     )
 
 
@@ -51,7 +51,7 @@ def start(kernels: AttentionKernels, problem: Problem) -> KernelCodes:
 @functools.cache
 def load(head: int, dtype: torch.dtype, card: Card) -> list[Kernel]:
     """Raises `Unsupported`."""
-    return load_all(sources(head, dtype, TILINGS[tiling_for(head, dtype, card).name]), card)
+    return load_all(sources(head, dtype, tiling_for(head, dtype, card)), card)
 
 
 class SparseCodes(KernelCodes):

@@ -29,8 +29,8 @@ def sources_of_usual_attention(dtype: torch.dtype, card: Card, is_sparse: bool) 
         tiling = attention.tiling_for(_USUAL_HEAD, dtype, card)
     except Unsupported:
         return []
-    sparse = sparse_attention.sources(_USUAL_HEAD, dtype, sparse_attention.TILINGS[tiling.name])
-    return [*attention.sources(_USUAL_HEAD, dtype, tiling), *(sparse if is_sparse else ())]
+    sparse = sparse_attention.sources(_USUAL_HEAD, dtype, tiling) if is_sparse else ()
+    return [*attention.sources(_USUAL_HEAD, dtype, tiling), *sparse]
 
 
 def sources_of_int8_attention(q: RopeKind, k: RopeKind, card: Card) -> list[Source]:

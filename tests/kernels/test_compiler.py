@@ -105,7 +105,7 @@ def sources_for(target):
             yield project.source(dtype, form.codes, project.TALL_TILE)
         head = (64, 128)[target in (86, 90, 120)]
         yield from attention.sources(head, dtype, attention.MMA)
-        yield from sparse_attention.sources(head, dtype, sparse_attention.TILINGS["mma"])
+        yield from sparse_attention.sources(head, dtype, attention.MMA)
         yield attention.RowsKind((dtype, 384, head, head * (index % 2)), index % 2 == 0, 1).source()
     if target == 90:
         yield from (attention.sources(head, dtype, tiling)[-1] for head, tiling in attention.WGMMA.items())
