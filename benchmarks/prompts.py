@@ -8,42 +8,51 @@ import os
 import sys
 import time
 import uuid
+from pathlib import Path
 from typing import Any
 
 import checkout  # noqa: F401
 import torch
-from suite.arguments import parse_run
+from suite.arguments import add_kitchen, parse_run
+from suite.pages import fill
+from suite.prompt_report import STAGES, every_side, sections
+from suite.sides import tuned_server
 from suite.templates import TEMPLATES, Template, ZImage
 from suite.workloads import ADA, SLICE_MULTIPROCESSORS
 
 from paged_quant.harness import Graph, PromptError, Server
 from paged_quant.harness.card import Card
+from paged_quant.harness.launcher import PACK
 from paged_quant.harness.testbed import Testbed, started, temporary_testbed
 
 TEXTS = {
     "first": "waves break against a lighthouse at dawn while the camera slowly circles it and gulls pass by",
     "new text": "a red kite climbs over wet sand at dusk while a dog runs after its shadow toward the sea",
 }
-#: Each stage, with parts of the names of its nodes. The first that matches counts.
-STAGES = {
-    "Loading": ("Loader",),
-    "Rewriting": ("ProbeRewrite",),
-    "Text": ("CLIPTextEncode",),
-    "Sampling": ("KSampler", "SamplerCustom"),
-    "Upsampling": ("LatentUpsampler",),
-    "Decoding": ("VAEDecode",),
-    "Other": ("",),
-}
+#: The options of a run that the README and the manual may show.
+PUBLISHED = {"gib": 12, "steps": None, "slice": False, "own_kernels": False, "tiny": False}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=TEMPLATES, default=list(TEMPLATES), help="(default: all)")
-    add("--gib", type=float, default=12, help="the card's memory (default: %(default)s)")
+    add("--gib", type=float, default=PUBLISHED["gib"], help="the card's memory (default: %(default)s)")
     add("--steps", type=int, help="at most this many for each sampler, in the place of the template's")
     add("--slice", action="store_true", help="compute on the slice, and not on the whole card")
     add("--own-kernels", action="store_true", help="this card's own kernels, and not GeForce's mma")
+    add(
+        "--tuned",
+        nargs="*",
+        choices=TEMPLATES,
+        default=list(TEMPLATES),
+        help="for tuned stock (default: all)",
+    )
+    add_kitchen(parser)
+    add(
+        "--merge", nargs="+", type=Path, metavar="FILE", help="measure nothing; join these runs' results.json"
+    )
+    add("--publish", action="store_true", help="also write the figures into the README and the manual")
     return parse_run(parser, "prompts", "for one template's generated files at a time, at most 45 GB")
 
 
@@ -60,22 +69,6 @@ def measure(server: Server, template: Template, text: str) -> dict[str, Any]:
     notes = ["fell back to tiles"] * ("retrying with tiled VAE" in server.log()[seen:])
     notes += ["pixels are not finite"] * (min(report["pixels"]) < 0)
     return {"stages": stages, "shape": report["shape"], "pixels": report["pixels"], "notes": notes}
-
-
-def rows(title: str, sides: dict[str, dict[str, Any]]) -> list[str]:
-    """Stock's row and ours, for one prompt."""
-    stock, lines = sides["stock"], []
-    for side, found in sides.items():
-        cells, notes = [""] * (len(STAGES) + 2), [found.get("error", ""), *found.get("notes", ())]
-        if stages := found.get("stages"):
-            total = sum(stages.values())
-            cells = [f"{seconds:.2f}" if seconds else "" for seconds in (*stages.values(), total)] + [""]
-            if found is not stock and "stages" in stock:
-                cells[-1] = f"{sum(stock['stages'].values()) / total:.2f}x"
-                ours, theirs = torch.tensor(found["pixels"]), torch.tensor(stock["pixels"])
-                notes.append(f"pixels differ by {(ours - theirs).norm() / theirs.norm():.1%}")
-        lines.append(f"| {' | '.join([title, side, *cells, '; '.join(filter(None, notes))])} |")
-    return lines
 
 
 def prepare(servers: dict[str, Server], testbed: Testbed, args: argparse.Namespace) -> None:
@@ -106,17 +99,13 @@ def write_files(template: Template, card: Card | None) -> None:
     os.sync()  # While the files are written back, the side that goes first would be slowed.
 
 
-def run(testbed: Testbed, args: argparse.Namespace) -> bool:
-    """Says whether every prompt of ours finished."""
-    card, results, has_finished = Card() if testbed.on_gpu else None, dict[str, Any](), True
-    servers = {
-        "stock": testbed.server("stock", pack=None),
-        "ours": testbed.server("ours", env={"PAGED_QUANT_TAKE_OVER": "1"}),
-    }
-    lines = [
-        f"| Prompt, s | Side | {' | '.join(STAGES)} | In all | Speed-up | |",
-        "|---" * (len(STAGES) + 5) + "|",
-    ]
+def run(testbed: Testbed, args: argparse.Namespace) -> None:
+    """Saves after every template, so that a run that is cut short keeps what it has."""
+    card, results = Card() if testbed.on_gpu else None, dict[str, Any]()
+    servers = {"stock": testbed.server("stock", pack=None)}
+    if card and set(args.tuned) & set(args.only):
+        servers["tuned"] = tuned_server(testbed, "tuned", args.kitchen)
+    servers["ours"] = testbed.server("ours", env={"PAGED_QUANT_TAKE_OVER": "1"})
     with started(servers, args.out):
         miniature = ZImage(testbed.models, tiny=True, most_steps=2)
         write_files(miniature, card)
@@ -129,38 +118,53 @@ def run(testbed: Testbed, args: argparse.Namespace) -> bool:
         for side, server in servers.items() if card else ():
             warm_up(server, miniature)
             card.held_by(side)
-        print(*lines, sep="\n", flush=True)
         for name in args.only:
-            template, began = TEMPLATES[name](testbed.models, args.tiny, args.steps), time.monotonic()
+            template = TEMPLATES[name](testbed.models, args.tiny, args.steps)
             write_files(template, card)
-            found: dict[str, Any] = {prompt: {} for prompt in TEXTS}
-            results[name] = {"steps": template.steps, "writing_seconds": time.monotonic() - began, **found}
-            for side, server in servers.items():
-                if card:
-                    card.resize(side, args.gib)
-                    time.sleep(2 * (side == "stock"))  # Its pager looks at the free memory that often.
-                for prompt, text in TEXTS.items():
-                    found[prompt][side] = measure(server, template, text)
-                if side == "ours":
-                    results[name]["statistics"] = server.stats()
-                server.free()
-                if card:
-                    card.held_by(side)
-            has_finished &= not any("error" in sides["ours"] for sides in found.values())
-            title = f"{name} miniature" if args.tiny else template.TITLE
-            new = [line for prompt in TEXTS for line in rows(f"{title}, {prompt}", found[prompt])]
-            print(*new, sep="\n", flush=True)
-            lines += new
+            chosen = {side: each for side, each in servers.items() if side != "tuned" or name in args.tuned}
+            results[name] = run_template(template, chosen, card, args.gib) | {
+                "device": torch.cuda.get_device_name() if card else "CPU",
+                "options": {option: getattr(args, option) for option in PUBLISHED},
+            }
+            print(every_side({name: results[name]}), flush=True)
             (args.out / "results.json").write_text(json.dumps(results))
-            (args.out / "results.md").write_text("\n".join(lines) + "\n")
-    return has_finished
+
+
+def run_template(
+    template: Template, servers: dict[str, Server], card: Card | None, gib: float
+) -> dict[str, Any]:
+    found: dict[str, Any] = {prompt: {} for prompt in TEXTS}
+    for side, server in servers.items():
+        if card:
+            card.resize(side, gib)
+            time.sleep(2 * (side != "ours"))  # Stock's pager looks at the free memory that often.
+        for prompt, text in TEXTS.items():
+            found[prompt][side] = measure(server, template, text)
+        if side == "ours":
+            found["statistics"] = server.stats()
+        server.free()
+        if card:
+            card.held_by(side)
+    return found
 
 
 def main() -> int:
     args = parse_arguments()
     args.out.mkdir(parents=True, exist_ok=True)
-    with temporary_testbed(args.scratch) as testbed:
-        return int(not run(testbed, args))
+    if not args.merge:
+        with temporary_testbed(args.scratch) as testbed:
+            run(testbed, args)
+    results: dict[str, Any] = {}
+    for file in args.merge or [args.out / "results.json"]:
+        results |= json.loads(file.read_text())
+    texts = sections(results)
+    (args.out / "results.md").write_text(f"{texts['stages']}\n\n{every_side(results)}\n")
+    print(f"\n{texts['stages']}")
+    if args.publish:
+        if any(each["options"] != PUBLISHED for each in results.values()):
+            sys.exit("Published nothing. The pages describe full-size runs with the default options.")
+        fill(PACK, "prompts", texts)
+    return int(any("error" in each[prompt]["ours"] for each in results.values() for prompt in TEXTS))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from typing import get_args
 
 import checkout  # noqa: F401
 import torch
+from suite.arguments import add_kitchen, folder
 from suite.cases import Case, Side, in_running_order
 from suite.catalogue import FIGURES
 from suite.figures import Results
@@ -33,12 +34,6 @@ from paged_quant.harness.testbed import Testbed, temporary_testbed
 SIDES = [side for side in get_args(Side) if side != "profiled"]
 
 
-def folder(text: str) -> Path:
-    if not Path(text).is_dir():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a folder")
-    return Path(text).resolve()
-
-
 def parse_arguments() -> argparse.Namespace:
     keys = ", ".join(figure.key for figure in FIGURES)
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Figures: {keys}")
@@ -48,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--no-fast", action="store_true", help="leave out stock with --fast")
     add("--sides", nargs="+", choices=SIDES, default=SIDES, help="measure only these (default: all)")
     add("--gguf", type=folder, metavar="FOLDER", help="ComfyUI-GGUF (default: the one in custom_nodes)")
-    add("--kitchen", type=folder, metavar="FOLDER", help="has the comfy-kitchen for stock's int8 attention")
+    add_kitchen(parser)
     add("--repeats", type=int, default=2, help="loads and whole prompts to time (default: 2)")
     add("--profile", action="store_true", help="add kernel and Python profiles of our steps")
     add("--tiny", action="store_true", help="miniature models, to try the benchmark itself; needs no GPU")

@@ -12,7 +12,12 @@ from paged_quant.harness.testbed import Testbed
 
 from .cases import Case, Side
 
-_ARGS = {"fast": ["--fast"], "int8_attention": ["--use-ck-attention"]}
+
+def tuned_server(testbed: Testbed, name: str, kitchen: Path | None) -> Server:
+    """Stock with its int8 attention, from the comfy-kitchen in that folder or else the installed one."""
+    paths = [str(path) for path in (kitchen, os.getenv("PYTHONPATH")) if path]
+    env = {"PYTHONPATH": os.pathsep.join(paths)}
+    return testbed.server(name, args=["--use-ck-attention"], env=env, pack=None)
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,9 @@ class Sides:
         return None
 
     def server(self, case: Case) -> Server:
+        if case.side == "int8_attention":
+            return tuned_server(self.testbed, case.server, self.kitchen)
         packs = {"ours": PACK, "profiled": PACK, "gguf": self.gguf}
-        env = {}
-        if case.side == "int8_attention" and self.kitchen:
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.kitchen), os.getenv("PYTHONPATH")]))
         return self.testbed.server(
-            case.server, args=_ARGS.get(case.side, []), env=env, pack=packs.get(case.side)
+            case.server, args=["--fast"] * (case.side == "fast"), pack=packs.get(case.side)
         )

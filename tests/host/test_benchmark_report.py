@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from paged_quant.benchmarks.suite import patch_report, small_machine_report
+from paged_quant.benchmarks.suite import patch_report, prompt_report, small_machine_report
 from paged_quant.benchmarks.suite.cases import in_running_order
 from paged_quant.benchmarks.suite.catalogue import FIGURES
 from paged_quant.benchmarks.suite.family_figures import FLUX, H3_LONG, H3_LONG_6
@@ -239,6 +239,29 @@ def test_a_small_machine_without_a_stock_result_gets_no_speedup(stock):
     texts = small_machine_report.sections({"disk": {"ours": ours, **stock}})
     assert texts["times"].endswith("| 3.00 s |  |") and texts["headline"].endswith("|  | 3.00 s |  |")
     assert "over its bound" in texts["ratios"]
+
+
+def timed(**stages):
+    return {"stages": dict.fromkeys(prompt_report.STAGES, 0.0) | stages, "pixels": [3.0, 4.0], "notes": []}
+
+
+def test_a_whole_prompt_counts_every_stage_against_stock_and_tuned_stock():
+    first = {"stock": timed(Loading=1.0, Sampling=5.0), "ours": timed(Loading=2.0, Sampling=6.0)}
+    later = {
+        "stock": timed(Rewriting=3.0, Text=1.0, Sampling=5.0, Other=1.0),
+        "tuned": timed(Sampling=6.0),
+        "ours": timed(Text=1.0, Sampling=2.0, Upsampling=1.0),
+    }
+    texts = prompt_report.sections({"wan": {"first": first, "new text": later}})
+    assert texts["headline"].endswith("| 10.0 s | 6.0 s | 4.0 s | 2.50x | 1.50x | 0.75x |")
+    assert "| New text |  | 4.0 / 1.0 | 5.0 / 3.0 |  | 10.0 s |" in texts["stages"]
+
+
+def test_a_whole_prompt_that_failed_is_shown_with_no_speedup():
+    sides = {"stock": timed(Sampling=5.0), "ours": {"error": "KSampler: out of memory"}}
+    results = {"ltx": {"first": sides, "new text": sides}}
+    assert prompt_report.sections(results)["stages"].endswith("|  |  | 5.0 s |  | failed |  |  |")
+    assert "KSampler: out of memory" in prompt_report.every_side(results)
 
 
 def test_a_patchs_cost_is_against_our_own_step_in_the_same_place():
