@@ -63,8 +63,12 @@ class Pager:
         device: DeviceLike,
         page_size: int = PAGE_SIZE,
         lock_budget: LockBudget = DEFAULT_LOCK_BUDGET,
+        former: Pager | None = None,
     ) -> None:
+        """It takes over the locked RAM of the same layers' `former` pager, which is then to be closed."""
         self.backend = get_backend(device)
+        if former is not None:
+            former._lend_extents(blocks)
         self.blocks = list(blocks)
         self._sizes = [block.size for block in blocks]
         self.total_bytes = sum(self._sizes)
@@ -104,6 +108,8 @@ class Pager:
         self._cleanup = weakref.finalize(self, run_off_workers, self._give_back)
         self._cleanup.atexit = False
         self._closing = threading.RLock()  # a close that a worker began may still be under way
+        if former is not None:
+            self.ram.inherit(former.ram)
 
     @property
     def address_version(self) -> int:
@@ -295,6 +301,11 @@ class Pager:
     def close(self) -> None:
         """Frees everything now. If a call fails, the rest is freed when the pager is collected."""
         run_off_workers(self._close)
+
+    def _lend_extents(self, blocks: Sequence[Block]) -> None:
+        self.swaps.writes.finish()
+        for block, own in zip(blocks, self.blocks, strict=True):
+            block.take_extents_of(own)
 
     def _close(self) -> None:
         with self._closing:

@@ -16,16 +16,26 @@ class Extent:
     """`size` bytes of RAM at `address`, kept alive by `owner`. If they map a file, it is named too.
 
     Such a file is read, and its mapping is never touched. Several threads may read at once.
+    RAM that `is_borrowed` is locked only as a copy, since its owner may lock it or its neighbours too.
     """
 
     def __init__(
-        self, address: int, size: int, owner: object, file: OpenFile | None = None, file_offset: int = 0
+        self,
+        address: int,
+        size: int,
+        owner: object,
+        file: OpenFile | None = None,
+        file_offset: int = 0,
+        is_borrowed: bool = False,
     ) -> None:
         self.address = address
         self.size = size
         self.owner = owner
         self.file = file
         self.file_offset = file_offset
+        self.is_borrowed = is_borrowed
+        #: Whether locking it takes RAM that the system could otherwise use.
+        self.costs_ram = is_borrowed or file is not None
         self._reads = None if file is None else reads_of(file)
         self._shows_cache = self._reads is not None and self._reads.shows_cache
         #: Where the bytes are meant to wait. Locking follows in the background.
@@ -113,6 +123,11 @@ class Block:
         """Returns when its bytes are no longer on their way from the device."""
         for _, extent in self.parts:
             extent.wait()
+
+    def take_extents_of(self, other: Block) -> None:
+        """Those that both have, so that their RAM stays locked. The other block is no longer to be paged."""
+        theirs = {(extent.address, extent.size): extent for _, extent in other.parts}
+        self.parts = [(offset, theirs.pop((own.address, own.size), own)) for offset, own in self.parts]
 
     def has_sources_of(self, other: Block) -> bool:
         mine, others = ([(part.address, part.size) for _, part in each.parts] for each in (self, other))

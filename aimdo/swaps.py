@@ -45,6 +45,7 @@ class Swaps:
         # Queued kernels may still read what lies in their pages.
         self._prefetcher.follow(self._backend.copy_stream, self._backend.current_stream())
         for index, block in blocks.items():
+            block.take_extents_of(self._blocks[index])
             former = self.former.pop(index, block)
             self._put(index, former if former.has_sources_of(block) else block)
 

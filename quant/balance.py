@@ -7,6 +7,7 @@ multiplied by the same. The error that int8 adds is then a fixed share of fp8's,
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -58,6 +59,11 @@ class Balance:
         """For several weights to take. No input is then multiplied by more than any of them would ask."""
         sizes = torch.stack([each.sizes for each in siblings]).amin(0)
         return cls(sizes, sizes.square())
+
+    @functools.cached_property
+    def suits_low_rank(self) -> bool:
+        """Asked at each binding of a layer, so in every turn of a model that does not stay loaded."""
+        return suits_low_rank(self.sizes)
 
     def energy(self, other: Balance) -> float:
         """The mean square of the weight over the `other`'s sizes. Near one for normal values and its own."""

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from ..quant import LowRank, PackedWeight
-
-_RANK_MULTIPLE = 16  # what the tensor cores take in one step
+from ..quant import PackedWeight
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +30,14 @@ class LowRankBranch(_Branch):
     #: A DoRA's f32 factors for the product's rows and columns. They are multiplied in on the device.
     row_gains: Tensor | None = None
     column_gains: Tensor | None = None
+    #: The factors come and go with the layer's weight, and do not wait on the device. The bits are the same.
+    is_paged: bool = False
+
+    def paged(self) -> LowRankBranch:
+        """The same, but paged, if its bytes can go to the device as they lie in RAM."""
+        halves = self.left, self.right
+        can_be = all(type(half) is Tensor and half.is_cpu and half.is_contiguous() for half in halves)
+        return replace(self, is_paged=can_be)
 
     def up(self, device: torch.device) -> Tensor:
         """`left` with its gains, as an f32 matrix. `down` is the same for `right`."""
@@ -99,6 +102,12 @@ class LayerPatch:
     def loras(self) -> list[LowRankBranch]:
         return [branch for branch in self.branches if isinstance(branch, LowRankBranch)]
 
+    @functools.cached_property
+    def paged_factors(self) -> list[Tensor]:
+        """Both of each LoRA that is paged."""
+        loras = () if self.needs_dense else self.loras
+        return [half for lora in loras if lora.is_paged for half in (lora.left, lora.right)]
+
     @property
     def needs_dense(self) -> bool:
         return self.bias_varies or self.merge is not None
@@ -106,7 +115,8 @@ class LayerPatch:
     def device_bytes(self, dtype: torch.dtype) -> int:
         if self.merge is not None:
             return self.merge.nbytes
-        return sum(branch.left.numel() + branch.right.numel() for branch in self.branches) * dtype.itemsize
+        values = sum(branch.left.numel() + branch.right.numel() for branch in self.branches)
+        return (values - sum(map(Tensor.numel, self.paged_factors))) * dtype.itemsize
 
     def apply(self, weight: Tensor) -> Tensor:
         """The patched f32 weight, from the values of `self.weight` if it is set. May change its argument."""
@@ -127,115 +137,3 @@ class LayerPatch:
                 )
                 part.add_(torch.kron(left, right), alpha=branch.scale)
         return weight
-
-
-class StagedPatch:
-    """A patch's tensors on the device, ready for every step. `small` are its weight's unpaged ones."""
-
-    def __init__(
-        self,
-        patch: LayerPatch,
-        shape: tuple[int, ...],
-        device: torch.device,
-        dtype: torch.dtype,
-        small: dict[str, Tensor],
-    ) -> None:
-        self._patch = patch
-        self.apply: Callable[[Tensor], Tensor] = patch.apply
-        self.small = {name: tensor.to(device) for name, tensor in small.items()}
-        self.low_rank: LowRank | None = None
-        self.kroneckers: list[KroneckerBranch] = []
-        self.row_scales, self.column_scales = (
-            None if scales is None else scales.to(device)
-            for scales in (patch.row_scales, patch.column_scales)
-        )
-        held = [*self.small.values(), self.row_scales, self.column_scales]
-        if patch.merge is not None:
-            self.apply = patch.merge.to(device)
-        if patch.loras and not patch.needs_dense:
-            self.low_rank = _stack(patch.loras, shape, device, dtype)
-            held += self.low_rank
-        for branch in () if patch.needs_dense else patch.branches:
-            if isinstance(branch, KroneckerBranch):
-                right = branch.right.to(device).float()
-                gain = _gains(right).max()  # for fp16, which a workflow may ask of any model
-                left, right = (branch.left.to(device).float() * branch.scale * gain).to(dtype), right / gain
-                self.kroneckers.append(
-                    KroneckerBranch(left, right.to(dtype), 1.0, branch.rows, branch.columns)
-                )
-                held += left, self.kroneckers[-1].right
-        self.nbytes = sum(tensor.nbytes for tensor in held if tensor is not None)
-        self.nbytes += 0 if patch.merge is None else patch.merge.nbytes
-
-    def low_rank_in(self, dtype: torch.dtype) -> LowRank | None:
-        """A workflow may have the model compute in another type than the one that it was loaded for."""
-        if self.low_rank is None:
-            return None
-        down, up = self.low_rank
-        if dtype is torch.float16 and down.dtype is not dtype:
-            gains = _gains(down.float())
-            down, up = down / gains.unsqueeze(1), up * gains
-        return LowRank(down.to(dtype), up.to(dtype))
-
-    def rescale(self, patch: LayerPatch) -> bool:
-        """Becomes `patch` in place, if only the LoRAs' strengths differ. Bound kernels then stay valid."""
-        if self.low_rank is None or not _same_but_for_strengths(patch, self._patch):
-            return False
-        loras = patch.loras
-        # The tensors may have been made in inference mode, which alone may then write to them.
-        with torch.inference_mode():
-            for lora, old, ranks in zip(loras, self._patch.loras, _ranks(loras), strict=True):
-                if lora.scale != old.scale:
-                    _write(self.low_rank, ranks, lora, only_strength=True)
-        self._patch, self.apply = patch, patch.apply
-        return True
-
-
-def _same_but_for_strengths(first: LayerPatch, second: LayerPatch) -> bool:
-    def identity(patch: LayerPatch) -> list[tuple[object, ...]]:
-        return [
-            (*map(id, (lora.left, lora.right, lora.row_gains, lora.column_gains)), lora.rows, lora.columns)
-            for lora in patch.loras
-        ]
-
-    only_loras = all(patch.is_low_rank and patch.bias is None for patch in (first, second))
-    return only_loras and first.weight is second.weight and identity(first) == identity(second)
-
-
-def _ranks(loras: list[LowRankBranch]) -> list[slice]:
-    """Each LoRA's place in the branch that they share."""
-    starts = [0, *itertools.accumulate(len(lora.right) for lora in loras)]
-    return [slice(start, stop) for start, stop in itertools.pairwise(starts)]
-
-
-def _gains(projection: Tensor) -> Tensor:
-    """For each row, a power of two that is at least the factor by which it can magnify an input."""
-    return torch.exp2(torch.frexp(projection.abs().sum(dim=1)).exponent.float())
-
-
-def _write(low_rank: LowRank, ranks: slice, lora: LowRankBranch, only_strength: bool = False) -> None:
-    down, up = low_rank
-    right = lora.down(down.device)
-    if down.dtype is torch.float16:
-        # Trainers share a LoRA's size between its halves in any way. So shared, no hidden value can overflow.
-        gains = _gains(right)
-        down[ranks, lora.columns] = right / gains.unsqueeze(1)
-        up[lora.rows, ranks] = lora.up(up.device) * (gains * lora.scale)
-        return
-    # The strength goes here: it is usually the smaller half, and all that a new strength has to copy.
-    down[ranks, lora.columns] = right * lora.scale
-    if not only_strength:
-        up[lora.rows, ranks] = lora.up(up.device)
-
-
-def _stack(
-    loras: list[LowRankBranch], shape: tuple[int, ...], device: torch.device, dtype: torch.dtype
-) -> LowRank:
-    """One branch for all, so that the activations are read and written once."""
-    places = _ranks(loras)
-    rank = places[-1].stop + -places[-1].stop % _RANK_MULTIPLE
-    sizes = (rank, math.prod(shape[1:])), (shape[0], rank)
-    low_rank = LowRank(*(torch.zeros(size, device=device, dtype=dtype) for size in sizes))
-    for lora, ranks in zip(loras, places, strict=True):
-        _write(low_rank, ranks, lora)
-    return low_rank

@@ -7,13 +7,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import quant
 from .owner import Owner
+from .staged_patch import Write
+
+
+class Fold(NamedTuple):
+    """A low-rank term that is added to the weight."""
+
+    term: quant.LowRank
+    #: What gives the term its values, if it is made of paged LoRAs.
+    stacking: list[Write]
+    patch_number: int
 
 
 def is_rewritable(weight: quant.PackedWeight) -> bool:
@@ -38,13 +48,12 @@ def on_rewritten(
     block: int,
     stored: Tensor,
     target: Tensor,
-    low_rank: quant.LowRank | None,
-    patch_number: int,
+    fold: Fold | None = None,
 ) -> Callable[[Any], Tensor]:
-    """`run`, once the block holds `target`: the values of `stored` in its type, plus the low-rank term."""
+    """`run`, once the block holds `target`: the values of `stored` in its type, plus the fold."""
     pager, edits, name = model.pager, model.pager.edits, None
-    if low_rank is not None or target.dtype is not stored.dtype:
-        name = target.dtype, None if low_rank is None else patch_number
+    if fold is not None or target.dtype is not stored.dtype:
+        name = target.dtype, None if fold is None else fold.patch_number
 
     def rewrite() -> None:
         # The views may have been made in inference mode, which alone may then write to them.
@@ -52,8 +61,10 @@ def on_rewritten(
             if target.dtype is not stored.dtype:
                 # A narrower value would land on a wider one that has yet to be read.
                 target.copy_(stored if stored.itemsize == target.itemsize else stored.to(target.dtype))
-            if low_rank is not None:
-                target.view(len(low_rank.up), -1).addmm_(low_rank.up, low_rank.down)
+            if fold is not None:
+                for write in fold.stacking:
+                    write()
+                target.view(len(fold.term.up), -1).addmm_(fold.term.up, fold.term.down)
 
     def checked(argument: Any) -> Tensor:
         if edits[block] != name:

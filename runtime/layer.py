@@ -23,6 +23,7 @@ from .fusing.recorder import Recorder, thread
 from .layer_state import Bound, LayerState
 from .lazy import LazyWeight, decode_from_ram
 from .shared_input import Input
+from .staged_patch import Write
 
 Binder = Callable[["PagedLayer", dict[str, Tensor], torch.dtype, Any], Bound]
 
@@ -61,7 +62,8 @@ class PagedLayer(LayerState):
 
     def few_rows(self, x: Tensor, later: list[Pending] | None) -> Tensor:
         """`linear` for a token. A resident layer may leave its launch in `later`."""
-        return self._use(matmuls.bind_few_rows, x.dtype, (x, later))
+        # By then, the next layer would have stacked its paged LoRAs in the same place.
+        return self._use(matmuls.bind_few_rows, x.dtype, (x, None if self.paged_factors else later))
 
     def takes_floats(self, dtype: torch.dtype) -> bool:
         """Whether `multiply` is sure to, as far as is known before it runs."""
@@ -198,20 +200,22 @@ class PagedLayer(LayerState):
     def _bind(self, address: int, binder: Binder, dtype: torch.dtype, argument: Any) -> Bound:
         if self.patch is not None and self.staged is None:  # it was set in mid-step
             self.model.stage()
-        tensors = {}
+        tensors, factors = {}, list[Tensor]()
         if address:
-            tensors = self._small_on_device()
             size = self.model.pager.blocks[self.index].size
-            tensors |= self._views_in(aimdo.get_tensor_from_raw_ptr(address, size, self.model.device))
+            paged, factors = self._views_in(aimdo.get_tensor_from_raw_ptr(address, size, self.model.device))
+            tensors = self._small_on_device() | paged
         if len(self._bound) >= _MOST_BINDINGS and not self.model.capturing:  # a graph may read theirs
             self._bound.clear()
         with self.model.surroundings.lasting_allocations():
+            is_patched = binder is not PagedLayer._bind_decode
+            stacking = self.staged.stacking(factors, dtype) if factors and is_patched and self.staged else []
             if tensors and self._is_rewritable():
-                run = self._bind_rewritten(tensors["weight"], binder, dtype, argument)
+                run = self._bind_rewritten(tensors["weight"], stacking, binder, dtype, argument)
             elif binder in (matmuls.bind_linear, matmuls.bind_product):  # they know when they read codes
-                run = binder(self, tensors, dtype, argument)
+                run = _after(stacking, binder(self, tensors, dtype, argument))
             else:
-                run = self.on_stored(binder(self, tensors, dtype, argument), tensors)
+                run = _after(stacking, self.on_stored(binder(self, tensors, dtype, argument), tensors))
         if not self.model.capturing:  # what a capture allocates lives only in its graph
             self._bound[address, binder, dtype] = run
         return run
@@ -220,14 +224,17 @@ class PagedLayer(LayerState):
         small = self.staged.small if self.staged and self.weight_in_use is not self.weight else self.constants
         return {name: tensor for name, tensor in small.items() if name != "bias"}
 
-    def _bind_rewritten(self, stored: Tensor, binder: Binder, dtype: torch.dtype, argument: Any) -> Bound:
+    def _bind_rewritten(
+        self, stored: Tensor, stacking: list[Write], binder: Binder, dtype: torch.dtype, argument: Any
+    ) -> Bound:
         target = in_place.retyped(stored, dtype) if self._casts_in_place(dtype) else stored
         folds = binder is not PagedLayer._bind_decode and self._folds_in_place(dtype)
         low_rank = self.staged.low_rank_in(dtype) if folds and self.staged else None
         run = binder(self, {"weight": target}, dtype, argument)
-        return in_place.on_rewritten(
-            run, self.model, self.index, stored, target, low_rank, self._patch_number
-        )
+        if low_rank is None:
+            return in_place.on_rewritten(_after(stacking, run), self.model, self.index, stored, target)
+        fold = in_place.Fold(low_rank, stacking, self._patch_number)
+        return in_place.on_rewritten(run, self.model, self.index, stored, target, fold)
 
     def _bind_convolution(self, tensors: dict[str, Tensor], dtype: torch.dtype, _: Any) -> Bound:
         decode = self.plan(dtype, matmul=False).bind(tensors)
@@ -261,3 +268,12 @@ class PagedLayer(LayerState):
             return decode(rows, index.device, dtype).view(*index.shape, -1)
 
         return run
+
+
+def _after(writes: list[Write], run: Bound) -> Bound:
+    def written(argument: Any) -> Tensor:
+        for write in writes:
+            write()
+        return run(argument)
+
+    return written if writes else run

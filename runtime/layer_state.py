@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, cast
 
 import torch
@@ -12,11 +12,12 @@ from torch import Tensor
 from .. import aimdo, quant
 from ..quant.ops.few_rows import plan_few_rows
 from . import in_place, kept_codes
-from .adapters import LayerPatch, StagedPatch
+from .adapters import LayerPatch
 from .lazy import moved_to
 from .out_of_memory import is_out_of_memory
 from .owner import Owner
 from .rewrites import Guard
+from .staged_patch import StagedPatch, Workspace
 
 Role = Literal["linear", "table", "other"]
 Bound = Callable[[Any], Tensor]
@@ -41,9 +42,10 @@ class LayerState:
         self.staged: StagedPatch | None = None
         #: The small tensors and the bias on the device, while the model is staged.
         self.constants: dict[str, Tensor] = {}
-        #: Whether the pages are for another weight than the one in use, until the next step.
+        #: Whether the pages are for another weight or other LoRAs than those in use, until the next step.
         self.is_displaced = False
         self._in_pages: list[Tensor] = []
+        self._factors_in_pages: Sequence[Tensor] = ()
         self._patch_number = 0
         self._staged_bias: Tensor | None = None
         self._plans: dict[tuple[object, torch.dtype], Any] = {}
@@ -89,8 +91,9 @@ class LayerState:
     def guard(self) -> Guard | None:
         return self._guards.get(self.weight_in_use)
 
-    def paged_tensors(self) -> dict[str, Tensor]:
-        return paged_tensors(self.weight_in_use)
+    @property
+    def paged_factors(self) -> Sequence[Tensor]:
+        return self.patch.paged_factors if self.patch else ()
 
     def small_tensors(self) -> dict[str, Tensor]:
         """Those of the layer's own weight. A patch's weight brings its own."""
@@ -99,23 +102,24 @@ class LayerState:
 
     def block(self) -> aimdo.Block:
         """What a new pager is to hold for this layer."""
-        self.enter_pages(self.weight_in_use)
-        return self.block_of(self.weight_in_use)
+        self.enter_pages(self.weight_in_use, self.paged_factors)
+        return self.block_of(self.weight_in_use, self.paged_factors)
 
-    def block_of(self, weight: quant.PackedWeight) -> aimdo.Block:
+    def block_of(self, weight: quant.PackedWeight, factors: Sequence[Tensor] = ()) -> aimdo.Block:
         extents = []
         for tensor in paged_tensors(weight).values():
             offset = weight.source.offset_of(tensor) if weight.source else None
             in_file = () if offset is None else (weight.source, offset)
             extents.append(aimdo.Extent(tensor.data_ptr(), tensor.nbytes, tensor, *in_file))
+        extents += (aimdo.Extent(half.data_ptr(), half.nbytes, half, is_borrowed=True) for half in factors)
         # The few rows that a step reads of an absent table are fetched alone.
         by_rows = self.role == "table" and weight.layout.row_granule(weight) == 1
         return aimdo.Block(self.name, extents, streamable=not by_rows)
 
-    def enter_pages(self, weight: quant.PackedWeight) -> None:
-        """The pager holds the block of this weight."""
-        self._in_pages = list(paged_tensors(weight).values())
-        self.is_displaced = not self._is_in_pages(self.weight_in_use)
+    def enter_pages(self, weight: quant.PackedWeight, factors: Sequence[Tensor] = ()) -> None:
+        """The pager holds the block of this weight and these factors."""
+        self._in_pages, self._factors_in_pages = list(paged_tensors(weight).values()), factors
+        self._note_displacement()
 
     def wait_for_ram(self) -> None:
         """Before a merged weight is read from RAM, where it may not have arrived yet."""
@@ -124,7 +128,7 @@ class LayerState:
 
     def leave_pages(self) -> None:
         """No pager holds the layer, until one takes its `block`."""
-        self._in_pages, self.is_displaced = [], True
+        self._in_pages, self._factors_in_pages, self.is_displaced = [], (), True
 
     def plan(self, dtype: torch.dtype, matmul: bool | None = None) -> Any:
         """The kernel for the layer's matmul or for decoding it; by default, the one that its role uses."""
@@ -165,7 +169,7 @@ class LayerState:
         self._patch_number += 1
         if self.weight_in_use is not weight:
             self._plans = self._own_plans if self.weight_in_use is self.weight else {}
-            self.is_displaced = self.index >= 0 and not self._is_in_pages(self.weight_in_use)
+        self._note_displacement()
         self.model.note_patch_change()
         try:
             if staged and patch and staged.rescale(patch):
@@ -186,10 +190,11 @@ class LayerState:
             t.nbytes for t in self._small_of_patch().values()
         )
 
-    def stage_patch(self) -> None:
+    def stage_patch(self, workspace: Workspace) -> None:
         device, dtype = self.model.device, self.model.dtype
         if self.patch is not None and self.staged is None:
-            self.staged = StagedPatch(self.patch, self.weight.shape, device, dtype, self._small_of_patch())
+            small = self._small_of_patch()
+            self.staged = StagedPatch(self.patch, self.weight.shape, device, dtype, small, workspace)
         # Made at the layer's first call, it would lie among the activations and fragment their memory.
         if self._staged_bias is None and not (self.patch and self.patch.needs_dense):
             self._staged_bias = self.decoded_bias(device, dtype)
@@ -227,7 +232,7 @@ class LayerState:
         with pager.meter.paused():  # no layer is streamed by this
             pager.fetch(self.index, space.data_ptr())
         small = moved_to(weight.with_tensors(_split(weight)[1]), device).tensors
-        return weight.with_tensors({**small, **self._views_in(space)})
+        return weight.with_tensors({**small, **self._views_in(space)[0]})
 
     def decoded_bias(self, device: torch.device, dtype: torch.dtype) -> Tensor | None:
         return None if self.bias is None else self._decoded_bias(self.patch, device, dtype)
@@ -246,18 +251,24 @@ class LayerState:
         return bias.to(device, dtype)
 
     def _is_in_pages(self, weight: quant.PackedWeight) -> bool:
-        return list(map(id, _split(weight)[0].values())) == list(map(id, self._in_pages))
+        return _are_same(_split(weight)[0].values(), self._in_pages)
+
+    def _note_displacement(self) -> None:
+        has_factors = _are_same(self.paged_factors, self._factors_in_pages)
+        self.is_displaced = self.index >= 0 and not (has_factors and self._is_in_pages(self.weight_in_use))
 
     def _small_of_patch(self) -> dict[str, Tensor]:
         return {} if self.weight_in_use is self.weight else _split(self.weight_in_use)[1]
 
-    def _views_in(self, space: Tensor) -> dict[str, Tensor]:
-        """The paged tensors, in the bytes of a copy of the layer's block."""
-        parts = zip(self.model.pager.blocks[self.index].parts, self.paged_tensors().items(), strict=True)
-        return {
-            name: space[offset : offset + extent.size].view(like.dtype).view(like.shape)
-            for (offset, extent), (name, like) in parts
-        }
+    def _views_in(self, space: Tensor) -> tuple[dict[str, Tensor], list[Tensor]]:
+        """The weight's paged tensors and the paged factors, in the bytes of a copy of the layer's block."""
+        own = paged_tensors(self.weight_in_use)
+        parts = self.model.pager.blocks[self.index].parts
+        views = [
+            space[offset : offset + extent.size].view(like.dtype).view(like.shape)
+            for (offset, extent), like in zip(parts, (*own.values(), *self._factors_in_pages), strict=True)
+        ]
+        return dict(zip(own, views, strict=False)), views[len(own) :]
 
     def _is_rewritable(self) -> bool:
         is_rounded = self.round_floats and self.model.matmul == "fast"
@@ -278,6 +289,10 @@ class LayerState:
 
 def paged_tensors(weight: quant.PackedWeight) -> dict[str, Tensor]:
     return _split(weight)[0]
+
+
+def _are_same(first: Iterable[Tensor], second: Iterable[Tensor]) -> bool:
+    return list(map(id, first)) == list(map(id, second))
 
 
 def _split(weight: quant.PackedWeight) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

@@ -176,8 +176,11 @@ def _form(layer: LayerState, route: Route) -> Form | None:
     if form is None or layer.has_branches_beside_loras:
         return None
     if form.factors and layer.patch and layer.patch.loras:
-        sizes = (balance or Balance.flat(columns)).sizes
-        return form if suits_low_rank(sizes if smoothing is None else sizes * smoothing.cpu()) else None
+        balance = balance or Balance.flat(columns)
+        suits = (
+            balance.suits_low_rank if smoothing is None else suits_low_rank(balance.sizes * smoothing.cpu())
+        )
+        return form if suits else None
     return form
 
 

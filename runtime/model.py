@@ -98,15 +98,18 @@ class PagedModel(Reports):
         for index, layer in enumerate(layers):
             layer.model, layer.index = self, index
         self.plans = Plans(self.paged_layers, dtype, lambda: self.arbiter.clear_a_little(self))
-        self._open(aimdo.resolve_device(device))
+        self.device = aimdo.resolve_device(device)
+        self.account = Account(self.device)
+        self.pager = self._new_pager(self.device)
+        self._open()
         self.staging = Staging(self.paged_layers)
         self.arbiter.admit(self)
 
-    def _open(self, device: torch.device) -> None:
+    def _new_pager(self, device: torch.device, former: aimdo.Pager | None = None) -> aimdo.Pager:
         blocks = [layer.block() for layer in self.paged_layers]
-        self.pager = aimdo.Pager(blocks, device, self._page_size, self.surroundings.lock_budget)
-        self.device = device
-        self.account = Account(device)
+        return aimdo.Pager(blocks, device, self._page_size, self.surroundings.lock_budget, former)
+
+    def _open(self) -> None:
         self.pager.lock_sources(self.arbiter.most_pages(self))
         try:
             self.plans.make()
@@ -120,15 +123,15 @@ class PagedModel(Reports):
             self._reopen(device)
 
     def follow_sources(self) -> None:
-        """Between steps: pages the weights that patches have put in place of the file's, or taken away."""
+        """Between steps: pages the weights and the LoRAs that patches have brought, or taken away."""
         displaced = [layer for layer in self.paged_layers if layer.is_displaced]
-        blocks = {layer.index: layer.block_of(layer.weight_in_use) for layer in displaced}
+        blocks = {each.index: each.block_of(each.weight_in_use, each.paged_factors) for each in displaced}
         if blocks and (self._needs_new_pager or not all(map(self.pager.swaps.fits, blocks, blocks.values()))):
             self._reopen(self.device)
         elif blocks:
             self.pager.replace(blocks)
             for layer in displaced:
-                layer.enter_pages(layer.weight_in_use)
+                layer.enter_pages(layer.weight_in_use, layer.paged_factors)
             self.plans.note_change()
         self.plans.refresh()
         if blocks:
@@ -143,14 +146,18 @@ class PagedModel(Reports):
 
     def _reopen(self, device: torch.device) -> None:
         """If it fails, the layers are read from their sources, and the next step tries again."""
-        old, former = self.pager, self.arbiter
+        old, former, moves = self.pager, self.arbiter, device != self.device
         self.unstage()
         self._needs_new_pager = True
         try:
-            old.close()
-            for layer in self.paged_layers:
-                layer.unstage(forget_plans=True)
-            self._open(device)
+            with contextlib.closing(old):
+                for layer in self.paged_layers:
+                    layer.unstage(forget_plans=moves)
+                if not moves:
+                    self.plans.wait_for_kernels()  # Plans that are kept would not ask for theirs again.
+                self.pager = self._new_pager(device, None if moves else old)
+                self.device, self.account = device, Account(device) if moves else self.account
+            self._open()
             self._needs_new_pager = False
         except BaseException:
             self._sources_are_current = False

@@ -10,6 +10,7 @@ import torch
 from .. import aimdo
 from ..quant.files.mapped import in_ram
 from .layer import PagedLayer
+from .staged_patch import Workspace
 
 
 class Staging:
@@ -22,6 +23,7 @@ class Staging:
         self._layers = layers
         self.constant_bytes = self.adapter_bytes = 0
         self._has_patches = True
+        self._workspace = Workspace()
         self._places: list[tuple[PagedLayer, str, slice, torch.dtype, torch.Size]] = []
         # They are joined without torch, whose `cat` can stand still while the model's RAM is being locked.
         joined = bytearray()
@@ -56,13 +58,15 @@ class Staging:
             self.constant_bytes, self._has_patches = self._all_constant_bytes(), False
         if not self._has_patches:
             for layer in self._layers:
-                layer.stage_patch()
-            self.adapter_bytes = sum(layer.staged.nbytes for layer in self._layers if layer.staged)
+                layer.stage_patch(self._workspace)
+            staged_bytes = sum(layer.staged.nbytes for layer in self._layers if layer.staged)
+            self.adapter_bytes = staged_bytes + self._workspace.nbytes
             self._has_patches = True
 
     def unstage(self) -> None:
         for layer in self._layers:
             layer.unstage()
+        self._workspace.clear()
         self.constant_bytes = self.adapter_bytes = 0
 
     def _all_constant_bytes(self) -> int:

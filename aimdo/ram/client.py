@@ -52,8 +52,8 @@ class RamClient:
         locks_in_place: bool = True,
     ) -> None:
         self._backend, self._budget, self._owner = backend, budget, _owner_of(budget)
-        self._locks = Locks(backend, budget)
-        self._member = Member(self._locks, locks_in_place and backend.locks_files, loaded_size, uses)
+        locks = Locks(backend, budget)
+        self._member = Member(locks, locks_in_place and backend.locks_files, loaded_size, uses)
         self._was_short = False
         thread.post(self._owner.admit, self._member)
 
@@ -64,17 +64,21 @@ class RamClient:
 
     @property
     def locked_bytes(self) -> int:
-        return self._locks.locked_bytes
+        return self._member.locks.locked_bytes
 
     @property
     def locked_in_files(self) -> int:
         """The bytes that are locked where they lie in the system's cache."""
-        return self._locks.bytes_in_files
+        return self._member.locks.bytes_in_files
 
     @property
     def unlocks(self) -> int:
         """Counts the times that locked addresses have become invalid."""
-        return self._locks.unlocks
+        return self._member.locks.unlocks
+
+    def inherit(self, former: RamClient) -> None:
+        """Before the first `share`: takes over the locks of a pager of the same device and budget."""
+        thread.ask(self._owner.hand_over, former._member, self._member)
 
     def take_turn(self, prompt: Hashable = None) -> None:
         """The coming steps are this pager's, and the others have finished theirs.

@@ -64,7 +64,7 @@ class Locks:
 
     def place(self, extent: Extent) -> Span | None:
         """Where the extent can be locked without a copy, if anywhere. It keeps that place until `forget`."""
-        if extent.size < TINY:
+        if extent.size < TINY or extent.is_borrowed:
             return None
         if extent.file is None:
             return Span(extent.address, extent.size, extent.address)

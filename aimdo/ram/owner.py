@@ -101,6 +101,14 @@ class RamOwner:
         member.history = History(next(self._clock), 0)
         self._members.append(member)
 
+    def hand_over(self, former: Member, heir: Member) -> None:
+        """The heir, which has locked nothing yet, gets the locks of a member that is about to close."""
+        former.locks, heir.locks, former.uses = heir.locks, former.locks, ()
+        former.pending.clear()
+        heir.streams, heir.locks_in_place = heir.streams | former.streams, former.locks_in_place
+        self._charge(former)
+        self._charge(heir)
+
     def take_turn(self, member: Member, prompt: Hashable) -> None:
         is_new = prompt is None or prompt != self._prompt
         # One that goes on within a prompt, as after merging its patches, is followed by the same others.
@@ -159,7 +167,8 @@ class RamOwner:
         self._dismiss_closed()
         room = self._budget.measure()
         # These would be in RAM anyway, so unlocking them frees none.
-        fileless = sum(extent.size for each in self._members for extent in each.locks.held if not extent.file)
+        held = (extent for each in self._members for extent in each.locks.held)
+        fileless = sum(extent.size for extent in held if not extent.costs_ram)
         if self._budget.used > min(room.pins, room.lockable + MARGIN + fileless):
             self._is_stale = True
             if not self._is_anyone_busy():
@@ -326,7 +335,7 @@ def _parts(member: Member) -> list[policy.Part[Extent]]:
         need = Need.TO_FILL if need is Need.RESIDENT and end > loaded else need
         is_left_out = only_if_locked and need >= Need.RESIDENT and not extent.locked_address
         if not is_left_out and not extent.finish_writing:
-            parts.append(policy.Part(extent, extent.size, extent.file is not None, need, position))
+            parts.append(policy.Part(extent, extent.size, extent.costs_ram, need, position))
     return parts
 
 

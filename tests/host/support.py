@@ -65,6 +65,10 @@ class Host:
     def adapter(self, kind="lora", seed=0):
         return write_adapter(self.models, self.flux, kind, seed=seed)
 
+    def paged_lora(self):
+        """It is larger than 32 of the server's small pages."""
+        return write_adapter(self.models, self.flux, rank=384 if self.on_gpu else 128)
+
     def path(self, name):
         return self.models.root / "diffusion_models" / name
 

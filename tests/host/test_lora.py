@@ -45,6 +45,35 @@ def test_changing_a_lora_moves_no_base_weight(host, format):
     assert [entry["adapter_bytes"] > 0 for entry in entries] == [False, True, True, False]
 
 
+@pytest.mark.parametrize("format", ["bf16", "fp8", "int8_convrot"])
+def test_a_large_lora_is_paged_with_the_weights(host, format):
+    name, large, small = host.copy_of(host.flux_file(format)).name, host.paged_lora(), host.adapter(seed=1)
+    loras, decoded = [(large, 0.5), small], host.unpacked_copy(name)
+    plain, patched = (host.result(name, loras=each, matmul="exact") for each in ([], loras))
+    host.assert_matches(patched.tensor, host.stock_latent(decoded, loras=loras), without=plain.tensor)
+    before, after = host.entry(name, plain), host.entry(name, patched)
+    growth = after["total_bytes"] - before["total_bytes"]
+    assert growth > 32 * after["page_bytes"]
+    assert 0 < after["adapter_bytes"] < growth / 2
+
+    resident = host.latent(name, loras=loras)
+    for watermark in (host.half_of(name), 0):
+        assert_same_bits(host.latent(name, loras=loras, watermark=watermark), resident)
+    removed = host.result(name, matmul="exact")
+    assert_same_bits(removed.tensor, plain.tensor)
+
+
+@pytest.mark.parametrize("kind", ["dora", "lokr", "loha"])
+def test_a_large_lora_stays_off_the_device_before_a_patch_that_is_not_merged(host, kind):
+    name, large = host.copy_of(host.flux_file("fp8")).name, host.paged_lora()
+    loras = [(large, 0.5), host.adapter(kind, seed=1)]
+    result = host.result(name, loras=loras, matmul="exact")
+    decoded = host.unpacked_copy(name)
+    stock, without = (host.stock_latent(decoded, loras=each) for each in (loras, loras[1:]))
+    host.assert_matches(result.tensor, stock, without=without)
+    assert host.entry(name, result)["adapter_bytes"] < (host.models.root / "loras" / large).stat().st_size / 2
+
+
 def test_two_clones_with_different_loras_share_their_pages(host):
     name = host.copy_of(host.flux_file("fp8")).name
     loras = [host.adapter(), host.adapter(seed=1)]

@@ -137,6 +137,22 @@ def test_a_scheduled_lora_over_a_plain_one(host, files, check):
         assert error(scheduled, host.stock_latent(files[0][1], loras=loras, size=size)) > host.rounding
 
 
+def test_a_hook_beside_a_paged_lora_moves_no_page(host):
+    name, size = host.copy_of(host.flux_file()).name, replace(PICTURE, cfg=2.0)
+
+    def run(file, hook, **loader):
+        graph = Graph()
+        model = graph.lora(graph.model(file, **loader), host.paged_lora(), 0.3)
+        positive = [hooked(graph, size, hook)] if hook else []
+        graph.record(graph.stats(graph.sample(model, size, *positive)))
+        return host.server.run(graph)
+
+    without, ours = (run(name, hook, matmul="exact") for hook in (None, host.adapter(seed=1)))
+    stock = run(host.unpacked_copy(name), host.adapter(seed=1), paged=False)
+    host.assert_matches(ours.tensor, stock.tensor, without=without.tensor)
+    assert host.entry(name, ours)["bytes_loaded"] == host.entry(name, without)["bytes_loaded"]
+
+
 @pytest.mark.slow
 def test_in_fp16_a_lora_leaves_nothing_in_the_pages_for_the_next_prompt(host):
     name, size = host.flux_file(), replace(PICTURE, width=32, height=32, steps=3, cfg=2.0)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable, Set
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import comfy.model_management
 
-from ....runtime import LayerPatch, PagedLayer, PagedModel, merged, merged_store, size_text
+from ....runtime import LayerPatch, LowRankBranch, PagedLayer, PagedModel, merged, merged_store, size_text
 from ....runtime.sweep import sweep, with_room
 from ..layers import Paged
 from . import dora
-from .patches import HostMerge, branch_of, lora_of
+from .patches import Branch, HostMerge, branch_of, bytes_of_factors, lora_of
 
 log = logging.getLogger("paged_quant")
 
@@ -23,6 +23,9 @@ Merges = tuple[HostMerge | None, HostMerge | None]
 _NONE: Merges = (None, None)
 # Below this share of a model, merging on each call costs less than filling every page again.
 _WORTH_MERGING = 0.01
+# Adapters that together take more pages than this are kept off the device. Smaller ones run faster if they
+# wait there, and can be changed without filling any page again.
+_MOST_PAGES_OF_ADAPTERS = 32
 
 
 class _Way(Enum):
@@ -47,6 +50,8 @@ class Binding:
         #: It outlasts an unloading, which on a small card comes with every prompt.
         self._computed: dict[str, _Computed] = {}
         self._unpatched: dict[str, dora.Unpatched] = {}
+        #: Whether the adapters are too large to wait on the device, and the ids of those that do even so.
+        self._has_large_adapters, self._hooks = False, frozenset[int]()
         self._told_of_ram = False
         #: The prompt that the layers were last bound for.
         self._prompt: Hashable = None
@@ -79,20 +84,24 @@ class Binding:
         for name in list(self._bound):
             self._clear(name)
 
-    def bind(self, merges: dict[str, Merges], hooks: Collection[int] = ()) -> None:
-        """`hooks` are the ids of the patches that may change from one step to the next."""
+    def bind(self, merges: dict[str, Merges], hooks: Set[int], bypasses: Set[int]) -> None:
+        """By their ids: `hooks` may change from one step to the next, and neither kind is merged for good."""
+        unmerged = hooks | bypasses
         heads = {
             name: head
             for name, (weight, _) in merges.items()
-            if weight and (head := _head(self._modules[name], weight, hooks)).patches
+            if weight and (head := _head(self._modules[name], weight, unmerged)).patches
         }
         ways = self._choose(heads)
         self._prompt = self._paged.surroundings.prompt()
         if _Way.MERGED_ONCE in ways.values():
             merged_store.note_use(self)
         wanted = {name: (pair, ways.get(name, _Way.ON_EACH_CALL)) for name, pair in merges.items()}
-        for name in [name for name in self._bound if name not in wanted]:
+        are_large = self._are_large(merges, heads, ways, hooks)
+        kept = wanted if are_large == self._has_large_adapters else {}
+        for name in [name for name in self._bound if name not in kept]:
             self._clear(name)
+        self._has_large_adapters, self._hooks = are_large, frozenset(hooks)
         self._forget_all_but(heads, ways)
         if missing := {name: heads[name] for name in ways if name not in self._computed}:
             # Until their patches are set, the pages of layers that were merged earlier would count as stale.
@@ -148,6 +157,15 @@ class Binding:
                 *(paged.name, size_text(needed)),
             )
         return ways
+
+    def _are_large(
+        self, merges: dict[str, Merges], heads: dict[str, HostMerge], ways: dict[str, _Way], hooks: Set[int]
+    ) -> bool:
+        """Hooks do not count, since the pages would be filled again whenever one came or went."""
+        patches = (patch for weight, _ in merges.values() if weight for patch in weight.patches)
+        size = sum(bytes_of_factors(patch) for patch in patches if id(patch) not in hooks)
+        size -= sum(heads[name].nbytes for name, way in ways.items() if way is _Way.MERGED_ONCE)
+        return size > _MOST_PAGES_OF_ADAPTERS * self._paged.pager.vbar.page_size
 
     def _file_bytes(self) -> int:
         return sum(layer.weight.nbytes for layer in self._paged.paged_layers)
@@ -213,11 +231,19 @@ class Binding:
         else:
             rest = weight
         if is_cheap:
-            return replace(result, branches=(*result.branches, *filter(None, branches)))
-        return replace(result, merge=rest, shape=weight.shape())
+            own = (self._placed(name, branch, is_hook=False) for branch in result.branches)
+            pairs = zip(filter(None, branches), rest.patches, strict=True)
+            added = (self._placed(name, branch, id(patch) in self._hooks) for branch, patch in pairs)
+            return replace(result, branches=(*own, *added))
+        merge = replace(rest, waits_in_ram=self._has_large_adapters)
+        return replace(result, merge=merge, shape=weight.shape())
+
+    def _placed(self, name: str, branch: Branch, is_hook: bool) -> Branch:
+        may_be_paged = self._has_large_adapters and not is_hook and self._layer(name).index >= 0
+        return branch.paged() if may_be_paged and isinstance(branch, LowRankBranch) else branch
 
 
-def _head(module: Paged, merge: HostMerge, hooks: Collection[int]) -> HostMerge:
+def _head(module: Paged, merge: HostMerge, hooks: Set[int]) -> HostMerge:
     """Without what can change while nothing is computed again: wrappers, hooks and the last plain LoRAs."""
     patches = [patch for patch in merge.patches if id(patch) not in hooks]
     while patches and module.takes_branches and lora_of(patches[-1], merge.base.shape):

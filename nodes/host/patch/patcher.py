@@ -306,8 +306,10 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
             self.paged.set_replay(bool(self.attachments.get(REPLAY)))
         self.paged.set_limits(self.attachments.get(LIMITS) or Limits())
         hooked = self.get_combined_hook_patches(self.current_hooks)
+        hooks = {id(patch) for patches in hooked.values() for patch in patches}
         # A bypass acts last, and is no part of the weight, so like a hook it is never merged for good.
-        hooked |= {key: [*hooked.get(key, ()), own] for key, own in self.attachments.get(BYPASS, {}).items()}
+        bypasses = self.attachments.get(BYPASS, {})
+        hooked |= {key: [*hooked.get(key, ()), own] for key, own in bypasses.items()}
 
         def merge(key: str, base: Any) -> HostMerge | None:
             patches = [*self.patches.get(key, ()), *hooked.get(key, ())]
@@ -323,7 +325,7 @@ class PagedPatcher(comfy.model_patcher.ModelPatcher):
             for name in sorted(names)
             if (module := paging.modules.get(name)) is not None
         }
-        paging.binding.bind(merges, {id(patch) for patches in hooked.values() for patch in patches})
+        paging.binding.bind(merges, hooks, set(map(id, bypasses.values())))
 
 
 def install(patcher: Any, paging: Paging) -> None:

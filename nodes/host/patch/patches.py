@@ -36,6 +36,10 @@ def factors_of(adapter: Any) -> Sequence[Any]:
     return adapter.weights if type(adapter).__module__.startswith("comfy.weight_adapter.") else ()
 
 
+def bytes_of_factors(patch: HostPatch) -> int:
+    return sum(factor.nbytes for factor in factors_of(patch[1]) if isinstance(factor, Tensor))
+
+
 @contextlib.contextmanager
 def _shortages_raised() -> Iterator[None]:
     """The host's adapters log any error and leave the weight unpatched. A lack of memory must not end so.
@@ -67,10 +71,12 @@ class HostMerge:
     patches: Sequence[HostPatch]
     wrappers: Sequence[Callable[[Tensor], Tensor]]
     base: Tensor
+    #: The host's code then copies the factors to the device on each call.
+    waits_in_ram: bool = False
 
     @property
     def nbytes(self) -> int:
-        return sum(f.nbytes for patch in self.patches for f in factors_of(patch[1]) if isinstance(f, Tensor))
+        return 0 if self.waits_in_ram else sum(map(bytes_of_factors, self.patches))
 
     def __call__(self, tensor: Tensor) -> Tensor:
         originals = {self.key: [(self.base, unchanged)]}
@@ -82,6 +88,8 @@ class HostMerge:
 
     def to(self, device: torch.device) -> HostMerge:
         """Full diffs and merged models are as large as the weight, so they stay in RAM."""
+        if self.waits_in_ram:
+            return self
         patches = []
         for strength, adapter, *rest in self.patches:
             if factors := factors_of(adapter):
