@@ -6,6 +6,7 @@ It runs in a lab (lab.py), with the files of file_lab.py.
 import contextlib
 import functools
 import json
+from unittest import mock
 
 import comfy.sd
 import torch
@@ -15,6 +16,7 @@ from paged_quant.harness import architectures
 from paged_quant.harness.checkpoints import Parameter, random_weight
 from paged_quant.nodes.host.load import loading
 from paged_quant.nodes.host.options import LoadOptions
+from paged_quant.quant.files.mapped import FileView
 from paged_quant.tests.host import file_lab
 from paged_quant.tests.host.file_lab import floats, outcome, sample, without, write_safetensors
 
@@ -156,3 +158,13 @@ def clip_without(sizes, type, pattern, last_layer, with_lora):
             use,
             lambda: use(comfy.sd.load_text_encoder_state_dicts(whole, clip_type=kind)),
         )
+
+
+def reads_part(prefix):
+    """Whether the checkpoint loader reads a matrix that lies under `prefix`, beside LTX's diffusion model."""
+    stored = {"model.diffusion_model." + key: tensor for key, tensor in floats("ltx_tiny").items()}
+    stored[prefix + "layer.weight"] = torch.ones(37, 41)
+    path = write_safetensors(stored, metadata=file_lab.described("ltx_tiny")[1])
+    with mock.patch.object(FileView, "read", autospec=True, side_effect=FileView.read) as read:
+        loading.load_checkpoint(path, EXACT)
+    return any(call.args[0].shape == (37, 41) for call in read.call_args_list)

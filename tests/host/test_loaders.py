@@ -1,5 +1,7 @@
 """The loaders choose types as stock does, and run the CLIPs that stock runs."""
 
+import os
+
 import pytest
 import safetensors.torch
 
@@ -35,6 +37,12 @@ def test_a_quantized_model_has_stocks_types(lab, flag, name, format, prefix):
     outcome = lab("model_under", flag, name, format, prefix)
     assert outcome["ours"] == outcome["stock"] and outcome["ours"]["cast to"] == "torch.float32"
     assert outcome["error"] < 5e-3 and outcome["warnings"] == []
+
+
+@pytest.mark.skipif(os.name == "nt", reason="there a file's tensors are used where they are mapped")
+def test_a_checkpoints_loader_does_not_read_the_parts_of_other_loaders(lab):
+    prefixes = "text_embedding_projection.", "audio_vae.", "vocoder.", "unknown."
+    assert [prefix for prefix in prefixes if lab("reads_part", prefix)] == ["unknown."]
 
 
 def test_a_float_model_obeys_the_flag(lab):

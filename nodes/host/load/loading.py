@@ -34,6 +34,8 @@ log = logging.getLogger("paged_quant")
 # In an all-in-one file, what lies under these goes to our layers. The VAE is built apart.
 _PAGED_PARTS = ("model.", "net.", "cond_stage_model.", "conditioner.", "text_encoders.")
 _VAE_PARTS = ("first_stage_model.", "vae.")
+# LTX's, which are gigabytes that only other nodes read.
+_OTHER_LOADERS_PARTS = ("text_embedding_projection.", "audio_vae.", "vocoder.")
 _CONTEXT_MODULATION = re.compile(r"\.(\d+)\.norm1_context\.linear\.")
 _FROM_A_STRANGE_FILE = (
     *(ArithmeticError, AssertionError, AttributeError, LookupError, NameError, RuntimeError, StopIteration),
@@ -102,7 +104,7 @@ def load_checkpoint(path: Path, options: LoadOptions, **_: Any) -> tuple[Any, An
 
     def build() -> Any:
         signs = compute_type.signs(file, paging and options.quantize != "none")
-        state = signs | state_dict(file, paging, _PAGED_PARTS, left_out=_VAE_PARTS)
+        state = signs | state_dict(file, paging, _PAGED_PARTS, left_out=_VAE_PARTS + _OTHER_LOADERS_PARTS)
         if comfy.model_detection.model_config_from_unet(
             state, comfy.model_detection.unet_prefix_from_state_dict(state), metadata=file.metadata
         ):
