@@ -13,6 +13,7 @@ import torch
 from comfy.nested_tensor import NestedTensor
 
 from paged_quant.harness import SAMPLING
+from paged_quant.nodes.host.blocks import rehearsal
 from paged_quant.nodes.host.load import compiling, loading
 from paged_quant.nodes.host.options import LoadOptions
 from paged_quant.quant import open_checkpoint
@@ -21,7 +22,7 @@ from paged_quant.quant.kernels.passes import PrepareKind
 from paged_quant.quant.ops import passes
 from paged_quant.runtime.fusing.foresight import sources_of
 from paged_quant.runtime.fusing.planner import Plan
-from paged_quant.tests.host import channels_lab, file_lab
+from paged_quant.tests.host import channels_lab, file_lab, vae_lab
 
 ADA = card.Card(torch.device("cpu"), 89, 89, 16)
 WITH_SOUND = {"h3_tiny": [(1, 24, 2, 4, 4), (1, 32, 2, 8)], "ltx_tiny": [(1, 128, 2, 2, 2), (1, 8, 9, 16)]}
@@ -121,6 +122,22 @@ def asked_for(name, format):
             expected = {source.name for source, _, _ in builds._builds if source not in planned | header}
             starts.append([sorted(map(repr, header)), sorted(map(repr, planned)), sorted(expected)])
     return starts
+
+
+def rehearsals(families):
+    """Whether each VAE is rehearsed, when each has a file of its own and all share one cache."""
+    found = []
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(cache, "cache_folder", lambda: Path(folder)),
+        mock.patch.object(builds, "_enqueue"),
+        _as_an_rtx_40(target=89),
+    ):
+        for family in families:
+            with mock.patch.object(rehearsal, "rehearse") as rehearse:
+                loading.load_vae(vae_lab.write(family), LoadOptions())
+            found.append(rehearse.called)
+    return found
 
 
 def dtypes_of(name, format):

@@ -44,6 +44,10 @@ def test_the_header_tells_the_plans_kernels_and_a_later_start_looks_for_none(cal
     assert later == [[], planned, []]
 
 
+def test_a_vae_is_rehearsed_once_whichever_file_holds_it(call):
+    assert call("rehearsals", ["flux", "flux", "wan21", "flux", "wan21"]) == [True, False, True, False, False]
+
+
 @pytest.mark.usefixtures("restored")
 def test_the_encoders_loader_begins_on_the_model_whose_loader_comes_later(host):
     name = host.copy_of(host.flux_file("fp8")).name

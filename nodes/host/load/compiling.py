@@ -53,10 +53,12 @@ def begin(files: Sequence[quant.Checkpoint], options: LoadOptions, are_encoders:
         log.debug("PagedQuant could not compile ahead.", exc_info=True)
 
 
-def for_a_vae(vae: Any, file: quant.Checkpoint, options: LoadOptions) -> None:
+def for_a_vae(vae: Any, options: LoadOptions) -> None:
     """Once it is paged. Its convolutions' passes do not show in a header."""
     card = describe(vae.device)
-    subject = "decoder", file.files[0].path.resolve(), options.matmul, vae.vae_dtype
+    # Many checkpoints hold the same VAE, so it is known by its layers and not by its file.
+    layers = [(each.name, each.weight.label, each.weight.shape) for each in vae.patcher.paged.paged_layers]
+    subject = "decoder", layers, options.matmul, vae.vae_dtype
     if card.is_cuda and options.kernels in ("auto", "native") and builds.is_new(subject, card):
         from ..blocks.rehearsal import rehearse  # imports what the probe has only now vouched for
 

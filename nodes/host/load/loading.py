@@ -174,7 +174,7 @@ def _paged_vae(
     finish(vae.patcher, VAE, [file], options, True, None)
     vae.__class__ = vaes.PagedVAE  # The host names the class itself.
     if not options.only_check:
-        compiling.for_a_vae(vae, file, options)
+        compiling.for_a_vae(vae, options)
     return vae, None
 
 
