@@ -15,7 +15,7 @@ import stat
 import sys
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,8 @@ _LARGEST_REALIGNED = 1 << 20
 _LARGEST_VECTOR = 256 << 10
 # A longer run of bytes may be a layer's blocks.
 _LARGEST_MARKER = 256
+# Pieces of this size take the same memory again. Larger ones may get fresh pages, which are slow to fill.
+_PIECE = 1 << 20
 # Windows lets nobody shorten a mapped file.
 _CAN_VANISH = sys.platform != "win32"
 _aten = torch.ops.aten
@@ -115,7 +117,8 @@ class MappedFile:
         limit = _LARGEST_MARKER if dtype is torch.uint8 else _LARGEST_VECTOR
         is_vector = count == max(shape, default=1) and size <= limit
         if is_vector or (offset % dtype.itemsize and size <= _LARGEST_REALIGNED):
-            return self._values(offset, size).view(dtype).view(shape)
+            values = torch.frombuffer(self._array(offset, size), dtype=dtype)
+            return values if len(shape) == 1 else values.view(shape)
         with torch.inference_mode(False):
             tensor = self._mapped(offset, dtype, shape)
             return FileView(tensor, self) if _CAN_VANISH else tensor
@@ -276,6 +279,15 @@ class FileView(Tensor):
 def in_ram(tensor: Tensor) -> Tensor:
     """A `FileView`'s values. Any other tensor comes back as it is, and so does a file's on Windows."""
     return tensor.read() if isinstance(tensor, FileView) else tensor
+
+
+def bytes_in_pieces(tensor: Tensor) -> Iterator[np.ndarray]:
+    """For one look at all the bytes of a tensor, which may lie in a file."""
+    if isinstance(tensor, FileView) and (offset := tensor.file.offset_of(tensor)) is not None:
+        for start in range(0, tensor.nbytes, _PIECE):
+            yield tensor.file._array(offset + start, min(_PIECE, tensor.nbytes - start))
+    else:
+        yield tensor.view(torch.uint8).numpy()
 
 
 def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

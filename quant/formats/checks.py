@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CHECK_THE_COPY, LayoutError, excerpt
+from ..files.mapped import bytes_in_pieces
 from ..packed import Options, Shape, Tensors, dtype_name
 from ..rotation import DEFAULT_GROUP, is_power_of_four
 from ..swizzle import swizzled_shape
@@ -68,7 +69,7 @@ def require_finite(values: Tensor, suffix: str) -> None:
 
 def require_codes_below(scales: Tensor, first_invalid: int, suffix: str) -> None:
     """Block scales are too many to convert, but their largest byte tells the same."""
-    if int(scales.view(torch.uint8).numpy().max()) >= first_invalid:
+    if any(piece.max() >= first_invalid for piece in bytes_in_pieces(scales)):
         raise LayoutError(f"{suffix} holds a block scale that is not finite, or is negative", CHECK_THE_COPY)
 
 

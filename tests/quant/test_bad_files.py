@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from paged_quant import quant
-from paged_quant.quant.files import bounded_json, safetensors
+from paged_quant.quant.files import bounded_json, mapped, safetensors
 
 NAN, INF = float("nan"), float("inf")
 
@@ -125,6 +125,16 @@ def test_a_damaged_layer(packed, write, refusal, format, suffix, change, cause):
     if change:
         tensors["a." + suffix] = change(original)
     refusal(write(tensors), cause, "a")
+
+
+@pytest.mark.parametrize("place", [0, 999, 1000, -1])
+def test_block_scales_are_checked_to_the_edges_of_their_pieces(packed, write, refusal, monkeypatch, place):
+    monkeypatch.setattr(mapped, "_PIECE", 1000)
+    tensors = packed("nvfp4", (256, 256)).state_dict("a.")
+    quant.open_checkpoint(write(tensors))
+    tensors["a.weight_scale"] = tensors["a.weight_scale"].view(torch.uint8).clone()
+    tensors["a.weight_scale"].view(-1)[place] = 127
+    refusal(write(tensors), "not finite", "a")
 
 
 @pytest.mark.parametrize("format", ["float8_e4m3fn", "float8_e5m2", "int8_convrot", "nvfp4", "mxfp8"])

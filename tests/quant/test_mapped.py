@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from paged_quant import quant
+from paged_quant.quant.files.mapped import bytes_in_pieces
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="Windows lets nobody change a mapped file")
 
@@ -31,6 +32,9 @@ USES = {
     "item": lambda tensor: torch.tensor(tensor[1, 2].item()),
     "list": lambda tensor: torch.tensor(tensor.tolist()),
     "numpy": lambda tensor: torch.tensor(tensor.numpy()),
+    "pieces": lambda tensor: torch.cat(
+        [torch.tensor(each).flatten() for each in bytes_in_pieces(tensor[1:])]
+    ),
     "dlpack": torch.from_dlpack,
     "deepcopy": copy.deepcopy,
     "pickle": lambda tensor: pickle.loads(pickle.dumps(tensor)),
