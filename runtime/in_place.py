@@ -34,7 +34,7 @@ def is_rewritable(weight: quant.PackedWeight) -> bool:
 def as_cast(weight: quant.PackedWeight, dtype: torch.dtype) -> quant.PackedWeight:
     """What to plan for in the place of the weight. It has no values."""
     stored = weight.tensors["weight"]
-    return weight.with_tensors({"weight": torch.empty_like(stored, dtype=dtype, device="meta")})
+    return weight.with_tensors({"weight": torch.empty(stored.shape, dtype=dtype, device="meta")})
 
 
 def retyped(stored: Tensor, dtype: torch.dtype) -> Tensor:
