@@ -65,7 +65,7 @@ class Pager:
         lock_budget: LockBudget = DEFAULT_LOCK_BUDGET,
         former: Pager | None = None,
     ) -> None:
-        """It takes over the locked RAM of the same layers' `former` pager, which is then to be closed."""
+        """It takes over the locks and lessons of the same layers' `former` pager, which is to be closed."""
         self.backend = get_backend(device)
         if former is not None:
             former._lend_extents(blocks)
@@ -87,8 +87,10 @@ class Pager:
         self.swaps = Swaps(self.backend, lock_budget, self.blocks, self._prefetcher, self._verifier)
         self.vbar.on_unmap(self.swaps.writes.finish_pages)
 
-        self.offsets = placement.place(self._sizes, self._schedule.order.blocks, self._sizes)
         self._placed_by_work = not self.backend.asynchronous
+        if former is not None and former._schedule.order.learned:
+            self._take_lessons(former)
+        self.offsets = self._place_by_work()
         self._layout_changes = self._address_changes = 0
         self._signature: Signature | None = None
         self._pinned_bytes = 0
@@ -101,15 +103,14 @@ class Pager:
 
         #: What `_needs` was when RAM was last planned for a step, and the pages that were unfilled when told.
         self._planned_for, self._unfilled = self._needs(), len(self.blocks)
-        self.ram = RamClient(self.backend, lock_budget, self._uses(), self.vbar.loaded_size_gauge())
+        gauge, former_ram = self.vbar.loaded_size_gauge(), former.ram if former else None
+        self.ram: RamClient = RamClient(self.backend, lock_budget, self._uses(), gauge, former=former_ram)
         self.graphs = Graphs(self.blocks, self._schedule, self.course, self._prefetcher, self.meter, self.ram)
         # RAM that stayed locked after its owner went would give stale bytes to whatever lay there next.
         self._give_back = functools.partial(_give_back, self._prefetcher, self.meter, self.ram, self.swaps)
         self._cleanup = weakref.finalize(self, run_off_workers, self._give_back)
         self._cleanup.atexit = False
         self._closing = threading.RLock()  # a close that a worker began may still be under way
-        if former is not None:
-            self.ram.inherit(former.ram)
 
     @property
     def address_version(self) -> int:
@@ -307,6 +308,17 @@ class Pager:
         for block, own in zip(blocks, self.blocks, strict=True):
             block.take_extents_of(own)
 
+    def _take_lessons(self, former: Pager) -> None:
+        """Or each LoRA that came or went would cost a step of wrong guesses and a second filling."""
+        self._schedule.inherit(former._schedule)
+        self._placed_by_work = former._placed_by_work
+        for block, theirs in zip(self.blocks, former.blocks, strict=True):
+            block.work = theirs.work
+
+    def _place_by_work(self) -> list[int]:
+        order = [block for block in self._schedule.order.blocks if self.blocks[block].streamable]
+        return placement.place(self._sizes, order, [block.work for block in self.blocks])
+
     def _close(self) -> None:
         with self._closing:
             self._address_changes += 1
@@ -393,8 +405,7 @@ class Pager:
         if self.swaps.writes.is_busy:  # The pages hold bytes that are nowhere else yet.
             return
         self._placed_by_work = True
-        work = [block.work for block in self.blocks]
-        better = placement.place(self._sizes, [b for b in order.blocks if self.blocks[b].streamable], work)
+        work, better = [block.work for block in self.blocks], self._place_by_work()
         now, then = (
             placement.traffic(self._sizes, order.blocks, work, offsets, resident_bytes)
             for offsets in (self.offsets, better)

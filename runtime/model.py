@@ -142,7 +142,7 @@ class PagedModel(Reports):
         """`follow_sources` for a model that is not expected to work soon. Stale pages are freed."""
         self._needs_new_pager |= any(layer.is_displaced for layer in self.paged_layers)
         self.follow_sources()
-        self.pager.ram.retire()  # a new pager would count as a model that was just loaded to be used
+        self.pager.ram.retire()  # or it would be read ahead for a turn that may not come
 
     def _reopen(self, device: torch.device) -> None:
         """If it fails, the layers are read from their sources, and the next step tries again."""

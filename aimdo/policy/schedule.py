@@ -43,6 +43,13 @@ class Schedule:
     def route(self) -> Route:
         return Route(self.order.blocks, self.loops, goes_round=True)
 
+    def inherit(self, former: Schedule) -> None:
+        """Takes over what was learned of the same blocks at other sizes."""
+        self.order, self.prelude = former.order, former.prelude
+        self._of_preludes, self._seen_loops = former._of_preludes, former._seen_loops
+        self._set_called(former.called)
+        self._number_loops()
+
     def detour(self, blocks: Iterable[int], goes_round: bool) -> Route:
         """A block that is not called may not fit in the ring, so it is left out."""
         return Route([block for block in blocks if block in self.called], [0] * len(self.loops), goes_round)

@@ -50,12 +50,14 @@ class RamClient:
         uses: Sequence[Use],
         loaded_size: Callable[[], int] = lambda: 0,
         locks_in_place: bool = True,
+        former: RamClient | None = None,
     ) -> None:
+        """It takes over from a `former` client of the same device and budget, which is to be closed."""
         self._backend, self._budget, self._owner = backend, budget, _owner_of(budget)
         locks = Locks(backend, budget)
-        self._member = Member(locks, locks_in_place and backend.locks_files, loaded_size, uses)
+        self._member: Member = Member(locks, locks_in_place and backend.locks_files, loaded_size, uses)
         self._was_short = False
-        thread.post(self._owner.admit, self._member)
+        thread.post(self._owner.admit, self._member, former._member if former else None)
 
     @property
     def stepping(self) -> bool:
@@ -75,10 +77,6 @@ class RamClient:
     def unlocks(self) -> int:
         """Counts the times that locked addresses have become invalid."""
         return self._member.locks.unlocks
-
-    def inherit(self, former: RamClient) -> None:
-        """Before the first `share`: takes over the locks of a pager of the same device and budget."""
-        thread.ask(self._owner.hand_over, former._member, self._member)
 
     def take_turn(self, prompt: Hashable = None) -> None:
         """The coming steps are this pager's, and the others have finished theirs.

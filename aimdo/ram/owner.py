@@ -97,12 +97,15 @@ class RamOwner:
         self._is_stale = False
         self._is_watching = False
 
-    def admit(self, member: Member) -> None:
+    def admit(self, member: Member, former: Member | None) -> None:
         member.history = History(next(self._clock), 0)
         self._members.append(member)
+        if former is not None:  # At once, since no plan may see two members with the same extents.
+            self._hand_over(former, member)
 
-    def hand_over(self, former: Member, heir: Member) -> None:
-        """The heir, which has locked nothing yet, gets the locks of a member that is about to close."""
+    def _hand_over(self, former: Member, heir: Member) -> None:
+        """The heir gets the locks of a member that is about to close, and its place among the turns."""
+        heir.history, heir.works = former.history, former.works
         former.locks, heir.locks, former.uses = heir.locks, former.locks, ()
         former.pending.clear()
         heir.streams, heir.locks_in_place = heir.streams | former.streams, former.locks_in_place

@@ -61,6 +61,14 @@ class Model:
         finally:
             self.pager.end(learn)
 
+    def reopen(self):
+        """Goes on with a new pager of the same bytes."""
+        old = self.pager
+        blocks = [aimdo.Block(block.name, [extent for _, extent in block.parts]) for block in old.blocks]
+        self.pager = aimdo.Pager(blocks, self.backend.device, self.page, self.lock_budget, old)
+        old.close()
+        self.pager.lock_sources()
+
     def __enter__(self):
         return self
 
@@ -195,6 +203,21 @@ def test_blocks_move_to_better_pages_only_after_the_kernels_that_read_the_old_on
         for _ in range(3):
             model.step(16 * page, order, slow=backend.current_stream())
         assert pager.layout_version == backend.asynchronous
+
+
+def test_a_new_pager_goes_by_what_the_former_one_learned(backend, ledger, tmp_path):
+    page = small_page(backend)
+    with Model(backend, tmp_path, [[page]] * 24) as model:
+        # The blocks in the first pages are never used, and the others in another order than was declared.
+        order = sorted(range(24), key=model.pager.offsets.__getitem__)[:7:-1]
+        for _ in range(3):
+            model.step(12 * page, order)
+        model.reopen()
+        for _ in range(3):
+            model.step(12 * page, order)
+        assert (model.pager.layout_version, model.pager.meter.bytes_loaded) == (0, 12 * page)
+        assert sum(map(model.pager.is_resident, order)) == 12
+        assert set(filter(model.pager.is_called, range(24))) == set(order)
 
 
 @pytest.mark.parametrize(("ram", "unused", "moves"), [(100, 0, True), (4, 0, False), (4, 8, True)])

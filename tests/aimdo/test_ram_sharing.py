@@ -103,6 +103,20 @@ def test_a_turn_that_goes_on_after_a_merge_expects_the_same_models(build, page, 
             assert in_ram(encoder) == BLOCKS
 
 
+def test_a_new_pager_expects_the_models_that_followed_the_former_one(build, page, locking, unseen_cache):
+    budget = aimdo.LockBudget(0)
+    with build(budget, "model") as model, build(budget, "decoder") as decoder:
+        work(model, 0, decoder, prompt=1)
+        work(decoder, 0, model, prompt=1)
+        model.reopen()
+        model.pager.ram.wait()
+        decoder.pager.ram.unlock()
+        for extent in extents(decoder):
+            extent.uncache()
+        work(model, 0, decoder, prompt=2)
+        assert in_ram(decoder) == BLOCKS
+
+
 @pytest.mark.parametrize("read_ahead", [0, 2, BLOCKS])
 def test_models_that_take_turns_wait_only_for_what_the_ram_cannot_hold(
     build, page, locking, unseen_cache, monkeypatch, read_ahead

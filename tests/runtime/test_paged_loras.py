@@ -1,5 +1,7 @@
 """A LoRA that is paged gives the bits of one that waits on the device, and takes no room beside the pages."""
 
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -131,6 +133,21 @@ def test_the_weights_stay_locked_while_loras_come_and_go(paged, tokens):
     model.close()
     aimdo.ram.wait(model.surroundings.lock_budget)
     assert not any(each.locked_address for each in (*weights, *factors))
+
+
+@pytest.mark.parametrize("rank", [8, 128], ids=["in the same places", "with a new pager"])
+def test_one_that_is_taken_away_is_freed(paged, tokens, rank):
+    module, model = paged(blocks=2, watermark_bytes=PAGE)
+    layers = linears(model)
+    apply(layers, [LayerPatch((lora(len(each.bias), rank, each.shape[1], 1.0),)) for each in layers], True)
+    module(tokens)
+    factors = [weakref.ref(half) for layer in layers for half in layer.paged_factors]
+    for layer in layers:
+        layer.set_patch(None)
+    module(tokens)
+    model.pager.ram.wait()
+    gc.collect()
+    assert factors and all(each() is None for each in factors)
 
 
 def test_one_that_is_set_in_mid_step_acts_at_once(paged, tokens, error):
