@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -84,6 +85,8 @@ class LayerPatch:
     column_scales: Tensor | None = None
     #: The same change for any other weight, if `weight` or the scales were computed from the layer's own.
     origin: Merge | None = None
+    #: They stay paged, unused, beside a `merge` that comes and goes. Then no page has to move for it.
+    idle_factors: Sequence[Tensor] = ()
 
     @property
     def changes_weight(self) -> bool:
@@ -103,10 +106,11 @@ class LayerPatch:
         return [branch for branch in self.branches if isinstance(branch, LowRankBranch)]
 
     @functools.cached_property
-    def paged_factors(self) -> list[Tensor]:
+    def paged_factors(self) -> Sequence[Tensor]:
         """Both of each LoRA that is paged."""
-        loras = () if self.needs_dense else self.loras
-        return [half for lora in loras if lora.is_paged for half in (lora.left, lora.right)]
+        if self.needs_dense:
+            return self.idle_factors
+        return [half for lora in self.loras if lora.is_paged for half in (lora.left, lora.right)]
 
     @property
     def needs_dense(self) -> bool:

@@ -208,7 +208,7 @@ class PagedLayer(LayerState):
         if len(self._bound) >= _MOST_BINDINGS and not self.model.capturing:  # a graph may read theirs
             self._bound.clear()
         with self.model.surroundings.lasting_allocations():
-            is_patched = binder is not PagedLayer._bind_decode
+            is_patched = binder is not PagedLayer._bind_decode and not self.merges_patch
             stacking = self.staged.stacking(factors, dtype) if factors and is_patched and self.staged else []
             if tensors and self._is_rewritable():
                 run = self._bind_rewritten(tensors["weight"], stacking, binder, dtype, argument)

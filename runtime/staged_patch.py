@@ -71,7 +71,7 @@ class StagedPatch:
         self._unstacked: list[LowRankBranch] = []
         if patch.merge is not None:
             self.apply = patch.merge.to(device)
-        if patch.paged_factors:
+        if patch.paged_factors and not patch.needs_dense:
             for lora in patch.loras:
                 moved = {name: tensor.to(device) for name, tensor in _unpaged(lora).items()}
                 self._unstacked.append(replace(lora, **moved))  # type: ignore[arg-type]

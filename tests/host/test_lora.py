@@ -1,8 +1,10 @@
 """LoRAs add no quantization error, never touch the pages, and leave nothing behind."""
 
 import pytest
+import safetensors.torch
+import torch
 
-from paged_quant.harness import FORMATS, Graph
+from paged_quant.harness import FORMATS, Graph, write_adapter
 from paged_quant.tests.host.support import PICTURE, assert_same_bits, error
 
 pytestmark = pytest.mark.comfy
@@ -72,6 +74,26 @@ def test_a_large_lora_stays_off_the_device_before_a_patch_that_is_not_merged(hos
     stock, without = (host.stock_latent(decoded, loras=each) for each in (loras, loras[1:]))
     host.assert_matches(result.tensor, stock, without=without)
     assert host.entry(name, result)["adapter_bytes"] < (host.models.root / "loras" / large).stat().st_size / 2
+
+
+def test_a_lora_is_as_large_as_it_would_be_on_the_device(host):
+    name, folder = host.copy_of(host.flux_file("fp8")).name, host.models.root / "loras"
+    before = host.entry(name, host.result(name, loras=[host.adapter()]))
+    limit = 32 * before["page_bytes"]
+    rank = int(0.75 * limit * 16 / before["adapter_bytes"])  # A rank of 8 is padded to 16.
+    narrow = safetensors.torch.load_file(folder / write_adapter(host.models, host.flux, rank=rank))
+    wide = folder / f"wide-{name}"
+    safetensors.torch.save_file({key: tensor.double() for key, tensor in narrow.items()}, wide)
+    assert wide.stat().st_size > limit
+    after = host.entry(name, host.result(name, loras=[wide.name]))
+    assert (after["total_bytes"], after["bytes_loaded"]) == (before["total_bytes"], before["bytes_loaded"])
+
+
+def test_a_new_strength_of_a_dora_beside_a_paged_lora_fills_no_page(host):
+    name, dora = host.copy_of(host.flux_file("fp8")).name, host.adapter("dora", seed=1)
+    weak, strong = (host.result(name, loras=[(dora, each), host.paged_lora()]) for each in (0.5, 1.0))
+    assert not torch.equal(weak.tensor, strong.tensor)
+    assert host.entry(name, strong)["bytes_loaded"] == host.entry(name, weak)["bytes_loaded"]
 
 
 def test_two_clones_with_different_loras_share_their_pages(host):

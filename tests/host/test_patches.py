@@ -137,7 +137,8 @@ def test_a_scheduled_lora_over_a_plain_one(host, files, check):
         assert error(scheduled, host.stock_latent(files[0][1], loras=loras, size=size)) > host.rounding
 
 
-def test_a_hook_beside_a_paged_lora_moves_no_page(host):
+@pytest.mark.parametrize("kind", ["lora", "loha"])
+def test_a_hook_beside_a_paged_lora_moves_no_page(host, kind):
     name, size = host.copy_of(host.flux_file()).name, replace(PICTURE, cfg=2.0)
 
     def run(file, hook, **loader):
@@ -147,8 +148,8 @@ def test_a_hook_beside_a_paged_lora_moves_no_page(host):
         graph.record(graph.stats(graph.sample(model, size, *positive)))
         return host.server.run(graph)
 
-    without, ours = (run(name, hook, matmul="exact") for hook in (None, host.adapter(seed=1)))
-    stock = run(host.unpacked_copy(name), host.adapter(seed=1), paged=False)
+    without, ours = (run(name, hook, matmul="exact") for hook in (None, host.adapter(kind, 1)))
+    stock = run(host.unpacked_copy(name), host.adapter(kind, 1), paged=False)
     host.assert_matches(ours.tensor, stock.tensor, without=without.tensor)
     assert host.entry(name, ours)["bytes_loaded"] == host.entry(name, without)["bytes_loaded"]
 

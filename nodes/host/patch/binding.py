@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Hashable, Set
+from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import comfy.model_management
+from torch import Tensor
 
 from ....runtime import LayerPatch, LowRankBranch, PagedLayer, PagedModel, merged, merged_store, size_text
 from ....runtime.sweep import sweep, with_room
 from ..layers import Paged
 from . import dora
-from .patches import Branch, HostMerge, branch_of, bytes_of_factors, lora_of
+from .patches import Branch, HostMerge, branch_of, lora_of, tensors_of
 
 log = logging.getLogger("paged_quant")
 
@@ -162,10 +163,14 @@ class Binding:
         self, merges: dict[str, Merges], heads: dict[str, HostMerge], ways: dict[str, _Way], hooks: Set[int]
     ) -> bool:
         """Hooks do not count, since the pages would be filled again whenever one came or went."""
+        once = (heads[name] for name, way in ways.items() if way is _Way.MERGED_ONCE)
+        apart, paged = hooks | {id(patch) for head in once for patch in head.patches}, self._paged
         patches = (patch for weight, _ in merges.values() if weight for patch in weight.patches)
-        size = sum(bytes_of_factors(patch) for patch in patches if id(patch) not in hooks)
-        size -= sum(heads[name].nbytes for name, way in ways.items() if way is _Way.MERGED_ONCE)
-        return size > _MOST_PAGES_OF_ADAPTERS * self._paged.pager.vbar.page_size
+        values = sum(
+            each.numel() for patch in patches if id(patch) not in apart for each in tensors_of(patch)
+        )
+        # Many files are in f32. On the device they wait in the model's type, but would be paged as they are.
+        return values * paged.dtype.itemsize > _MOST_PAGES_OF_ADAPTERS * paged.pager.vbar.page_size
 
     def _file_bytes(self) -> int:
         return sum(layer.weight.nbytes for layer in self._paged.paged_layers)
@@ -182,12 +187,18 @@ class Binding:
         names = {self._layer(name): name for name in heads}
         to_merge = [layer for layer, name in names.items() if ways[name] is _Way.MERGED_ONCE]
         size = sum(merged.merged_bytes(layer) or 0 for layer in to_merge)
+        to_read = [
+            layer
+            for layer, name in names.items()
+            if ways[name] is _Way.MERGED_ONCE or self._weight(name).is_needed_for(heads[name])
+        ]
         if not paged.stepping:
             if size:
                 log.info("PagedQuant: merging patches into %s.", paged.name)
             for name in heads:
                 self._clear(name)
-            paged.follow_sources()
+            if to_read:  # Otherwise paged LoRAs would leave their pages only to come back.
+                paged.follow_sources()
             merged_store.make_room(budget, size, self)
 
         def visit(layer: PagedLayer) -> None:
@@ -200,11 +211,6 @@ class Binding:
                 patch = merged.fold_scales(layer.weight, dora.scaled_patch(head.patches, self._weight(name)))
             self._computed[name] = _Computed(head, way, patch)
 
-        to_read = [
-            layer
-            for layer, name in names.items()
-            if ways[name] is _Way.MERGED_ONCE or self._weight(name).is_needed_for(heads[name])
-        ]
         with merged_store.Store(budget, size) as store:
             if to_read and not paged.stepping:
                 sweep(paged, to_read, visit, max([self.spared_bytes, *map(merged.working_bytes, to_merge)]))
@@ -236,7 +242,17 @@ class Binding:
             added = (self._placed(name, branch, id(patch) in self._hooks) for branch, patch in pairs)
             return replace(result, branches=(*own, *added))
         merge = replace(rest, waits_in_ram=self._has_large_adapters)
-        return replace(result, merge=merge, shape=weight.shape())
+        idle = self._factors_without_hooks(name, weight, bias)
+        return replace(result, merge=merge, shape=weight.shape(), idle_factors=idle)
+
+    def _factors_without_hooks(
+        self, name: str, weight: HostMerge, bias: HostMerge | None
+    ) -> Sequence[Tensor]:
+        steady = [patch for patch in weight.patches if id(patch) not in self._hooks]
+        if not self._has_large_adapters or len(steady) == len(weight.patches):
+            return ()
+        patch = self._patch(name, replace(weight, patches=steady), bias)
+        return patch.paged_factors if patch else ()
 
     def _placed(self, name: str, branch: Branch, is_hook: bool) -> Branch:
         may_be_paged = self._has_large_adapters and not is_hook and self._layer(name).index >= 0

@@ -36,8 +36,8 @@ def factors_of(adapter: Any) -> Sequence[Any]:
     return adapter.weights if type(adapter).__module__.startswith("comfy.weight_adapter.") else ()
 
 
-def bytes_of_factors(patch: HostPatch) -> int:
-    return sum(factor.nbytes for factor in factors_of(patch[1]) if isinstance(factor, Tensor))
+def tensors_of(patch: HostPatch) -> list[Tensor]:
+    return [factor for factor in factors_of(patch[1]) if isinstance(factor, Tensor)]
 
 
 @contextlib.contextmanager
@@ -76,7 +76,7 @@ class HostMerge:
 
     @property
     def nbytes(self) -> int:
-        return 0 if self.waits_in_ram else sum(map(bytes_of_factors, self.patches))
+        return 0 if self.waits_in_ram else sum(f.nbytes for patch in self.patches for f in tensors_of(patch))
 
     def __call__(self, tensor: Tensor) -> Tensor:
         originals = {self.key: [(self.base, unchanged)]}
