@@ -1,6 +1,6 @@
 """When a UNet's step is too small to be worth recording.
 
-A UNet has hundreds of small layers, and recording them about doubles a step's Python. That costs nothing
+A UNet has hundreds of small layers, and recording them about triples a step's Python. That costs nothing
 only while the card has more work than that. A clock would tell best, but the bits would then follow it.
 """
 
