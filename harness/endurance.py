@@ -30,7 +30,9 @@ ALLOWED_GROWTH = {
     "open_files": 2,
     "mapped_models": 0,
 }
-ADAPTERS = ((None, 0.0), ("lora", 1.0), ("lora", 0.5), ("lokr", 1.0), ("loha", 1.0))
+ADAPTERS = ((None, 0.0), ("lora", 1.0), ("lora", 0.5), ("lokr", 1.0), ("loha", 1.0), ("large", 1.0))
+# With the testbed's small pages, a LoRA of this rank on its Flux is paged.
+LARGE_RANK = 384
 SIDES = (32, 64, 96)
 # The smallest picture whose attention may run in int8.
 LONG_SIDE = 512
@@ -145,9 +147,9 @@ class Endurance:
     def _sample(self, graph: Graph, job: Job, by_switch: bool, steps: int) -> Link:
         model = graph.model(self._models.model(job.architecture, job.format), paged=not by_switch)
         if job.adapter:
-            model = graph.lora(
-                model, write_adapter(self._models, job.architecture, job.adapter), job.strength
-            )
+            kind, rank = ("lora", LARGE_RANK) if job.adapter == "large" else (job.adapter, 8)
+            lora = write_adapter(self._models, job.architecture, kind, rank=rank)
+            model = graph.lora(model, lora, job.strength)
         file_gib = self._models.path(job.architecture, job.format).stat().st_size / 2**30
         model = graph.watermark(model, self._random.choice([-1, 0, self._random.uniform(0, file_gib)]))
         size = Sampling(job.side, job.side, steps=steps)

@@ -28,6 +28,10 @@ FILE_CALLS = ("reopen", "read", "uncache", "allow_guesses")
 # Only the main thread is ever interrupted, and these calls are made on others.
 IN_THE_BACKGROUND = {"lock", "read"}
 STREAMING_CALLS = [call for call in CALLS if call not in ("fill", "copy_to_host", "copy_on_device")]
+# With room to lock everything, a run need not use the reader's slots.
+CALLS_OF_A_NEW_PAGER = sorted(
+    {*STREAMING_CALLS, "allocate_copy"} - {"allocate_host", "free_host", "synchronize"}
+)
 
 
 class Run:
@@ -73,6 +77,28 @@ class Run:
         rig.ledger.before = lambda call: None
 
 
+class RunWithALoRA(Run):
+    """A paged LoRA comes and goes, and each time a new pager takes over the locked RAM."""
+
+    def play(self):
+        rig = self.rig
+        module, model = rig.load()
+        up, down = torch.ones(rig.width, 32), torch.ones(32, rig.width)
+        # At strength 0 it changes no bit, so the rig's own result still holds.
+        lora = runtime.LayerPatch((runtime.LowRankBranch(up, down, 0.0, is_paged=True),))
+        rig.check(module)
+        rig.ledger.before = self.before
+        for patch in (lora, None):
+            layout = model.stats()["layout"]
+            for linear in module:
+                linear.layer.set_patch(patch)
+            self.attempt(lambda: rig.check(module))
+            model.pager.ram.wait()
+            assert model.stats()["layout"] > layout
+        rig.ledger.before = lambda call: None
+        model.close()
+
+
 @pytest.fixture
 def count(rig, record_property):
     """Adds a fault that was survived to the summary that conftest.py prints."""
@@ -102,8 +128,8 @@ def play_every_fault(rig, count, monkeypatch):
     monkeypatch.setattr(address_space, "allocate", allocate)
     monkeypatch.setattr(address_space, "release", release)
 
-    def play(kind, call):
-        clean = Run(rig)
+    def play(kind, call, run_class=Run):
+        clean = run_class(rig)
         clean.play()
         assert clean.calls.keys() <= {*STREAMING_CALLS, *FILE_CALLS, "allocate_copy", "flush"}
         turns = range(1, clean.calls[call] + 1)
@@ -112,7 +138,7 @@ def play_every_fault(rig, count, monkeypatch):
             turns = turns[:: len(turns) // 3 + 1]
         for turn in turns:
             print(f"{call} number {turn}")  # shown if the test fails
-            run = Run(rig, kind, call, turn)
+            run = run_class(rig, kind, call, turn)
             run.play()
             if rig.ledger.held:
                 gc.collect()
@@ -139,6 +165,13 @@ def test_every_backend_call_and_read_may_fail(rig, play_every_fault, kind, call)
     # Room to lock one layer, so that the others are read through the file.
     rig.surroundings.lock_budget = aimdo.LockBudget(rig.page * 3 // 4)
     play_every_fault(kind, call)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", READ_ERRORS)
+@pytest.mark.parametrize("call", CALLS_OF_A_NEW_PAGER)
+def test_any_call_may_fail_while_a_paged_lora_comes_or_goes(play_every_fault, kind, call):
+    play_every_fault(kind, call, RunWithALoRA)
 
 
 @pytest.mark.parametrize("kind", READ_ERRORS)
