@@ -40,6 +40,10 @@ class Reports:
         self.attention_report: list[dict[str, Any]] = []
 
     @property
+    def page_size(self) -> int:
+        return self.pager.vbar.page_size
+
+    @property
     def locked_bytes(self) -> int:
         return self.pager.ram.locked_bytes
 

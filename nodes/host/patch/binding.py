@@ -170,7 +170,7 @@ class Binding:
             each.numel() for patch in patches if id(patch) not in apart for each in tensors_of(patch)
         )
         # Many files are in f32. On the device they wait in the model's type, but would be paged as they are.
-        return values * paged.dtype.itemsize > _MOST_PAGES_OF_ADAPTERS * paged.pager.vbar.page_size
+        return values * paged.dtype.itemsize > _MOST_PAGES_OF_ADAPTERS * paged.page_size
 
     def _file_bytes(self) -> int:
         return sum(layer.weight.nbytes for layer in self._paged.paged_layers)
