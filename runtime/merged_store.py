@@ -13,12 +13,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from .. import aimdo, quant
 from ..aimdo import ram
+from ..aimdo.ram import unpooled
 from .layer import PagedLayer
 from .layer_state import paged_tensors
 from .scratch import ScratchFile, room_for
@@ -131,8 +130,7 @@ def _in_file(layer: PagedLayer, weight: quant.PackedWeight) -> quant.PackedWeigh
 
 
 def _in_ram(like: Tensor, budget: aimdo.LockBudget) -> Tensor:
-    """NumPy asks for huge pages, which are quicker both to fill and to lock."""
-    space = np.empty(like.nbytes, dtype=np.uint8)
+    tensor, space = unpooled.empty_like(like)
     budget.note_merged(like.nbytes)
     weakref.finalize(space, budget.note_merged, -like.nbytes).atexit = False
-    return torch.from_numpy(space).view(like.dtype).view(like.shape)
+    return tensor

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .. import quant
+from ..aimdo.ram import unpooled
 from ..quant.files.mapped import in_ram
 from .layer import PagedLayer
 
@@ -31,7 +32,8 @@ def quantize_layers(
         is_float = layer.role == "linear" and weight.is_float and len(weight.tensors) == 1
         if is_float and quant.should_quantize(f"{layer.name}.weight", weight.shape, format):
             packed = convert(in_ram(weight.tensors["weight"]).to(device))
-            layer.weight = packed.with_tensors({name: part.cpu() for name, part in packed.tensors.items()})
+            kept = {name: unpooled.copy_of(part) for name, part in packed.tensors.items()}
+            layer.weight = packed.with_tensors(kept)
         if progress is not None:
             progress(done)
 

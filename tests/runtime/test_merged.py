@@ -3,6 +3,7 @@
 import gc
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -129,6 +130,25 @@ def test_a_merged_weight_gives_the_same_bits_from_a_scratch_file(paged, tokens, 
     for _ in range(2):  # The second step copies from locked RAM.
         assert torch.equal(module(tokens), from_ram)
         model.pager.ram.wait()
+
+
+@pytest.mark.parametrize("origin", ["merged", "quantized at load"])
+def test_the_system_gets_back_the_ram_of_dropped_weights(paged, origin):
+    bytearray(30 << 20)  # From now on, glibc serves smaller blocks than this from its heaps.
+    module, model = paged(blocks=16, quantize="int8_convrot")
+    layers = [block[place].layer for block in module.blocks for place in (1, 3)]
+    if origin == "merged":
+        weights = [merge_once(layer, Adding(noise(*layer.weight.shape) / 50)) for layer in layers]
+    else:
+        weights = [layer.weight for layer in layers]
+    size = sum(weight.nbytes for weight in weights)
+    model.close()
+    del module, layers
+    model.pager.ram.wait()
+    gc.collect()
+    held = psutil.Process().memory_info().rss
+    weights.clear()
+    assert held - psutil.Process().memory_info().rss > 0.9 * size
 
 
 def test_a_weight_that_changes_in_mid_step_is_not_read_from_the_old_pages(paged, tokens):
