@@ -122,7 +122,7 @@ def test_pinned_copies_take_the_hosts_idle_pins_and_stay_within_its_limit(host, 
     name = host.flux_file("fp8")
     limit_mib = int(host.half_of(name) * 1024)
 
-    def pinned():
+    def pinned(limit_mib=limit_mib):
         graph = Graph()
         graph.add("ProbePinning", limit_mib=limit_mib, in_place=False, nonce=uuid.uuid4().hex)
         graph.model(name, paged=False)  # or the host would forget the model, and its pins
@@ -130,7 +130,8 @@ def test_pinned_copies_take_the_hosts_idle_pins_and_stay_within_its_limit(host, 
 
     with testbed.server("pins", env=testbed.small_pages) as server:
         short = Host(testbed, server)
-        pinned()
+        # A host that meets its limit drops all its pins and begins again, so it gets room for its model.
+        pinned(4 * limit_mib)
         graph = Graph()
         stock = graph.sample(graph.model(name, paged=False), PICTURE)
         graph.record(stock)
