@@ -246,3 +246,15 @@ class ProbeSpoilSparse(Probe):
 
         _before_each_check(spoil)
         return ()
+
+
+class ProbeAttentionOrder(Probe):
+    """Sets the order in which torch tries its four kernels of attention, and reports the former one."""
+
+    INPUTS = {"order": TEXT, "nonce": NONCE}
+    OUTPUT_NODE = True
+
+    def run(self, order: str, nonce: str) -> dict[str, Any]:
+        former = torch._C._get_sdp_priority_order()
+        torch._C._set_sdp_priority_order([*map(int, order.split()), *former[4:]])
+        return {"ui": {"former": former[:4]}}

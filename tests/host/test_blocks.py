@@ -307,7 +307,7 @@ def test_pieces_give_the_same_result_and_stream_no_more(host, architecture, size
     assert_all_fused(host, name, in_pieces)
     if host.on_gpu and architecture != "h3_tiny":
         assert_same_bits(in_pieces.tensor, whole.tensor)
-    # The libraries' sums depend on the number of rows: torch's on a CPU, and attention's for H3's queries.
+    # The libraries' sums depend on the number of rows: torch's on a CPU, and cuBLAS's in H3's last layer.
     assert error(in_pieces.tensor, whole.tensor) < 1e-2
     assert_streams_as_much(now, once)
 

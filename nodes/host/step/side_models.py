@@ -15,7 +15,7 @@ from ..blocks.finding import blocks_in, is_a_unet
 from ..blocks.fusion import Fusion
 from ..kinds import MODEL_PATCH
 from ..memory import adopt_entry
-from . import safe_point
+from . import attention_order, safe_point
 
 
 def wrap(model: Any) -> None:
@@ -26,6 +26,7 @@ def wrap(model: Any) -> None:
 
 
 @safe_point.working()
+@attention_order.steady()
 def _step(fusion: Fusion, model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     adopt_entry(model)
     x = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,6 @@ import comfy.model_management
 import torch
 from comfy.patcher_extension import CallbacksMP
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ....runtime import PagedModel
 from ....runtime.modules import input_shape, wrap_method
@@ -27,14 +25,14 @@ from ..blocks.fusion import Fusion
 from ..kinds import DIFFUSION_MODEL, TEXT_ENCODER, VAE
 from ..memory import adopt_entry
 from ..text.generation import generating, language_models
-from . import logits, safe_point, side_models, vae
+from . import attention_order, logits, safe_point, side_models, vae
 from .repeats import Repeats, spare_copy
 
 _LARGEST_PINNED_INPUT = 64 << 20
 
 
 def wrap(patcher: Any) -> None:
-    _settle_attention(patcher.load_device)
+    attention_order.take_first_call(patcher.load_device)
     kind = patcher.paging.kind
     if kind is DIFFUSION_MODEL:
         fusion = Fusion(blocks_of_a_diffusion_model(patcher.model.diffusion_model), patcher.paged)
@@ -59,19 +57,8 @@ def _begin_run(patcher: Any) -> None:
         patcher.model.paged_attention.begin_run()
 
 
-@functools.cache
-def _settle_attention(device: torch.device) -> None:
-    """On some cards, torch's first attention call in a process overrides the host's choice of kernel.
-
-    Were that call a model's, the first picture after a start would have other bits than every later one.
-    """
-    if device.type == "cuda" and "set_priority" in inspect.signature(sdpa_kernel).parameters:
-        query = torch.zeros(1, 1, 8, 8, device=device)
-        with sdpa_kernel([SDPBackend.MATH], set_priority=True):
-            torch._fused_sdp_choice(query, query, query)
-
-
 @safe_point.working()
+@attention_order.steady()
 def _encoder_step(
     writers: list[Any], model: Any, encode: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
@@ -90,6 +77,7 @@ def _encoder_step(
         return paged.run(attempt, tuple(map(len, rows)), estimate)
 
 
+@attention_order.steady()
 def _prelude(model: Any, _method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Some models run layers on the prompt here, once for all the steps of a sampler."""
     shape = getattr(kwargs.get("noise"), "shape", None)
@@ -116,6 +104,7 @@ def _upload(value: Any, device: torch.device) -> Any:
 
 
 @safe_point.working()
+@attention_order.steady()
 def _diffusion_step(
     fusion: Fusion,
     repeats: Repeats,

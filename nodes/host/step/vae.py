@@ -18,7 +18,7 @@ from ..blocks.finding import blocks_of_a_vae
 from ..blocks.fusion import Fusion
 from ..kinds import VAE
 from ..memory import adopt_entry
-from . import safe_point, tiles
+from . import attention_order, safe_point, tiles
 
 # What the host takes on a card of 12 GiB.
 _LTX_CHUNK_BYTES = 64 << 20
@@ -48,6 +48,7 @@ def _in_fixed_chunks(_decoder: Any, run_up: Callable[..., Any], /, *args: Any, *
 
 
 @safe_point.working()
+@attention_order.steady()
 def _step(
     fusion: Fusion, entry: str, model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:

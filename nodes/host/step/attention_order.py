@@ -1,0 +1,42 @@
+"""Keeps the kernel of torch's attention, and so our bits, from depending on what the process ran before.
+
+On the data centres' cards, torch puts cuDNN first at the first call of attention in a process. The host
+gives each large call an order of its own, and puts the former one back afterwards. So if that first call is a
+large one, it alone goes to cuDNN. If it is a small one, all the small ones do from then on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+_HAS_AN_ORDER = hasattr(torch._C, "_get_sdp_priority_order")
+_OTHERS = [SDPBackend.FLASH_ATTENTION.value, SDPBackend.EFFICIENT_ATTENTION.value, SDPBackend.MATH.value]
+_CUDNN = [SDPBackend.CUDNN_ATTENTION.value]
+
+
+@functools.cache
+def take_first_call(device: torch.device) -> None:
+    """Or the first picture after a start would have other bits than every later one."""
+    if device.type == "cuda" and _HAS_AN_ORDER:
+        query = torch.zeros(1, 1, 8, 8, device=device)
+        with sdpa_kernel([SDPBackend.MATH], set_priority=True):
+            torch._fused_sdp_choice(query, query, query)
+
+
+@contextlib.contextmanager
+def steady() -> Iterator[None]:
+    """Wraps a step, in case a stock model made the first call. An order that somebody chose is left alone."""
+    found = torch._C._get_sdp_priority_order() if _HAS_AN_ORDER else []
+    if found[:4] != _CUDNN + _OTHERS:
+        yield
+        return
+    torch._C._set_sdp_priority_order(_OTHERS + _CUDNN + found[4:])
+    try:
+        yield
+    finally:
+        torch._C._set_sdp_priority_order(found)

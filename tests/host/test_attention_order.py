@@ -1,0 +1,56 @@
+"""Our steps give torch's attention one order of kernels, whoever made the process's first call."""
+
+import uuid
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from paged_quant.harness import Graph
+from paged_quant.nodes.host.step import attention_order
+from paged_quant.tests.host.support import assert_same_bits
+
+FLASH, EFFICIENT, MATH, CUDNN = (
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+    SDPBackend.CUDNN_ATTENTION,
+)
+AT_THE_START, AFTER_A_SMALL_CALL = [FLASH, EFFICIENT, MATH, CUDNN], [CUDNN, FLASH, EFFICIENT, MATH]
+CHOSEN = [CUDNN, EFFICIENT, FLASH, MATH]
+
+
+def order():
+    return [SDPBackend(number) for number in torch._C._get_sdp_priority_order()[:4]]
+
+
+@pytest.mark.parametrize(
+    ("found", "in_a_step"),
+    [(AT_THE_START, AT_THE_START), (AFTER_A_SMALL_CALL, AT_THE_START), (CHOSEN, CHOSEN)],
+)
+def test_only_torchs_own_change_is_undone_and_only_for_the_step(found, in_a_step):
+    with sdpa_kernel(found, set_priority=True):
+        with pytest.raises(InterruptedError), attention_order.steady():
+            assert order() == in_a_step
+            raise InterruptedError
+        assert order() == found
+
+
+@pytest.mark.comfy
+def test_the_bits_do_not_depend_on_the_first_call(host):
+    def set_order(backends):
+        graph = Graph()
+        numbers = " ".join(str(int(each)) for each in backends)
+        graph.add("ProbeAttentionOrder", order=numbers, nonce=uuid.uuid4().hex)
+        return host.server.run(graph).ui("former")
+
+    name = host.flux_file("fp8")
+    host.latent(name)  # Torch makes its own change no later than here.
+    former = set_order(AT_THE_START)
+    try:
+        expected = host.latent(name)
+        set_order(AFTER_A_SMALL_CALL)
+        assert_same_bits(host.latent(name), expected)
+    finally:
+        left = set_order(former)
+    assert left == list(map(int, AFTER_A_SMALL_CALL))
