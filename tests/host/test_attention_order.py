@@ -25,10 +25,16 @@ def order():
 
 
 @pytest.mark.parametrize(
-    ("found", "in_a_step"),
-    [(AT_THE_START, AT_THE_START), (AFTER_A_SMALL_CALL, AT_THE_START), (CHOSEN, CHOSEN)],
+    ("reorders", "found", "in_a_step"),
+    [
+        (True, AT_THE_START, AT_THE_START),
+        (True, AFTER_A_SMALL_CALL, AT_THE_START),
+        (True, CHOSEN, CHOSEN),
+        (False, AFTER_A_SMALL_CALL, AFTER_A_SMALL_CALL),
+    ],
 )
-def test_only_torchs_own_change_is_undone_and_only_for_the_step(found, in_a_step):
+def test_only_torchs_own_change_is_undone_and_only_for_the_step(reorders, found, in_a_step, monkeypatch):
+    monkeypatch.setattr(attention_order, "reordering_cards", {torch.device("cuda", 0)} if reorders else set())
     with sdpa_kernel(found, set_priority=True):
         with pytest.raises(InterruptedError), attention_order.steady():
             assert order() == in_a_step
@@ -37,7 +43,11 @@ def test_only_torchs_own_change_is_undone_and_only_for_the_step(found, in_a_step
 
 
 @pytest.mark.comfy
+@pytest.mark.gpu
 def test_the_bits_do_not_depend_on_the_first_call(host):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs Hopper")
+
     def set_order(backends):
         graph = Graph()
         numbers = " ".join(str(int(each)) for each in backends)

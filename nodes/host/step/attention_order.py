@@ -17,6 +17,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 _HAS_AN_ORDER = hasattr(torch._C, "_get_sdp_priority_order")
 _OTHERS = [SDPBackend.FLASH_ATTENTION.value, SDPBackend.EFFICIENT_ATTENTION.value, SDPBackend.MATH.value]
 _CUDNN = [SDPBackend.CUDNN_ATTENTION.value]
+_REORDERED_GENERATIONS = (9, 10)
+#: The cards in use on which torch does so. On any other, that order is somebody's choice.
+reordering_cards: set[torch.device] = set()
 
 
 @functools.cache
@@ -26,12 +29,14 @@ def take_first_call(device: torch.device) -> None:
         query = torch.zeros(1, 1, 8, 8, device=device)
         with sdpa_kernel([SDPBackend.MATH], set_priority=True):
             torch._fused_sdp_choice(query, query, query)
+        if torch.cuda.get_device_capability(device)[0] in _REORDERED_GENERATIONS:
+            reordering_cards.add(device)
 
 
 @contextlib.contextmanager
 def steady() -> Iterator[None]:
-    """Wraps a step, in case a stock model made the first call. An order that somebody chose is left alone."""
-    found = torch._C._get_sdp_priority_order() if _HAS_AN_ORDER else []
+    """Wraps a step, in case a stock model made the first call. Any order but torch's own is left alone."""
+    found = torch._C._get_sdp_priority_order() if reordering_cards else []
     if found[:4] != _CUDNN + _OTHERS:
         yield
         return
