@@ -192,7 +192,10 @@ def input_shape(*values: Any) -> tuple[torch.Size, ...]:
 
 def wrap_method(module: nn.Module, name: str, wrapper: Callable[..., Any]) -> None:
     """Sends one instance's calls of a method to `wrapper(module, method, ...)`."""
-    function = getattr(type(module), name)
+    function, own = getattr(type(module), name), vars(module).get(name)
+    if own is not None and getattr(own, "__globals__", None) is not globals():
+        # Somebody else has given the instance a method of its own, as accelerate's hooks do.
+        function = functools.wraps(function)(lambda _, /, *args, **kwargs: own(*args, **kwargs))
     owner = weakref.ref(module)  # a cycle would keep the pages until the collector runs
 
     @functools.wraps(function.__get__(weakref.proxy(module)))

@@ -25,6 +25,16 @@ def test_reading_the_weight_decodes_it_from_the_pages(paged, tokens, device, inf
     assert model.stats()["bytes_loaded"] + model.stats()["bytes_streamed"] == copied
 
 
+def test_a_forward_that_was_set_on_the_instance_still_runs(network, paged, tokens, device):
+    module = network(blocks=2)
+    plain = module.forward
+    module.forward = lambda tokens, only: -plain(tokens, only)
+    model = runtime.page_module(module, device, page_size=PAGE)
+    assert torch.equal(module(tokens, only=[1]), -paged(blocks=2)[0](tokens, only=[1]))
+    assert len(model.stats()["steps"]) == 1
+    model.close()
+
+
 def test_the_weight_cannot_be_changed_in_place_or_through_a_copy(paged, tokens):
     module, _ = paged(blocks=2)
     expected = module(tokens)
