@@ -15,7 +15,7 @@ _SMALLEST_SIDE = 64
 _SMALLEST_ROUNDED_SIDE = 256
 
 _LOOKUP_TABLE = re.compile(
-    r"embed|(?:^|[._])(?:emb|shared|wte|wpe)(?:$|[._])|relative_attention_bias|lm_head"
+    r"embed|(?:^|[._])(?:emb|shared(?!_expert)|wte|wpe)(?:$|[._])|relative_attention_bias|lm_head"
 )
 _REPEATED_BLOCK = re.compile(r"(?:blocks?|layers?|refiner|(?:^|\.)h)\.\d+\.")
 _SENSITIVE = re.compile(
