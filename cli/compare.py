@@ -85,6 +85,8 @@ def _compare(args: argparse.Namespace) -> Json:
     for value in args.tries:
         if any(set(offer["settings"].values()) == {value} for offer in state["offers"]):
             state = server.follow(f"{_ROUTE}/{state['id']}/try", request | {"settings": offers[value]})
+        else:
+            print(f"--try {value} was left out: this comparison does not offer it.", file=sys.stderr)
     if args.output:
         _save_results(server, state, args.output)
     return state

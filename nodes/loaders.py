@@ -85,7 +85,8 @@ def _device_input() -> Any:
 
 def _with_weight_dtype(options: LoadOptions, weight_dtype: str, path: Path) -> LoadOptions:
     """As in the stock loader, it means nothing for a quantized file. The node's own options outrank it."""
-    if weight_dtype == "default" or options.quantize != "none":
+    # A link can bring any value, and the stock loader takes one that it does not know for the default.
+    if weight_dtype not in _WEIGHT_DTYPES or options.quantize != "none":
         return options
     entries = quant.open_checkpoint(path).entries.values()
     weights = [e if isinstance(e, quant.PackedWeight) else quant.PackedWeight.plain(e) for e in entries]
@@ -159,7 +160,7 @@ class LoadQuantizedModel(io.ComfyNode):
         path = watched_path("diffusion_models", unet_name)
         chosen = _with_weight_dtype(LoadOptions(**options), weight_dtype, path)
         with read_ahead.loading():
-            model = loading.load_model(path, chosen, weight_dtype != "default")
+            model = loading.load_model(path, chosen, weight_dtype in _WEIGHT_DTYPES)
         note_part(model)
         return io.NodeOutput(model)
 

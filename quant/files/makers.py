@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..errors import USE_ANOTHER, UnsupportedFile
+from ..errors import USE_ANOTHER, CheckpointError, UnsupportedFile
 from ..packed import Entry
 from .bounded_json import parse_json
 from .mapped import MappedFile
@@ -65,8 +65,12 @@ def sidecar_mentions(file: MappedFile, name: str, text: bytes) -> bool:
 def _start_of(path: Path) -> bytes:
     if not path.is_file():
         return b""
-    with path.open("rb") as stream:
-        return stream.read(_SIDECAR_BYTES)
+    try:
+        with path.open("rb") as stream:
+            return stream.read(_SIDECAR_BYTES)
+    except OSError as error:
+        problem = f"it may say how the model beside it was quantized, and cannot be read ({error.strerror})"
+        raise CheckpointError(path, problem, "Check its permissions and its disk.") from error
 
 
 def _json(raw: bytes) -> dict[str, Any]:

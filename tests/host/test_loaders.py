@@ -8,7 +8,7 @@ import safetensors.torch
 from paged_quant.harness import Graph
 from paged_quant.harness.families import SAMPLING
 from paged_quant.tests.host.lab import started
-from paged_quant.tests.host.support import error
+from paged_quant.tests.host.support import assert_same_bits, error
 
 pytestmark = pytest.mark.comfy
 pytest.importorskip("gguf")
@@ -43,6 +43,14 @@ def test_a_quantized_model_has_stocks_types(lab, flag, name, format, prefix):
 def test_a_checkpoints_loader_does_not_read_the_parts_of_other_loaders(lab):
     prefixes = "text_embedding_projection.", "audio_vae.", "vocoder.", "unknown."
     assert [prefix for prefix in prefixes if lab("reads_part", prefix)] == ["unknown."]
+
+
+def test_a_linked_weight_dtype_that_is_no_choice_means_the_default_as_in_stock(host):
+    def linked(graph):
+        return graph.model(name, weight_dtype=graph.rerun(graph.add("PrimitiveString", value="bf16")))
+
+    name = host.flux_file()
+    assert_same_bits(host.run(linked).tensor, host.latent(name))
 
 
 def test_a_float_model_obeys_the_flag(lab):

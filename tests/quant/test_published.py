@@ -60,6 +60,23 @@ def test_compressed_tensors_int8_is_known_by_its_configuration(trained, write, r
     refusal(path, "transforms")
 
 
+def test_a_configuration_that_cannot_be_read_is_named(trained, write, monkeypatch):
+    codes, scales, _ = tiled(trained, torch.int8, (8, 256), (1, 256))
+    path = write({"a.weight": codes, "a.weight_scale": scales})
+    path.with_name("config.json").write_text(json.dumps(COMPRESSED))
+    real = type(path).open
+
+    def refusing(self, *args, **kwargs):
+        """Permissions would not stop root."""
+        if self.name == "config.json":
+            raise PermissionError(13, "Permission denied")
+        return real(self, *args, **kwargs)
+
+    monkeypatch.setattr(type(path), "open", refusing)
+    with pytest.raises(quant.CheckpointError, match=r"config\.json.*Permission denied"):
+        quant.open_checkpoint(path)
+
+
 @pytest.mark.parametrize("scheme", ["FP8_BLOCK", "FP8_DYNAMIC", "W8A8"])
 def test_compressed_tensors_own_files(write, scheme):
     schemes = pytest.importorskip("compressed_tensors.quantization", reason="needs compressed-tensors")

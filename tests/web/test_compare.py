@@ -255,8 +255,10 @@ def test_the_command_prints_the_report_and_writes_each_sides_picture(server, mod
     command = ["compare", str(path), "--server", server.url, "--output", str(tmp_path / "sides")]
     assert main([*command, "--try", "quick"]) == 1
     assert "Choose from: auto, " in capsys.readouterr().err
-    assert main([*command, "--try", "fast"]) == 0
-    assert capsys.readouterr().out == server.get(ROUTE)["report"] + "\n"
+    assert main([*command, "--try", "fast", "--try", "fast"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out == server.get(ROUTE)["report"] + "\n"
+    assert printed.err.count("--try fast was left out") == 1
     sizes = {file.name: Image.open(file).size for file in (tmp_path / "sides").iterdir()}
     assert sizes == dict.fromkeys(
         ["1-stock.png", "1-pagedquant.png", "1-pagedquant-fast-matmul.png"], (32, 32)
