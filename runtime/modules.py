@@ -190,10 +190,15 @@ def input_shape(*values: Any) -> tuple[torch.Size, ...]:
     return tuple(leaf.shape for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
 
 
+def is_our_wrapper(value: object) -> bool:
+    """Whether `wrap_method` made it. A mark would not do, since `functools.wraps` copies attributes."""
+    return getattr(value, "__globals__", None) is globals()
+
+
 def wrap_method(module: nn.Module, name: str, wrapper: Callable[..., Any]) -> None:
     """Sends one instance's calls of a method to `wrapper(module, method, ...)`."""
     function, own = getattr(type(module), name), vars(module).get(name)
-    if own is not None and getattr(own, "__globals__", None) is not globals():
+    if own is not None and not is_our_wrapper(own):
         # Somebody else has given the instance a method of its own, as accelerate's hooks do.
         function = functools.wraps(function)(lambda _, /, *args, **kwargs: own(*args, **kwargs))
     owner = weakref.ref(module)  # a cycle would keep the pages until the collector runs

@@ -1,14 +1,12 @@
 """Our steps give torch's attention one order of kernels, whoever made the process's first call."""
 
-import uuid
-
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from paged_quant.harness import Graph
 from paged_quant.nodes.host.step import attention_order
 from paged_quant.tests.host.support import assert_same_bits
+from paged_quant.tests.host.test_blocks import probe
 
 FLASH, EFFICIENT, MATH, CUDNN = (
     SDPBackend.FLASH_ATTENTION,
@@ -49,10 +47,8 @@ def test_the_bits_do_not_depend_on_the_first_call(host):
         pytest.skip("needs Hopper")
 
     def set_order(backends):
-        graph = Graph()
         numbers = " ".join(str(int(each)) for each in backends)
-        graph.add("ProbeAttentionOrder", order=numbers, nonce=uuid.uuid4().hex)
-        return host.server.run(graph).ui("former")
+        return probe(host, "ProbeAttentionOrder", order=numbers).ui("former")
 
     name = host.flux_file("fp8")
     host.latent(name)  # Torch makes its own change no later than here.

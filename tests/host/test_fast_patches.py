@@ -1,7 +1,6 @@
 """Under `matmul=auto` no patch unfuses a block, errs more than stock, or depends on what ran before."""
 
 import contextlib
-import uuid
 from dataclasses import replace
 
 import pytest
@@ -10,6 +9,7 @@ from paged_quant import quant
 from paged_quant.harness import Graph
 from paged_quant.tests.aimdo.turns import until
 from paged_quant.tests.host.support import PICTURE, assert_same_bits, error
+from paged_quant.tests.host.test_blocks import probe
 
 pytestmark = pytest.mark.comfy
 
@@ -155,12 +155,6 @@ def test_a_merge_that_runs_out_of_memory_is_repeated_and_not_left_out(host, matm
         )
 
     assert_same_bits(host.run(build, SIZE).tensor, host.latent(name, loras=[loha], size=SIZE, matmul=matmul))
-
-
-def probe(host, node, **inputs):
-    graph = Graph()
-    graph.add(node, nonce=uuid.uuid4().hex, **inputs)
-    host.server.run(graph)
 
 
 @contextlib.contextmanager

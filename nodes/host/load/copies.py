@@ -14,7 +14,7 @@ import comfy.model_patcher
 import torch
 from torch import nn
 
-from ....runtime.modules import wrap_method
+from ....runtime.modules import is_our_wrapper
 
 _CPU = torch.device("cpu")
 
@@ -46,7 +46,7 @@ def make_copyable(model: nn.Module, earlier: Collection[str]) -> None:
         twin = without(reference(), ours, type(reference()), memo)
         for module in twin.modules():  # A method that we have wrapped would still be the original's.
             for name, value in list(vars(module).items()):
-                if getattr(value, "__globals__", None) is wrap_method.__globals__:
+                if is_our_wrapper(value):
                     delattr(module, name)
         # Its norms may lie on the card, and be marked as loaded.
         comfy.model_patcher.ModelPatcher(twin, _CPU, _CPU).unpatch_model(_CPU)

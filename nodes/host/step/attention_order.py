@@ -14,6 +14,8 @@ from collections.abc import Iterator
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ....quant.kernels.card import describe
+
 _HAS_AN_ORDER = hasattr(torch._C, "_get_sdp_priority_order")
 _OTHERS = [SDPBackend.FLASH_ATTENTION.value, SDPBackend.EFFICIENT_ATTENTION.value, SDPBackend.MATH.value]
 _CUDNN = [SDPBackend.CUDNN_ATTENTION.value]
@@ -29,7 +31,7 @@ def take_first_call(device: torch.device) -> None:
         query = torch.zeros(1, 1, 8, 8, device=device)
         with sdpa_kernel([SDPBackend.MATH], set_priority=True):
             torch._fused_sdp_choice(query, query, query)
-        if torch.cuda.get_device_capability(device)[0] in _REORDERED_GENERATIONS:
+        if describe(device).target // 10 in _REORDERED_GENERATIONS:
             reordering_cards.add(device)
 
 
