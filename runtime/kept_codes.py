@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from .. import aimdo, quant
+from ..quant.files.mapped import in_ram
 from ..quant.ops.rewrite import CHECKED_ROWS, SCALES_OF_CODES, Rewrite
 from ..quant.packed import Tensors
 from .budget import Surroundings
-from .lazy import moved_to
 
 # Putting a page back costs a copy over the link, which is about this many rewrites.
 _BACK_OFF = 16
@@ -52,6 +52,8 @@ class KeptCodes:
         """The balance has changed, so any codes in a page are of no use."""
         self._edit = object()
         self._saved: tuple[torch.device, Tensor] | None = None
+        #: Whether the staged scales are the only ones.
+        self.is_unsaved = False
 
     def stage(self, device: torch.device) -> Tensor:
         if self._staged is None:
@@ -59,7 +61,14 @@ class KeptCodes:
             self._staged = space if self._saved is None else space.copy_(self._saved[1])
         return self._staged
 
+    def save(self) -> None:
+        """At the end of the step that wrote the codes. It waits for the GPU, which in mid-step would idle."""
+        if self.is_unsaved and self._staged is not None:
+            self._saved, self.is_unsaved = (self._staged.device, self._staged.to("cpu", copy=True)), False
+
     def unstage(self) -> None:
+        if self.is_unsaved:  # its step did not get to end
+            self.outdate()
         self._staged = None
 
     def give_up(self) -> None:
@@ -88,10 +97,8 @@ class KeptCodes:
         def change() -> None:
             # The views may have been made in inference mode, which alone may then write to them.
             with torch.inference_mode(), model.surroundings.lasting_allocations():
-                scales = self.stage(model.device)
-                rewrite.in_place({**tensors, SCALES_OF_CODES: scales})
-                if self._saved is None or self._saved[0] != model.device:
-                    self._saved = model.device, scales.to("cpu", copy=True)
+                rewrite.in_place({**tensors, SCALES_OF_CODES: self.stage(model.device)})
+            self.is_unsaved = self._saved is None or self._saved[0] != model.device
 
         model.pager.edit(block, address, self._edit, change)
         return True
@@ -122,5 +129,5 @@ def on_stored(
 
 def checked_rows(weight: quant.PackedWeight, device: torch.device) -> Tensor:
     """The stored rows that a run's check reads, for a page that holds codes in their place."""
-    rows = weight.with_tensors({"weight": weight.tensors["weight"][:CHECKED_ROWS]})
-    return moved_to(rows, device).tensors["weight"]
+    # A blocking copy would wait for the last layer, and the GPU would then wait for the check's launches.
+    return in_ram(weight.tensors["weight"][:CHECKED_ROWS]).to(device, non_blocking=True)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import quant
-from ..quant.balance import BALANCE, Balance, suits_low_rank
+from ..quant.balance import BALANCE, Balance
 from ..quant.fusion import Form
 from ..quant.kernels import gemv
 from ..quant.ops import Unsupported, products
@@ -127,6 +127,8 @@ def _routed(
             kept_codes.put_back(model, block, address, codes)
         elif codes:
             is_kept = codes.write(model, block, rewrite, balanced)
+            if codes.is_unsaved:
+                rewrites.unsaved.append(codes)
         if (balance, is_kept) not in made:
             with model.surroundings.lasting_allocations():
                 made[balance, is_kept] = make(route_of(balance, is_kept))
@@ -177,9 +179,7 @@ def _form(layer: LayerState, route: Route) -> Form | None:
         return None
     if form.factors and layer.patch and layer.patch.loras:
         balance = balance or Balance.flat(columns)
-        suits = (
-            balance.suits_low_rank if smoothing is None else suits_low_rank(balance.sizes * smoothing.cpu())
-        )
+        suits = balance.suits_low_rank if smoothing is None else balance.suits_low_rank_with(smoothing)
         return form if suits else None
     return form
 

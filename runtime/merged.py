@@ -94,7 +94,7 @@ def _balanced(layer: PagedLayer, values: Tensor) -> quant.PackedWeight:
         return _pack(layer, values, None, seed=None)
     if balance.worst_gain(balance) * REWRITE_ERROR <= USUAL_ALLOWANCE:
         # With no factor above one, an input in fp16 cannot overflow.
-        return _pack(layer, values, balance.sizes / balance.sizes.max(), seed=None)
+        return _pack(layer, values, torch.from_numpy(balance.sizes / balance.sizes.max()), seed=None)
     return quant.PackedWeight.plain(values.to(layer.model.dtype))
 
 

@@ -5,6 +5,7 @@ Both happen at a layer's first call with many rows, while its bytes are on the d
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -86,7 +87,7 @@ class Guard:
                 self.codes.outdate()
             self._taken, self._in_ram = None, own.vectors(weight, taken)
             with torch.inference_mode():  # they may have been staged in that mode, which alone may then write
-                tensors[BALANCE].copy_(self._in_ram)
+                tensors[BALANCE].copy_(self._in_ram, non_blocking=True)
             self._taken, self._energy = taken, own.energy(taken)
         if allowance is None:
             return Verdict(taken, None)
@@ -104,6 +105,8 @@ class Rewrites:
         self._failed: list[dict[str, Any]] = []
         #: The `joint_balance` of each group of siblings, which depends on their weights alone.
         self.joints: dict[tuple[Guard | None, ...], list[Balance]] = {}
+        #: The codes that this step has written for the first time.
+        self.unsaved: list[KeptCodes] = []
         #: For the statistics. Replaced whole, since any thread reads it.
         self.report: dict[str, Any] | None = None
         self._is_reported = True
@@ -125,6 +128,8 @@ class Rewrites:
         self.verdicts[guard], self._is_reported = verdict, False
 
     def end_step(self) -> None:
+        while self.unsaved:
+            self.unsaved.pop().save()
         if self._is_reported:
             return
         self._is_reported, names = True, [row["name"] for row in self._failed]
@@ -145,14 +150,17 @@ def joint_balance(weights: Sequence[quant.PackedWeight], device: torch.device) -
         return []
     balances = []
     for weight in weights:
-        starts = torch.arange(_RUNS, device="cpu") * weight.shape[0] // _RUNS
-        rows = (
-            (starts[:, None] + torch.arange(_RUN_ROWS, device="cpu")).clamp(max=weight.shape[0] - 1).unique()
-        )
+        rows = _runs_of_rows(weight.shape[0])
         if (sample := weight.take_rows(rows)) is None:
             return []
         balances.append(Balance.of(survey(decode_from_ram(sample, device, torch.float32)), len(rows)))
     return [Balance.joint(balances)]
+
+
+@functools.lru_cache(maxsize=64)
+def _runs_of_rows(count: int) -> Tensor:
+    starts = torch.arange(_RUNS, device="cpu") * count // _RUNS
+    return (starts[:, None] + torch.arange(_RUN_ROWS, device="cpu")).clamp(max=count - 1).unique()
 
 
 def _sample(x: Tensor) -> Tensor:

@@ -40,10 +40,17 @@ def balanced(weight, device="cpu"):
 def test_the_factors_of_the_two_sides_cancel(k):
     weight, _ = uneven(64, k)
     balance, tensors = balanced(weight)
-    assert torch.equal(input_factors(tensors, k), balance.sizes)
-    assert torch.equal(weight_factors(tensors, k), 1 / balance.sizes)
+    sizes = torch.from_numpy(balance.sizes)
+    assert torch.equal(input_factors(tensors, k), sizes)
+    assert torch.equal(weight_factors(tensors, k), 1 / sizes)
 
 
+def test_sizes_are_in_units_of_the_lower_median_of_the_columns_in_use():
+    balance = Balance.of(survey(torch.tensor([[0.0, 8, 2, -4, 1]])), 1)
+    assert balance.sizes.tolist() == [2**-20, 4, 1, 2, 0.5]
+
+
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("fill", [0.0, torch.nan, torch.inf])
 @pytest.mark.parametrize("columns", [1, 200, 256])
 def test_columns_without_a_size_get_a_finite_balance(fill, columns):

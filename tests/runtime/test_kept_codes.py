@@ -91,6 +91,32 @@ def test_codes_in_place_are_those_in_scratch(device, shape, extras):
     assert_same_bits(plan.bind(tensors, None, None)(x), expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", [torch.device("cuda", 0)], ids=["cuda"])
+def test_the_step_that_writes_the_codes_waits_for_the_card_only_at_its_end(build, device):
+    (model, layers), x = build(with_columns(1 / 100)), with_channels(100, device)
+    step(model, x)
+    with model.step():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            layers[0].linear(x)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert holds_codes(layers[0])
+
+
+def test_codes_whose_scales_never_reached_ram_are_made_again(build, device, monkeypatch):
+    (model, layers), x = build(with_columns(1 / 100)), with_channels(100, device)
+    first = step(model, x)
+    with monkeypatch.context() as patch:
+        patch.setattr(model.rewrites, "end_step", lambda: None)
+        step(model, x)
+    assert holds_codes(layers[0])
+    layers[0].guard.codes.stage(device).fill_(torch.nan)  # or the next scales might land on the same bytes
+    model.unstage()
+    assert_same_bits(step(model, x), first)
+
+
 def test_a_streamed_weight_is_rewritten_once_for_all_its_pieces(build, device, rewrites):
     model, layers = build(with_columns(1), with_columns(1, seed=1), watermark_bytes=0)
     model.likely_loops.append(frozenset((0, 1)))
