@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from .backends import Backend, address_space
 from .errors import AimdoError, DriverError
-from .ram import LockBudget
+from .ram import LockBudget, unpooled
 from .sources import Extent
 from .workers import WRITING, as_a_worker, run_off_workers
 
@@ -128,7 +128,7 @@ class WriteBack:
     def _write_next(self) -> None:
         with self._guard:
             _, piece = heapq.heappop(self._turns)
-        with contextlib.suppress(AimdoError):
+        with contextlib.suppress(AimdoError, MemoryError):
             self._write(piece)
 
     def _write(self, piece: _Piece) -> None:
@@ -157,7 +157,7 @@ class WriteBack:
             return self._free.pop()
         backend = self._backend
         # The driver would take ten times as long to allocate pinned RAM, and hold up the other threads.
-        address = address_space.allocate(_SLOT)
+        address = unpooled.allocate(_SLOT)
         self._undo.append(functools.partial(address_space.release, address, _SLOT))
         if backend.asynchronous and self._budget.limit():
             ctypes.memset(address, 0, _SLOT)

@@ -16,13 +16,18 @@ from ..backends import address_space
 from ..errors import OutOfDeviceMemory
 
 
+def allocate(size: int) -> int:
+    """`address_space.allocate`, whose own error would make the card give up pages, to no avail."""
+    try:
+        return address_space.allocate(size)
+    except OutOfDeviceMemory as error:
+        raise MemoryError(f"There is no RAM left for {size} bytes of a weight.") from error
+
+
 def empty_like(like: Tensor) -> tuple[Tensor, object]:
     """A contiguous tensor in a mapping of its own, and an object that lives as long as the mapping."""
     size = max(like.nbytes, 1)
-    try:
-        address = address_space.allocate(size)
-    except OutOfDeviceMemory as error:  # As it is, it would make the card give up pages, to no avail.
-        raise MemoryError(f"There is no RAM left for a weight of {size} bytes.") from error
+    address = allocate(size)
     space = (ctypes.c_ubyte * size).from_address(address)
     weakref.finalize(space, address_space.release, address, size).atexit = False
     values = torch.frombuffer(space, dtype=torch.uint8)[: like.nbytes]

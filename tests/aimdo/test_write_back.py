@@ -1,5 +1,6 @@
 """A block that was made on the device has its bytes wherever it is read, however late they reach RAM."""
 
+import errno
 import threading
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from paged_quant import aimdo
 from paged_quant.aimdo import write_back
+from paged_quant.aimdo.backends import address_space
 from paged_quant.aimdo.workers import CLOSING
 from paged_quant.tests.aimdo.support import finish, hold_up, snapshot
 from paged_quant.tests.aimdo.turns import BLOCKS, extents, until, work
@@ -130,6 +132,20 @@ def test_a_failed_copy_is_raised_to_whoever_evicts_and_loses_nothing(build, ledg
             model.pager.vbar.set_watermark(0)
         assert model.pager.vbar.loaded_size() == model.pager.page_bytes
         ledger.before = lambda call: None
+        work(model, 0)
+        assert torch.equal(ram, ~model.data)
+
+
+def test_a_lack_of_ram_for_a_slot_is_named_and_loses_nothing(build, monkeypatch):
+    def refuse(size):
+        raise aimdo.OutOfDeviceMemory("mmap", errno.ENOMEM, "ENOMEM")
+
+    with build(aimdo.LockBudget(PLENTY)) as model:
+        with monkeypatch.context() as patch:
+            patch.setattr(address_space, "allocate", refuse)
+            ram = invert(model, BLOCKS)
+            with pytest.raises(MemoryError, match="no RAM left"):
+                model.pager.vbar.set_watermark(0)
         work(model, 0)
         assert torch.equal(ram, ~model.data)
 
