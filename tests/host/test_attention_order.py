@@ -1,5 +1,7 @@
 """Our steps give torch's attention one order of kernels, whoever made the process's first call."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -38,6 +40,17 @@ def test_only_torchs_own_change_is_undone_and_only_for_the_step(reorders, found,
             assert order() == in_a_step
             raise InterruptedError
         assert order() == found
+
+
+def test_a_step_keeps_its_order_when_an_earlier_one_on_another_card_ends(monkeypatch):
+    monkeypatch.setattr(attention_order, "reordering_cards", {torch.device("cuda", 0)})
+    with sdpa_kernel(AFTER_A_SMALL_CALL, set_priority=True):
+        with contextlib.ExitStack() as earlier:
+            earlier.enter_context(attention_order.steady())
+            with attention_order.steady():
+                earlier.close()
+                assert order() == AT_THE_START
+        assert order() == AFTER_A_SMALL_CALL
 
 
 @pytest.mark.comfy

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator
 
 import torch
@@ -22,6 +23,8 @@ _CUDNN = [SDPBackend.CUDNN_ATTENTION.value]
 _REORDERED_GENERATIONS = (9, 10)
 #: The cards in use on which torch does so. On any other, that order is somebody's choice.
 reordering_cards: set[torch.device] = set()
+# The order is the whole process's, and the steps of two cards may overlap.
+_lock, _steps, _after_the_last_step = threading.Lock(), 0, contextlib.ExitStack()
 
 
 @functools.cache
@@ -38,12 +41,17 @@ def take_first_call(device: torch.device) -> None:
 @contextlib.contextmanager
 def steady() -> Iterator[None]:
     """Wraps a step, in case a stock model made the first call. Any order but torch's own is left alone."""
-    found = torch._C._get_sdp_priority_order() if reordering_cards else []
-    if found[:4] != _CUDNN + _OTHERS:
-        yield
-        return
-    torch._C._set_sdp_priority_order(_OTHERS + _CUDNN + found[4:])
+    global _steps
+    with _lock:
+        found = torch._C._get_sdp_priority_order() if reordering_cards else []
+        if found[:4] == _CUDNN + _OTHERS:
+            torch._C._set_sdp_priority_order(_OTHERS + _CUDNN + found[4:])
+            _after_the_last_step.callback(torch._C._set_sdp_priority_order, found)
+        _steps += 1
     try:
         yield
     finally:
-        torch._C._set_sdp_priority_order(found)
+        with _lock:
+            _steps -= 1
+            if not _steps:
+                _after_the_last_step.close()
