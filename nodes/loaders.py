@@ -17,7 +17,6 @@ from .fingerprints import fingerprint, watched_path
 from .host.load import devices, loading
 from .host.options import ATTENTION_MODES, LoadOptions
 from .host.server import folders
-from .titles import note_part
 
 _MORE_ENCODERS = ("clip_name2", "clip_name3", "clip_name4")
 _ALIASES = ("paged", "PagedQuant", "fp8", "int8", "nvfp4")
@@ -113,7 +112,6 @@ def _load_clip(paths: list[Path], clip_type: str, device: str, options: dict[str
         raise quant.UnsupportedFile(error.file, problem, fix) from None
     if device == "cpu":
         devices.keep_on_cpu(clip)
-    note_part(clip.patcher)
     return io.NodeOutput(clip)
 
 
@@ -161,7 +159,6 @@ class LoadQuantizedModel(io.ComfyNode):
         chosen = _with_weight_dtype(LoadOptions(**options), weight_dtype, path)
         with read_ahead.loading():
             model = loading.load_model(path, chosen, weight_dtype in _WEIGHT_DTYPES)
-        note_part(model)
         return io.NodeOutput(model)
 
 
@@ -302,10 +299,6 @@ class LoadQuantizedCheckpoint(io.ComfyNode):
         path = watched_path("checkpoints", ckpt_name)
         with read_ahead.loading():
             model, clip, vae = loading.load_checkpoint(path, LoadOptions(**options))
-        note_part(model)
-        if clip is not None:
-            note_part(clip.patcher)
-        note_part(getattr(vae, "patcher", None))
         return io.NodeOutput(model, clip, vae)
 
 
@@ -347,5 +340,4 @@ class LoadQuantizedVAE(io.ComfyNode):
     @classmethod
     def execute(cls, vae_name: str, **options: Any) -> io.NodeOutput:
         vae = loading.load_vae(watched_path("vae", vae_name), LoadOptions(**options))
-        note_part(vae.patcher)
         return io.NodeOutput(vae)

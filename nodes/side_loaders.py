@@ -14,7 +14,6 @@ from .host import kinds
 from .host.load import declined, devices, side_models
 from .host.server import registered
 from .stand_ins import reason_to_decline
-from .titles import note_part
 
 log = logging.getLogger("paged_quant")
 
@@ -65,11 +64,8 @@ def _load(loader: str, inputs: dict[str, Any]) -> Any:
         try:
             path = watched_path(folder, inputs[widget])
             if kind is kinds.CONTROLNET:
-                loaded = side_models.load_controlnet(path)
-            else:
-                loaded = side_models.load_by_its_node(path, kind, lambda: original()[0])
-            note_part(getattr(loaded, "control_model_wrapped", loaded))
-            return loaded
+                return side_models.load_controlnet(path)
+            return side_models.load_by_its_node(path, kind, lambda: original()[0])
         except side_models.NotPaged as error:
             reason = str(error)
         except Exception as error:

@@ -20,9 +20,8 @@ def part_of(patcher: Any) -> str:
     return "diffusion model" if hasattr(patcher.model, "diffusion_model") else type(patcher.model).__name__
 
 
-def note_part(patcher: Any) -> None:
-    if hasattr(patcher, "paged"):
-        _parts[patcher.paged] = part_of(patcher)
+def note_part(model: PagedModel, part: str) -> None:
+    _parts[model] = part
 
 
 def noted_part(model: PagedModel) -> str | None:

@@ -16,6 +16,7 @@ from paged_quant.harness import architectures
 from paged_quant.harness.checkpoints import Parameter, random_weight
 from paged_quant.nodes.host.load import loading
 from paged_quant.nodes.host.options import LoadOptions
+from paged_quant.nodes.titles import noted_part
 from paged_quant.quant.files.mapped import FileView
 from paged_quant.tests.host import file_lab
 from paged_quant.tests.host.file_lab import floats, outcome, sample, without, write_safetensors
@@ -72,6 +73,11 @@ def converted_under(flag, name):
         reload, arguments = models[1].cached_patcher_init
         models.append(reload(*arguments))
     return [types_of(model)["cast to"] for model in models]
+
+
+def part_of_a_reloaded(name):
+    reload, arguments = loading.load_model(write_safetensors(floats(name)), EXACT).cached_patcher_init
+    return noted_part(reload(*arguments).paged)
 
 
 def encoder_under(flag, name, type):

@@ -62,6 +62,10 @@ def test_a_model_that_is_converted_as_it_loads_counts_as_quantized(lab):
     assert lab("converted_under", "fp64_unet", "qwen_image_tiny") == ["torch.float32"] * 4
 
 
+def test_a_copy_for_a_second_gpu_has_its_part_in_the_statistics(lab):
+    assert lab("part_of_a_reloaded", "qwen_image_tiny") == "diffusion model"
+
+
 @pytest.mark.parametrize("flag", ENCODER_FLAGS)
 @pytest.mark.parametrize(("name", "type"), [("clip_l", "stable_diffusion"), ("qwen3_4b", "flux2")])
 def test_no_flag_makes_an_encoder_worse_than_stocks(lab, flag, name, type):

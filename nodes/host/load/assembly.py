@@ -12,6 +12,7 @@ from torch import Tensor
 from .... import quant
 from ....runtime import LazyWeight, PagedLayer, PagedModel
 from ....runtime.quantizing import mark_roundable_floats, quantize_layers
+from ...titles import note_part
 from ..attention.policy import Attention
 from ..kinds import DIFFUSION_MODEL, TEXT_ENCODER, VAE, ModelKind
 from ..layers import Paged
@@ -57,6 +58,7 @@ def page(patcher: Any, kind: ModelKind, files: Sequence[quant.Checkpoint], optio
     paged = PagedModel(
         name, layers, device, dtype, matmul=matmul, kernels=options.kernels, surroundings=HostSurroundings()
     )
+    note_part(paged, kind.name)
     unpaged_bytes = comfy.model_management.module_size(model)  # before the paged layers join the state dict
     if kind is DIFFUSION_MODEL:
         compute_type.show_in_linears(model, loaded.values())
