@@ -31,6 +31,7 @@ def test_a_forward_that_was_set_on_the_instance_still_runs(network, paged, token
     module.forward = lambda tokens, only: -plain(tokens, only)
     model = runtime.page_module(module, device, page_size=PAGE)
     assert torch.equal(module(tokens, only=[1]), -paged(blocks=2)[0](tokens, only=[1]))
+    model.wait_for_timings()
     assert len(model.stats()["steps"]) == 1
     model.close()
 
